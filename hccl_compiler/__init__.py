@@ -1,0 +1,1 @@
+"""HCCL: compiles collectives into work packets."""

@@ -1,0 +1,134 @@
+"""A system: the chip, its memory and the network between chips. docs/systems.md is its manual."""
+
+from dataclasses import dataclass, field
+
+from rtl.spec import config
+from rtl.spec.config import ChipConfig
+
+MAX_RANKS = 4096
+PACKET_OVERHEAD_BYTES = 82
+"""What a packet costs on the wire beyond its payload: preamble, gap, headers, ICRC and FCS."""
+
+
+def _require_positive(section: str, **values: float) -> None:
+    for name, value in values.items():
+        if not 0 < value < float("inf"):
+            raise ValueError(f"{section}.{name} must be positive, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryTier:
+    base: int
+    bytes: int
+    latency_ns: float
+    gb_per_s: float
+    duplex: bool
+    """Whether reads and writes each have `gb_per_s`, or share it."""
+
+    def __post_init__(self) -> None:
+        _require_positive(
+            "memory", bytes=self.bytes, latency_ns=self.latency_ns, gb_per_s=self.gb_per_s
+        )
+        if self.base < 0 or self.base % 4096 or self.end > 1 << 63:
+            raise ValueError("memory.base must be a multiple of 4096, and the tier end below 2^63")
+
+    @property
+    def end(self) -> int:
+        return self.base + self.bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    sram: MemoryTier = MemoryTier(
+        base=1 << 32, bytes=192_000_000, latency_ns=40, gb_per_s=5700, duplex=True
+    )
+    hbm: MemoryTier = MemoryTier(
+        base=1 << 40, bytes=216_000_000_000, latency_ns=150, gb_per_s=6100 * 0.91, duplex=False
+    )
+
+    def __post_init__(self) -> None:
+        if self.sram.base < self.hbm.end and self.hbm.base < self.sram.end:
+            raise ValueError("memory.sram and memory.hbm overlap")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    """NIC k of every chip joins switch plane k. The scale-up NICs come first, then the scale-out
+    ones; any others are spare. A scale-up plane ends at the rack."""
+
+    link_gbit_per_s: float = 800
+    scale_up_nics: int = 1
+    scale_out_nics: int = 0
+    scale_up_latency_ns: float = 1000
+    scale_out_latency_ns: float = 2500
+    switch_buffer_bytes: int = 1_000_000
+    rack_size: int = MAX_RANKS
+    """Ranks fill racks in order, so the last rack may be smaller."""
+
+    def __post_init__(self) -> None:
+        _require_positive(
+            "network",
+            link_gbit_per_s=self.link_gbit_per_s,
+            scale_up_latency_ns=self.scale_up_latency_ns,
+            scale_out_latency_ns=self.scale_out_latency_ns,
+            switch_buffer_bytes=self.switch_buffer_bytes,
+            rack_size=self.rack_size,
+        )
+        if min(self.scale_up_nics, self.scale_out_nics) < 0 or self.nics == 0:
+            raise ValueError("network needs at least one scale-up or scale-out NIC")
+
+    @property
+    def nics(self) -> int:
+        """The NICs of a chip that are in use."""
+        return self.scale_up_nics + self.scale_out_nics
+
+    def is_scale_up(self, nic: int) -> bool:
+        return nic < self.scale_up_nics
+
+    def latency_ns(self, nic: int) -> float:
+        """One way, from NIC to NIC through the switch."""
+        return self.scale_up_latency_ns if self.is_scale_up(nic) else self.scale_out_latency_ns
+
+
+@dataclass(frozen=True, kw_only=True)
+class System:
+    name: str
+    chip: ChipConfig = field(default_factory=ChipConfig)
+    memory: Memory = field(default_factory=Memory)
+    network: Network = field(default_factory=Network)
+
+    def __post_init__(self) -> None:
+        if self.network.nics > self.chip.nics:
+            raise ValueError(
+                f"the network uses {self.network.nics} NICs, but the chip has {self.chip.nics}"
+            )
+
+    def cycles(self, nanoseconds: float) -> int:
+        return round(nanoseconds * self.chip.clock_hz / 1e9)
+
+    @property
+    def link_payload_gb_per_s(self) -> float:
+        """The most payload that one link can carry."""
+        mtu = self.chip.nic.mtu
+        return self.network.link_gbit_per_s / 8 * mtu / (mtu + PACKET_OVERHEAD_BYTES)
+
+
+SLICE = System(name="slice", chip=config.SLICE)
+
+MTIA300 = System(
+    name="mtia300",
+    chip=config.MTIA300,
+    network=Network(scale_up_nics=8, scale_out_nics=2, rack_size=16),
+)
+
+FPGA = System(
+    name="fpga",
+    chip=config.FPGA,
+    memory=Memory(
+        sram=MemoryTier(base=0, bytes=1 << 20, latency_ns=50, gb_per_s=1.28, duplex=True),
+        hbm=MemoryTier(base=1 << 30, bytes=1 << 30, latency_ns=250, gb_per_s=3.2, duplex=False),
+    ),
+    network=Network(link_gbit_per_s=5),
+)
+
+PRESETS = {system.name: system for system in (SLICE, MTIA300, FPGA)}

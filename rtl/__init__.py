@@ -1,0 +1,1 @@
+"""The message engines, near-memory compute and NICs, as synthesizable Amaranth."""

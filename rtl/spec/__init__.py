@@ -1,0 +1,1 @@
+"""What hardware, firmware, compiler and drivers agree on. Each format is declared once."""

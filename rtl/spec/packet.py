@@ -1,0 +1,33 @@
+"""Work packets: what the control block reads from memory.
+
+A launch names a run of packets that lie back to back. Each is a header, then one descriptor for
+each subgraph. A packet starts when every subgraph of the one before has completed. Its subgraphs
+start in order, each once its engine has a free slot and `window` free credits, and give both back
+when they complete.
+"""
+
+from amaranth.lib import data
+
+from rtl.spec.layout import numpy_dtype, size_in_bytes
+
+PACKET_MAGIC = int.from_bytes(b"WPK1", "little")
+
+
+class PacketHeader(data.Struct):
+    magic: 32
+    subgraphs: 32
+    spare: 64
+
+
+class SubgraphDescriptor(data.Struct):
+    address: 64  # of the first WQE, a multiple of the WQE's size
+    count: 32
+    window: 16  # 1 to MAX_WINDOW: a WQE issues only after the one this far back has completed
+    engine: 8
+    spare: 8
+
+
+PACKET_HEADER_DTYPE = numpy_dtype(PacketHeader)
+DESCRIPTOR_DTYPE = numpy_dtype(SubgraphDescriptor)
+PACKET_ENTRY_BYTES = size_in_bytes(SubgraphDescriptor)
+"""The size of a header and of a descriptor, and the alignment of a packet."""

@@ -1,0 +1,91 @@
+"""What an engine posts to a NIC or to its NMC, and the completions that come back."""
+
+from amaranth.lib import data, enum
+
+from rtl.spec.wqe import DType, ReduceOp
+
+
+class Status(enum.IntEnum, shape=8):
+    """How work ended. Values below 32 are those of the verbs API's `ibv_wc_status`."""
+
+    SUCCESS = 0
+    LOCAL_LENGTH_ERROR = 1  # a message was longer than its receive buffer, or than MAX_LENGTH
+    LOCAL_QP_ERROR = 2  # the QP does not exist or is not ready, or the peer broke the protocol
+    FLUSHED = 5
+    REMOTE_INVALID_REQUEST = 9
+    REMOTE_ACCESS_ERROR = 10
+    REMOTE_OPERATION_ERROR = 11
+    RETRY_EXCEEDED = 12
+    RNR_RETRY_EXCEEDED = 13
+    MEMORY_ERROR = 32  # memory answered with an AXI error
+    BAD_WQE = 33
+    BAD_PACKET = 34
+    ILLEGAL_INSTRUCTION = 35
+    BAD_CORE_ACCESS = 36  # the firmware used a misaligned or unmapped address
+    TIMED_OUT = 37  # the control block's watchdog saw no progress
+
+
+class Tag(data.Struct):
+    """Returned unchanged in the completion. A NIC used alone takes any 24 bits."""
+
+    entry: 16  # the engine's own name for the WQE
+    engine: 8  # filled in by the on-chip network, to route the completion
+
+
+class Verb(enum.IntEnum, shape=3):
+    SEND = 0
+    SEND_IMM = 1
+    WRITE = 2
+    WRITE_IMM = 3
+    RECV = 4
+
+
+class WorkRequest(data.Struct):
+    """The express doorbell: the request itself, so that the NIC reads no ring from memory."""
+
+    verb: Verb
+    qp: 16
+    tag: Tag
+    length: 32
+    local_address: 64
+    remote_address: 64
+    rkey: 32
+    immediate: 32
+
+
+class Completion(data.Struct):
+    """Every work request gets exactly one, in order among its QP's sends or its QP's receives."""
+
+    tag: Tag
+    status: Status
+    verb: Verb  # of the request
+    qp: 16
+    length: 32  # for a RECV, the bytes that the peer sent or wrote
+    has_immediate: 1
+    immediate: 32
+
+
+class RoutedRequest(data.Struct):
+    """A work request on the on-chip network."""
+
+    request: WorkRequest
+    nic: 8
+
+
+class Outcome(data.Struct):
+    """The part of a completion that an engine keeps in its completion queue."""
+
+    tag: Tag
+    status: Status
+
+
+class Reduction(data.Struct):
+    """A REDUCE that the engine has found valid: S = A (op) B. The NMC completes these in order."""
+
+    op: ReduceOp
+    dtype: DType
+    tag: Tag
+    length: 32
+    a: 64
+    b: 64
+    s: 64

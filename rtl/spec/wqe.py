@@ -1,0 +1,90 @@
+"""The work-queue entry (WQE): the message engine's instruction. docs/programs.md is its manual."""
+
+from amaranth.lib import data, enum
+
+from rtl.spec.layout import numpy_dtype, size_in_bytes
+
+MAX_LENGTH = 1 << 31
+"""The most bytes that one WQE may move, which is the longest RDMA message."""
+
+FLAG_BYTES = 4
+"""SET and WAIT work on aligned, unsigned words of this size."""
+
+
+class Opcode(enum.IntEnum, shape=8):
+    """Zero is no opcode, so that running into cleared memory is a fault."""
+
+    SEND = 1  # source -> the buffer of the peer's next RECV
+    RECV = 2  # target <- the peer's next SEND; or takes its next WRITE_IMM and leaves target alone
+    WRITE = 3  # source -> target at the peer, under rkey
+    WRITE_IMM = 4  # a WRITE that also completes the peer's next RECV, and carries value
+    REDUCE = 5  # target = source (op) operand
+    SET = 6  # the word at target = value
+    WAIT = 7  # holds its subgraph until: the word at source (compare) value
+    NOP = 8  # does nothing, to carry one more flow-control field
+
+
+class Flow(enum.IntFlag, shape=8):
+    FENCE = 1  # issue nothing later until this WQE has completed
+    SYNC = 2  # issue only after all earlier WQEs have completed
+    RX_SYNC = 4  # issue only after all earlier RECVs have completed
+
+
+class DType(enum.IntEnum, shape=8):
+    FP32 = 0
+    BF16 = 1
+    FP16 = 2
+    INT32 = 3
+    UINT8 = 4  # can be moved and copied, but not reduced
+
+
+ELEMENT_BYTES: dict[DType, int] = {
+    DType.FP32: 4,
+    DType.BF16: 2,
+    DType.FP16: 2,
+    DType.INT32: 4,
+    DType.UINT8: 1,
+}
+
+CANONICAL_NAN: dict[DType, int] = {DType.FP32: 0x7FC0_0000, DType.BF16: 0x7FC0, DType.FP16: 0x7E00}
+"""The only NaN that sum, min and max produce."""
+
+
+class ReduceOp(enum.IntEnum, shape=8):
+    SUM = 0
+    MIN = 1  # a NaN wins, and -0 is less than +0
+    MAX = 2
+    COPY = 3  # target = source, bit for bit, at any byte alignment; operand is not read
+
+
+class Compare(enum.IntEnum, shape=8):
+    EQ = 0
+    NE = 1
+    GE = 2
+    LT = 3
+
+
+class Wqe(data.Struct):
+    """Little-endian. An opcode ignores the fields it does not use; spare fields must be zero."""
+
+    opcode: Opcode
+    flow: Flow
+    wqe_sync: 16  # issue only after the WQE this many places back has completed; 0 for none
+    dtype: DType
+    op: ReduceOp
+    compare: Compare
+    nic: 8
+    length: 32  # bytes
+    qp: 16
+    spare0: 16
+    source: 64
+    operand: 64
+    target: 64
+    value: 32
+    rkey: 32
+    spare1: 64
+    spare2: 64
+
+
+WQE_BYTES = size_in_bytes(Wqe)
+WQE_DTYPE = numpy_dtype(Wqe)

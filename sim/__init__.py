@@ -1,0 +1,1 @@
+"""Host driver, simulators and command line."""
