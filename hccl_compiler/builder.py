@@ -1,0 +1,239 @@
+"""Builds a program from hand-written WQEs. docs/algorithms.md has an example."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hccl_compiler.allocator import Allocator, Tier
+from hccl_compiler.collective import Collective
+from hccl_compiler.errors import HcclError
+from hccl_compiler.image import code_bytes
+from hccl_compiler.program import (
+    CONNECTION_DTYPE,
+    SUBGRAPH_DTYPE,
+    Buffer,
+    Operation,
+    Program,
+    Region,
+)
+from hccl_compiler.system import MAX_RANKS, System
+from rtl.spec.config import MAX_WINDOW
+from rtl.spec.wqe import WQE_DTYPE, Compare, DType, Opcode, ReduceOp
+
+_FIELD_LIMITS = {name: 1 << 8 * WQE_DTYPE[name].itemsize for name in WQE_DTYPE.names or ()}
+
+
+@dataclass(frozen=True)
+class QueuePair:
+    """One end of a connection."""
+
+    nic: int
+    qp: int
+
+
+class SubgraphBuilder:
+    """The WQEs of one subgraph. Each method appends one and returns its index.
+
+    Each also takes `after`, the index of an earlier WQE that must complete first, and any field
+    of `rtl.spec.wqe.Wqe`, such as `flow=Flow.FENCE`.
+    """
+
+    def __init__(self) -> None:
+        self._rows: list[tuple[int, ...]] = []
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, opcode: int, *, after: int | None = None, **fields: int) -> int:
+        """Any WQE whose fields fit their widths, even one that the hardware will refuse."""
+        index = len(self._rows)
+        if after is not None:
+            if not 0 <= after < index:
+                raise HcclError(f"WQE {index} cannot come after WQE {after}")
+            fields["wqe_sync"] = index - after
+        fields["opcode"] = opcode
+        for name, value in fields.items():
+            if name not in _FIELD_LIMITS:
+                raise HcclError(f"a WQE has no field {name!r}")
+            if not 0 <= value < _FIELD_LIMITS[name]:
+                raise HcclError(f"{name} = {value} does not fit in a WQE")
+        self._rows.append(tuple(int(fields.get(name, 0)) for name in _FIELD_LIMITS))
+        return index
+
+    def send(self, end: QueuePair, source: int, length: int, **fields: int) -> int:
+        return self._network(Opcode.SEND, end, source=source, length=length, **fields)
+
+    def recv(self, end: QueuePair, target: int = 0, length: int = 0, **fields: int) -> int:
+        """Takes a SEND into `target`, or a WRITE with immediate, which needs no buffer."""
+        return self._network(Opcode.RECV, end, target=target, length=length, **fields)
+
+    def write(
+        self,
+        end: QueuePair,
+        source: int,
+        target: int,
+        length: int,
+        region: Region,
+        *,
+        immediate: int | None = None,
+        **fields: int,
+    ) -> int:
+        return self._network(
+            Opcode.WRITE if immediate is None else Opcode.WRITE_IMM,
+            end,
+            source=source,
+            target=target,
+            length=length,
+            rkey=region.rkey,
+            value=immediate or 0,
+            **fields,
+        )
+
+    def reduce(
+        self,
+        target: int,
+        source: int,
+        operand: int,
+        length: int,
+        dtype: DType = DType.FP32,
+        op: ReduceOp = ReduceOp.SUM,
+        **fields: int,
+    ) -> int:
+        addresses = {"target": target, "source": source, "operand": operand}
+        return self.add(Opcode.REDUCE, length=length, dtype=dtype, op=op, **addresses, **fields)
+
+    def copy(self, target: int, source: int, length: int, **fields: int) -> int:
+        return self.reduce(target, source, 0, length, DType.UINT8, ReduceOp.COPY, **fields)
+
+    def set(self, target: int, value: int, **fields: int) -> int:
+        return self.add(Opcode.SET, target=target, value=value, **fields)
+
+    def wait(self, source: int, value: int, compare: Compare = Compare.GE, **fields: int) -> int:
+        return self.add(Opcode.WAIT, source=source, value=value, compare=compare, **fields)
+
+    def nop(self, **fields: int) -> int:
+        return self.add(Opcode.NOP, **fields)
+
+    def rows(self) -> Sequence[tuple[int, ...]]:
+        """The fields of each WQE so far, in the order of `WQE_DTYPE`."""
+        return self._rows
+
+    def _network(self, opcode: Opcode, end: QueuePair, **fields: int) -> int:
+        return self.add(opcode, nic=end.nic, qp=end.qp, **fields)
+
+
+class ProgramBuilder:
+    """Checks that a program fits the system. Whether it is right is for the verifier to say."""
+
+    def __init__(self, system: System, ranks: int) -> None:
+        _require_range("ranks", ranks, 1, MAX_RANKS)
+        self._system = system
+        self._ranks = ranks
+        self._allocator = Allocator(system)
+        self._operations: list[Operation] = []
+        self._connections: list[tuple[int, ...]] = []
+        self._qps_used: Counter[tuple[int, int]] = Counter()
+        self._subgraphs: list[tuple[tuple[int, int, int, int], SubgraphBuilder]] = []
+
+    def buffer(
+        self,
+        name: str,
+        size: int,
+        *,
+        memory: Tier = "hbm",
+        initial: bytes | None = None,
+        offset: int = 0,
+    ) -> Buffer:
+        """`size` bytes on every rank, `offset` bytes past a page. `initial=b""` clears them."""
+        return self._allocator.buffer(name, size, memory, initial=initial, offset=offset)
+
+    def region(self, buffer: Buffer) -> Region:
+        """Lets peers write to `buffer`."""
+        return self._allocator.region(buffer.address, buffer.bytes)
+
+    def connect(self, rank: int, peer: int, *, nic: int = 0) -> tuple[QueuePair, QueuePair]:
+        """A new pair of QPs: the end at `rank`, then the end at `peer`."""
+        network = self._system.network
+        _require_range("rank", rank, 0, self._ranks - 1)
+        _require_range("peer", peer, 0, self._ranks - 1)
+        _require_range("nic", nic, 0, network.nics - 1)
+        if rank == peer:
+            raise HcclError(f"rank {rank} cannot connect to itself")
+        if network.is_scale_up(nic) and rank // network.rack_size != peer // network.rack_size:
+            raise HcclError(f"scale-up NIC {nic} cannot join ranks {rank} and {peer} of two racks")
+        qp, peer_qp = self._qps_used[rank, nic], self._qps_used[peer, nic]
+        if max(qp, peer_qp) == self._system.chip.nic.qps:
+            raise HcclError(f"a NIC of {self._system.name} has only {max(qp, peer_qp)} QPs")
+        self._qps_used.update([(rank, nic), (peer, nic)])
+        self._connections += [(rank, peer, nic, qp, peer_qp), (peer, rank, nic, peer_qp, qp)]
+        return QueuePair(nic, qp), QueuePair(nic, peer_qp)
+
+    def subgraph(
+        self, rank: int, *, packet: int = 0, engine: int = 0, window: int = 16
+    ) -> SubgraphBuilder:
+        """A new subgraph. Those of a packet start in the order made; an empty one is dropped."""
+        chip = self._system.chip
+        _require_range("rank", rank, 0, self._ranks - 1)
+        _require_range("packet", packet, 0, 2**32 - 1)
+        _require_range("engine", engine, 0, chip.engines - 1)
+        _require_range("window", window, 1, min(MAX_WINDOW, chip.engine_credits))
+        wqes = SubgraphBuilder()
+        self._subgraphs.append(((rank, packet, engine, window), wqes))
+        return wqes
+
+    def operation(
+        self,
+        collective: Collective,
+        inputs: int | Sequence[int],
+        outputs: int | Sequence[int],
+        *,
+        algorithm: str = "hand-written",
+        trigger: int | None = None,
+        signal: int | None = None,
+    ) -> None:
+        """Claims that the program performs `collective`. Give one address, or one a member."""
+
+        def by_member(addresses: int | Sequence[int]) -> tuple[int, ...]:
+            if isinstance(addresses, int):
+                return (addresses,) * collective.members
+            if len(addresses) != collective.members:
+                raise HcclError(f"{collective.members} members have {len(addresses)} addresses")
+            return tuple(addresses)
+
+        self._operations.append(
+            Operation(
+                collective=collective,
+                algorithm=algorithm,
+                inputs=by_member(inputs),
+                outputs=by_member(outputs),
+                trigger=trigger,
+                signal=signal,
+            )
+        )
+
+    def build(self) -> Program:
+        rows: list[tuple[int, ...]] = []
+        table: list[tuple[int, ...]] = []
+        for place, wqes in sorted(self._subgraphs, key=lambda subgraph: subgraph[0][:2]):
+            if len(wqes):
+                table.append((*place, len(wqes), len(rows)))
+                rows += wqes.rows()
+        subgraphs = np.array(table, SUBGRAPH_DTYPE)
+        return Program(
+            system=self._system,
+            ranks=self._ranks,
+            operations=tuple(self._operations),
+            wqes=np.array(rows, WQE_DTYPE),
+            subgraphs=subgraphs,
+            connections=np.array(sorted(self._connections), CONNECTION_DTYPE),
+            buffers=tuple(self._allocator.buffers),
+            regions=tuple(self._allocator.regions),
+            code_address=self._allocator.code(code_bytes(subgraphs)),
+        )
+
+
+def _require_range(name: str, value: int, low: int, high: int) -> None:
+    if not low <= value <= high:
+        raise HcclError(f"{name} must be from {low} to {high}, not {value}")
