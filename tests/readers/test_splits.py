@@ -1,0 +1,63 @@
+import pytest
+
+from hccl_compiler.errors import HcclError
+from hccl_compiler.splits import load_splits
+from hccl_compiler.text import read_text
+from tests.readers.saved import saved_in_every_way
+
+MATRIX = ((0, 1200), (3, 45))
+
+
+@saved_in_every_way
+def test_the_encoding_and_line_ends_do_not_matter(tmp_path, save):
+    (tmp_path / "s").write_bytes(save("# größe\n0 1200\n3 45\n"))
+    assert load_splits(tmp_path / "s") == MATRIX
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,1200\n3, 45",
+        "sep=;\n0;1200;\n;;\n3;45;",
+        "  0\t1200 # to rank 1\n// next\n3\t45",
+        '"0","1200"\n"3","45"',
+        "0.000000e+00 1.200000e+03\n3.0 45.0",
+        "[[0, 1200],\n [3, 45]]",
+        "Splits\nfrom,rank0,rank1\nrank0,0,1200\nrank1,3,45",
+        ",0,1\n0,0,1200\n1,3,45",
+    ],
+)
+def test_common_layouts_read_the_same(tmp_path, text):
+    (tmp_path / "s").write_text(text)
+    assert load_splits(tmp_path / "s") == MATRIX
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# nothing", "no counts"),
+        ("1 2\n\n3", "line 3 has 1 counts"),
+        ("1 2\n3 -4", "line 2: '-4' is not a count"),
+        ("1 2\n3 4.5", "line 2: '4.5' is not a count"),
+        ("1 2\nx 4", "line 2: 'x' is not a count"),
+        ("1 2\n3 1e99", "line 2: '1e99' is not a count"),
+        ("1;1.000\n3;4", "line 1: '1.000' is ambiguous"),
+        ("1\t1,200\n3\t4", "line 1: '1,200' is ambiguous"),
+        ("1,2,3\n4,,6\n7,8,9", "line 2: a count is missing"),
+        ("0 " * 5000, "more than 4096 ranks"),
+        ("\x93NUMPY\x01\0v\0", "not a text file"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_matrix_is_refused_by_line(tmp_path, text, message):
+    (tmp_path / "s").write_text(text)
+    with pytest.raises(HcclError, match=message):
+        load_splits(tmp_path / "s")
+
+
+def test_a_missing_or_oversized_file_is_refused(tmp_path):
+    with pytest.raises(HcclError, match="cannot read"):
+        read_text(tmp_path / "s", max_bytes=4)
+    (tmp_path / "s").write_text("12345")
+    with pytest.raises(HcclError, match="limit of 4 bytes"):
+        read_text(tmp_path / "s", max_bytes=4)
