@@ -1,0 +1,1 @@
+"""Turns Amaranth components into Verilog with standard port names."""

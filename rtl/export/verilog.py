@@ -1,0 +1,99 @@
+"""Converts a design to Verilog-2005, with one file for each replicated block."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from amaranth import ClockDomain, ClockSignal, Instance, Module, ResetSignal, Signal, Value
+from amaranth.back import rtlil, verilog
+from amaranth.hdl import Fragment
+from amaranth.hdl._ir import PortDirection
+from amaranth.lib import wiring
+
+from rtl.export import memories
+from rtl.export.ports import Port, standard_ports
+
+LINT_WAIVERS = {
+    "WIDTHEXPAND": "Yosys leaves operands to Verilog's own extension rules",
+    "WIDTHTRUNC": "Yosys leaves results to Verilog's own truncation rules",
+    "CASEINCOMPLETE": "each process assigns its defaults before its case statements",
+    "CASEOVERLAP": "an If chain becomes a casez, whose first match wins",
+}
+"""The Verilator warnings that generated Verilog trips by its nature, and why each is harmless."""
+
+Translator = Callable[[str], str]
+
+
+def rtlil_to_verilog(text: str) -> str:
+    # Any Yosys on PATH would win otherwise, and the output must not depend on the machine.
+    os.environ["AMARANTH_USE_YOSYS"] = "builtin"
+    source = verilog._convert_rtlil_text(text, strip_internal_attrs=True)  # pyright: ignore
+    for module in re.findall(r"^module (\\\S+ )", source, re.MULTILINE):
+        source = source.replace(module, re.sub(r"\W", "__", module[1:-1]) + " ")
+    return memories.fill_with_zeros(source)
+
+
+def convert(
+    design: wiring.Component, name: str, *, translate: Translator = rtlil_to_verilog
+) -> dict[str, str]:
+    """The Verilog of `design` by module name: the blocks it replicates, then `name` itself.
+
+    `translate` is the slow half, which a caller may wrap in a cache.
+    """
+    library = _Library(translate)
+    library.add(name, design, list(standard_ports(design)))
+    return library.files
+
+
+class _Library:
+    def __init__(self, translate: Translator) -> None:
+        self.files: dict[str, str] = {}
+        self._translate = translate
+
+    def instance(self, name: str, block: wiring.Component) -> Instance:
+        ports = list(_flat_ports(block))
+        _mark_used(block)
+        if name not in self.files:
+            self.add(name, block, ports)
+        connections: Any = [("i" if p.is_input else "o", p.name, p.value) for p in ports]
+        return Instance(name, *connections, i_clk=ClockSignal(), i_rst=ResetSignal())
+
+    def add(self, name: str, block: wiring.Component, ports: list[Port]) -> None:
+        _mark_used(block)
+        m = block.elaborate(self)
+        if not isinstance(m, Module):
+            raise TypeError(f"the elaborate method of {name} must return a Module")
+        m.domains.sync = domain = ClockDomain()
+        pins = {
+            port.name: (
+                _pin(m, port),
+                PortDirection.Input if port.is_input else PortDirection.Output,
+            )
+            for port in [Port("clk", True, domain.clk), Port("rst", True, domain.rst), *ports]
+        }
+        fragment = Fragment.get(m, self)
+        memories.trim_initial_zeros(fragment)
+        text, _ = rtlil.convert_fragment(fragment, pins, name, emit_src=False)
+        self.files[name] = self._translate(memories.correct_word_counts(text))
+
+
+def _mark_used(block: Any) -> None:
+    """Amaranth warns of blocks that it never elaborated itself."""
+    block._MustUse__used = True
+
+
+def _pin(m: Module, port: Port) -> Signal:
+    if isinstance(port.value, Signal):
+        return port.value
+    pin = Signal(1 if port.value is None else len(port.value), name=port.name)
+    if port.value is not None:
+        m.d.comb += port.value.eq(pin) if port.is_input else pin.eq(port.value)
+    return pin
+
+
+def _flat_ports(block: wiring.Component) -> Iterator[Port]:
+    for path, member, item in block.signature.flatten(block):
+        value = Value.cast(item)
+        if isinstance(value, Signal) and len(value):
+            yield Port("__".join(map(str, path)), member.flow == wiring.In, value)

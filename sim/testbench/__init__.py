@@ -1,0 +1,1 @@
+"""The cocotb harness: a launcher, and models of all that surrounds a block or a chip."""

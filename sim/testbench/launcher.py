@@ -1,0 +1,94 @@
+"""Builds a design and runs cocotb tests on it."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import cocotb_tools.config
+from amaranth.lib import wiring
+from cocotb_tools.check_results import get_results
+from cocotb_tools.runner import get_runner
+
+from rtl.export.ports import standard_ports
+from sim.tools import verilator
+from sim.tools.sources import verilog_files
+
+_PARAMETERS = "MTIA_TESTBENCH_PARAMETERS"
+
+
+class BenchFailure(AssertionError):
+    """A cocotb test failed, or none ran."""
+
+
+def parameters() -> dict[str, Any]:
+    """Inside a cocotb test: the `parameters` given to `run_testbench`."""
+    return json.loads(os.environ.get(_PARAMETERS, "{}"))
+
+
+def build_testbench(
+    design: wiring.Component, name: str, *, waves: bool = False, hierarchical: Sequence[str] = ()
+) -> Path:
+    """Builds the simulator of `design`, in which tests see its ports and nothing else."""
+    ports = ["clk", "rst", *(port.name for port in standard_ports(design))]
+    # Opening every signal to cocotb would make the simulation several times slower.
+    directives = [f'public_flat_rw -module "{name}" -var "{port}"' for port in ports]
+    libraries = cocotb_tools.config.libs_dir
+    main = cocotb_tools.config.share_dir / "lib" / "verilator" / "verilator.cpp"
+    files = verilog_files(design, name) | {
+        "main.cpp": main.read_text(),
+        "control.vlt": verilator.control_file(
+            *directives, *verilator.hierarchy_directives(hierarchical)
+        ),
+    }
+    arguments = [
+        *("--vpi", "-LDFLAGS", f"-Wl,-rpath,{libraries} -L{libraries} -lcocotbvpi_verilator"),
+        *(["--trace-fst"] if waves else []),
+        *(["--hierarchical"] if hierarchical else []),
+    ]
+    return verilator.build(name, files, arguments, output=name)
+
+
+def run_testbench(
+    design: wiring.Component | Path,
+    test_module: str,
+    *,
+    name: str = "dut",
+    tests: str | None = None,
+    seed: int = 1,
+    parameters: Mapping[str, Any] | None = None,
+    waves: Path | None = None,
+) -> int:
+    """Runs the cocotb tests of `test_module`, and returns how many ran.
+
+    `design` is a component, or a simulator from `build_testbench`. `tests` is a regular expression
+    that selects tests, as is the variable COCOTB_TEST_FILTER. `waves` names an FST file to write.
+    Raises `BenchFailure` unless at least one test ran and all passed.
+    """
+    if not isinstance(design, Path):
+        design = build_testbench(design, name, waves=waves is not None)
+    with tempfile.TemporaryDirectory(prefix="mtia-") as folder:
+        results = Path(folder) / "results.xml"
+        sys.stdout.flush()
+        try:
+            get_runner("verilator").test(
+                test_module=test_module,
+                hdl_toplevel=design.name,
+                hdl_toplevel_lang="verilog",
+                build_dir=design.parent,
+                test_dir=folder,
+                results_xml=str(results),
+                test_filter=tests,
+                seed=seed,
+                extra_env={_PARAMETERS: json.dumps(dict(parameters or {}))},
+                test_args=["--trace", "--trace-file", str(waves.absolute())] if waves else [],
+            )
+            ran, failed = get_results(results)
+        except (SystemExit, RuntimeError) as error:  # how cocotb reports failures and crashes
+            raise BenchFailure(f"{test_module} failed; cocotb's log says where") from error
+    if failed or not ran:
+        raise BenchFailure(f"{failed} of the {ran} tests that ran in {test_module} failed")
+    return ran

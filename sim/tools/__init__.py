@@ -1,0 +1,1 @@
+"""Finds or installs the outside tools, and caches what they build."""

@@ -1,0 +1,95 @@
+"""Finds Verilator and builds with it."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rtl.export.verilog import LINT_WAIVERS
+from sim.tools.cache import cached
+from sim.tools.conda import conda_programs
+from sim.tools.process import announce, run_logged, usable_cores
+
+_OLDEST_VERSION = (5, 36)  # what cocotb 2.1 needs
+_CONDA_PACKAGES = ("verilator=5.052", "zlib", "lz4-c")  # the FST writer needs both libraries
+
+
+@dataclass(frozen=True)
+class Verilator:
+    program: Path
+    version: str
+    env: Mapping[str, str]
+
+
+def _version(program: Path | str, env: Mapping[str, str]) -> str:
+    result = subprocess.run([program, "--version"], capture_output=True, text=True, env=env)
+    return result.stdout.strip()
+
+
+@functools.cache
+def find_verilator() -> Verilator:
+    """The one on PATH if it is new enough, or else conda-forge's with its own C++ compiler."""
+    # An outer make's flags and variables must not reach the make that Verilator runs.
+    env = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL")}
+    if shutil.which("ccache"):
+        env.setdefault("OBJCACHE", "ccache")
+
+    if on_path := shutil.which("verilator"):
+        version = _version(on_path, env)
+        number = re.match(r"Verilator (\d+)\.(\d+)", version)
+        if number and (int(number[1]), int(number[2])) >= _OLDEST_VERSION:
+            return Verilator(Path(on_path), version, env)
+
+    programs = conda_programs("verilator", *_CONDA_PACKAGES)
+    prefix = programs.parent
+    env.pop("VERILATOR_ROOT", None)
+    env["PATH"] = f"{programs}{os.pathsep}{env.get('PATH', os.defpath)}"
+    env["CXXFLAGS"] = f"-isystem {prefix / 'include'}"
+    env["LDFLAGS"] = f"-L{prefix / 'lib'} -Wl,-rpath,{prefix / 'lib'}"
+    return Verilator(programs / "verilator", _version(programs / "verilator", env), env)
+
+
+def control_file(*directives: str) -> str:
+    waivers = (f"lint_off -rule {rule} // {reason}" for rule, reason in LINT_WAIVERS.items())
+    return "\n".join(["`verilator_config", *waivers, *directives, ""])
+
+
+def hierarchy_directives(blocks: Iterable[str]) -> list[str]:
+    """Has each of these modules compiled once, however many instances it has."""
+    directives = [f'hier_block -module "{block}"' for block in blocks]
+    # Verilator must assume that a block's outputs follow its inputs, and so sees false loops.
+    return [*directives, "lint_off -rule UNOPTFLAT"] if directives else []
+
+
+def build(top: str, files: Mapping[str, str], arguments: Sequence[str], *, output: str) -> Path:
+    """Compiles and links `files`, which maps names to their text, and returns the product."""
+    verilator = find_verilator()
+    sources = sorted(
+        (name for name in files if not name.endswith(".h")), key=lambda n: not n.endswith(".vlt")
+    )
+    command = [
+        *("--cc", "--exe", "--build", "--top-module", top, "--prefix", "Vtop", "-o", output),
+        *("--timescale", "1ns/1ps", "--x-assign", "fast", "--x-initial", "fast"),
+        # Large functions take the C++ compiler many times longer, and gain little.
+        *("--output-split-cfuncs", "500", "-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O1"),
+        *arguments,
+        *sources,
+    ]
+
+    def compile_into(folder: Path) -> None:
+        announce(f"building {top} with Verilator; the result is cached")
+        for name, text in files.items():
+            (folder / name).write_text(text)
+        jobs = ["-j", str(usable_cores())]
+        run_logged(
+            [verilator.program, *jobs, *command], log=folder / "build.log", env=verilator.env
+        )
+        (folder / "obj_dir" / output).rename(folder / output)
+        shutil.rmtree(folder / "obj_dir")
+
+    key = [verilator.version, str(verilator.program), *command, *files, *files.values()]
+    return cached(top, key, compile_into) / output
