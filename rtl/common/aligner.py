@@ -67,7 +67,7 @@ class Aligner(wiring.Component):
     more. `i.ready` is combinational from `o.ready`.
     """
 
-    def __init__(self, width: int, *, user: Any = 0) -> None:
+    def __init__(self, width: int, *, user: Any = 1) -> None:
         self._width = width
         self._lane_bits = lane = lane_bits(width)
         self._user = Shape.cast(user)

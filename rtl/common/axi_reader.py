@@ -32,7 +32,7 @@ class AxiReader(wiring.Component):
         buffer_beats: int = 512,
         command_depth: int = 32,
         length_bits: int = 32,
-        user: Any = 0,
+        user: Any = 1,
     ) -> None:
         self._width = width
         self._lane_bits = lane = lane_bits(width)

@@ -34,7 +34,7 @@ class AxiWriter(wiring.Component):
         buffer_beats: int = 64,
         burst_depth: int = 64,
         length_bits: int = 32,
-        user: Any = 0,
+        user: Any = 1,
         realign: bool = True,
     ) -> None:
         self._width = width
@@ -179,7 +179,7 @@ class _BurstCutter(wiring.Component):
         super().__init__(
             {
                 "job": In(channel(address=address, empty=1, user=user)),
-                "i": In(channel(data=8 * width, last=1, last_lane=lane)),
+                "i": In(channel(data=8 * width, last=1, last_lane=lane, user=1)),  # as from Aligner
                 "o": Out(channel(data=8 * width, strb=width, last=1)),
                 "burst": Out(stream.Signature(AxiBurst)),
                 "receipt": Out(channel(final=1, empty=1, user=user)),
