@@ -1,0 +1,1 @@
+"""Near-memory compute: reduces and copies buffers in memory."""

@@ -1,0 +1,271 @@
+"""The NMC's generated Verilog, driven only through its ports."""
+
+import logging
+from dataclasses import asdict
+
+import cocotb
+import numpy as np
+import pytest
+from cocotbext.axi import AxiRamRead, AxiRamWrite, AxiReadBus, AxiWriteBus
+
+from rtl.nmc.nmc import Nmc
+from rtl.spec.config import FPGA, SLICE, NmcConfig
+from rtl.spec.work import Status
+from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
+from sim.testbench.bench import Bench
+from sim.testbench.launcher import parameters, run_testbench
+from sim.testbench.memory import Memory, Tier
+from sim.testbench.nmc import NmcDriver
+from tests.nmc.operands import NUMBERS, bits_type, edge_pairs, expected, hard_pairs, softfloat_sums
+
+CONFIGS = {
+    "slice": SLICE.nmc,
+    "fpga": FPGA.nmc,
+    "least": NmcConfig(width=8, read_buffer_beats=32, queue_depth=2),
+}
+CONFIG = NmcConfig(**parameters())
+FULL_SIZE = SLICE.nmc == CONFIG
+ARITHMETIC = (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX)
+GUARD_BYTES = 256
+HBM_LATENCY = 285
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_nmc(name):
+    config = CONFIGS[name]
+    run_testbench(Nmc(config), __name__, name="nmc", parameters=asdict(config))
+
+
+class Scoreboard:
+    """Lays buffers out between guard bytes, posts work on them, and checks all of them after."""
+
+    def __init__(self, bench, memory, nmc):
+        self.bench, self.memory, self.nmc = bench, memory, nmc
+        self.random = bench.random
+        self.rng = np.random.default_rng(bench.random.getrandbits(64))
+        self.free = (1 << 48) - 20_000  # so that addresses carry into their high bits
+        self.contents = {}
+
+    def place(self, payload, alignment):
+        """Returns an address that is a random multiple of `alignment`."""
+        address = self.free + GUARD_BYTES + self.random.randrange(4096)
+        address -= address % alignment
+        self.free = address + len(payload) + GUARD_BYTES + alignment
+        before, after = (self.random.randbytes(GUARD_BYTES // 2) for _ in range(2))
+        self.contents[address] = (before, payload, after)
+        self.memory.write(address - len(before), before + payload + after)
+        return address
+
+    def post(self, op, dtype, a, b=None, *, into=None):
+        """Posts work on two arrays, `into` "a", "b" or a third buffer. Returns the addresses."""
+        alignment = 1 if op == ReduceOp.COPY else ELEMENT_BYTES[dtype]
+        at = {"a": self.place(a.tobytes(), alignment), "b": 0}
+        if op != ReduceOp.COPY:
+            at["b"] = self.place(b.tobytes(), alignment)
+        at["s"] = at[into] if into else self.place(self.rng.bytes(a.nbytes), alignment)
+        result = a if op == ReduceOp.COPY else expected(op, dtype, a, b)
+        before, _, after = self.contents[at["s"]]
+        self.contents[at["s"]] = (before, result.tobytes(), after)
+        self.nmc.post(op, dtype, length=a.nbytes, **at)
+        return at
+
+    def post_random(self, length, op=None, *, in_place=False):
+        op = self.random.choice(list(ReduceOp)) if op is None else op
+        if op == ReduceOp.COPY:
+            a = np.frombuffer(self.rng.bytes(length), np.uint8)
+            return self.post(op, self.random.choice(list(DType)), a)
+        dtype = self.random.choice(list(NUMBERS))
+        a, b = hard_pairs(dtype, length // ELEMENT_BYTES[dtype], self.rng)
+        return self.post(op, dtype, a, b, into=self.random.choice(["a", "b"]) if in_place else None)
+
+    def post_mixture(self, count):
+        for _ in range(count):
+            length = self.random.randint(0, CONFIG.width * self.random.choice([0, 1, 1, 3, 3, 80]))
+            self.post_random(length, in_place=self.random.random() < 0.4)
+
+    def check_memory(self):
+        for address, (before, payload, after) in self.contents.items():
+            wanted = np.frombuffer(before + payload + after, np.uint8)
+            found = np.frombuffer(self.memory.read(address - len(before), len(wanted)), np.uint8)
+            wrong = np.flatnonzero(found != wanted) - len(before)
+            assert not len(wrong), f"bytes {wrong} of the {len(payload)} at {address:#x} are wrong"
+
+    async def finish(self):
+        assert set(await self.nmc.finish()) == {Status.SUCCESS}
+        self.check_memory()
+
+
+async def start(dut, *, latency=20, stall=0):
+    bench = Bench(dut)
+    memory = Memory(bench, [Tier(latency=latency)], stall=stall, jitter=40 if stall else 0)
+    board = Scoreboard(bench, memory, NmcDriver(bench, memory, stall=stall))
+    await bench.start()
+    return board
+
+
+@cocotb.test
+@cocotb.parametrize(stall=[0, 0.3, 0.8])
+async def mixed_work_is_right_at_any_alignment_and_spares_guard_bytes(dut, stall):
+    board = await start(dut, stall=stall)
+    board.post_mixture(40 if stall > 0.5 else 120)
+    await board.finish()
+
+
+@cocotb.test
+async def every_short_length_is_copied_without_reading_b(dut):
+    board = await start(dut, latency=1)
+    for length in range(2 * CONFIG.width + 2):
+        board.post_random(length, ReduceOp.COPY)
+    await board.finish()
+    assert board.nmc.b.bytes_read == 0
+
+
+@cocotb.test
+async def empty_work_touches_no_memory(dut):
+    board = await start(dut)
+    for op in [*ReduceOp] * 10:
+        board.post_random(0, op)
+    await board.finish()
+    assert (board.nmc.a.bytes_read, board.nmc.b.bytes_read, board.nmc.s.written) == (0, 0, [])
+
+
+@cocotb.test
+@cocotb.parametrize(dtype=list(NUMBERS))
+async def lanes_match_independent_arithmetic(dut, dtype):
+    """At full size: a million sums, and a sixteenth as many of min and of max."""
+    board = await start(dut)
+    edges = edge_pairs(dtype) if FULL_SIZE else np.empty((2, 0), bits_type(dtype))
+    for op in ARITHMETIC:
+        count = (1_000_000 if FULL_SIZE else 2000) // (1 if op == ReduceOp.SUM else 16)
+        a, b = np.concatenate([edges, hard_pairs(dtype, count, board.rng)], axis=1)
+        s = board.post(op, dtype, a, b)["s"]
+        assert await board.nmc.finish() == [Status.SUCCESS]
+
+        found = np.frombuffer(board.memory.read(s, a.nbytes), a.dtype)
+        oracles = [expected(op, dtype, a, b)]
+        if op == ReduceOp.SUM and dtype != DType.INT32:
+            oracles.append(softfloat_sums(dtype, a, b))
+        for wanted in oracles:
+            for n in np.flatnonzero(found != wanted):
+                raise AssertionError(
+                    f"{op.name}({a[n]:#x}, {b[n]:#x}): {found[n]:#x}, not {wanted[n]:#x}"
+                )
+
+
+@cocotb.test(skip=not FULL_SIZE)
+async def unaligned_64_kib_work_sustains_125_bytes_a_cycle(dut):
+    board = await start(dut, latency=HBM_LATENCY)
+    count, length = 12, 64 * 1024
+    for index in range(count):
+        board.post_random(length, ReduceOp(index % len(ReduceOp)))
+    await board.finish()
+    ends = board.nmc.done.cycles
+    rate = (count - 1) * length / (ends[-1] - ends[0])
+    dut._log.info(f"{rate:.1f} bytes a cycle from the first completion to the last")
+    assert rate >= 125
+
+
+@cocotb.test(skip=not FULL_SIZE)
+async def a_queue_of_short_work_takes_one_round_trip(dut):
+    board = await start(dut, latency=HBM_LATENCY)
+    for _ in range(CONFIG.queue_depth):
+        board.post_random(4)
+    await board.finish()
+    ends = board.nmc.done.cycles
+    dut._log.info(f"short work: the first ends at cycle {ends[0]}, the last at {ends[-1]}")
+    assert ends[0] <= 2 * HBM_LATENCY + 50
+    assert ends[-1] - ends[0] <= 3 * CONFIG.queue_depth
+
+
+@cocotb.test
+async def a_full_queue_is_accepted_at_once_and_waits_for_done(dut):
+    board = await start(dut)
+    board.nmc.done.channel.stall = 1
+    board.post_random(CONFIG.width * 600)
+    board.post_mixture(CONFIG.queue_depth - 1)
+    await board.bench.until(lambda: board.nmc.work.idle, timeout=CONFIG.queue_depth + 2)
+    board.post_mixture(5)
+    await board.bench.cycles(2000)
+    board.nmc.done.channel.stall = 0
+    await board.finish()
+
+
+@cocotb.test
+async def work_completes_only_once_its_bytes_are_in_memory(dut):
+    board = await start(dut, latency=100, stall=0.3)
+    for length in (4, CONFIG.width * 70):
+        board.post_random(length)
+        await board.finish()  # this memory stores a burst only as it responds
+
+
+@cocotb.test
+@cocotb.parametrize(stall=[0, 0.4])
+async def a_memory_error_fails_only_the_work_that_met_it(dut, stall):
+    board = await start(dut, stall=stall)
+    wanted = []
+    for port in ("a", "b", "s"):
+        for length in (4, 40 * CONFIG.width):
+            for offset in {0, length // 2, length - 1}:
+                at = board.post_random(length, ReduceOp.SUM)
+                board.memory.broken.append(range(at[port] + offset, at[port] + offset + 1))
+                before, _, after = board.contents.pop(at["s"])  # only its guards are defined
+                board.contents[at["s"]] = (before, b"", b"")
+                board.contents[at["s"] + length] = (b"", b"", after)
+                board.post_random(0)
+                board.post_random(CONFIG.width)
+                wanted += [Status.MEMORY_ERROR, Status.SUCCESS, Status.SUCCESS]
+    assert await board.nmc.finish() == wanted
+    board.check_memory()
+
+
+@cocotb.test
+async def events_say_where_the_cycles_went(dut):
+    bench = Bench(dut)
+    memory = Memory(bench, [Tier(latency=200)])
+    nmc = NmcDriver(bench, memory)
+    tally = nmc.count_events()
+    await bench.start()
+    await bench.cycles(20)
+    assert not tally
+
+    nmc.post(ReduceOp.SUM, DType.FP32, a=0, b=1 << 20, s=2 << 20, length=8 * CONFIG.width)
+    await nmc.finish()
+    assert (tally["busy"], tally["blocked"]) == (8, 0)
+    assert 200 <= tally["starved"] <= 230
+
+    tally.clear()
+    tier = memory.tiers[0] = Tier(latency=1)
+    tier.writes.bytes_per_cycle = CONFIG.width / 4
+    nmc.post(ReduceOp.SUM, DType.FP32, a=0, b=1 << 20, s=2 << 20, length=400 * CONFIG.width)
+    await nmc.finish()
+    assert tally["busy"] == 400
+    assert 700 <= tally["blocked"] <= 1200
+    assert tally["starved"] <= 30
+
+
+@cocotb.test
+async def a_reset_in_mid_flight_leaves_nothing_behind(dut):
+    """Ends with the pipelines full. The test after it starts with a reset, and must pass."""
+    board = await start(dut, stall=0.3)
+    for _ in range(CONFIG.queue_depth):
+        board.post_random(CONFIG.width * 50 + 4, ReduceOp.SUM)
+    await board.bench.until(lambda: board.nmc.s.written)
+    assert not board.nmc.done.received
+
+
+@cocotb.test
+async def works_with_the_bus_models_of_cocotbext_axi(dut):
+    bench = Bench(dut)
+    logging.getLogger(f"cocotb.{dut._name}").setLevel(logging.WARNING)
+    ram = AxiRamWrite(AxiWriteBus.from_prefix(dut, "m_axi_s"), dut.clk, dut.rst, size=1 << 49)
+    a, b = (
+        AxiRamRead(AxiReadBus.from_prefix(dut, name), dut.clk, dut.rst, mem=ram.mem)
+        for name in ("m_axi_a", "m_axi_b")
+    )
+    channels = [ram.aw_channel, ram.w_channel, ram.b_channel]
+    for channel in [*channels, a.ar_channel, a.r_channel, b.ar_channel, b.r_channel]:
+        channel.set_pause_generator(iter(lambda: bench.chance(0.2), None))
+    board = Scoreboard(bench, ram, NmcDriver(bench))
+    await bench.start()
+    board.post_mixture(30)
+    await board.finish()
