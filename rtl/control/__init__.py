@@ -1,0 +1,1 @@
+"""The control block, which runs work packets on the message engines."""

@@ -1,0 +1,58 @@
+"""The control block's registers, with which the host runs work packets."""
+
+from amaranth.lib import data, enum
+
+from rtl.spec.registers import Access, Register, RegisterMap
+from rtl.spec.work import Status
+
+ABORT_WAIT_CYCLES = 1 << 15
+"""How long a write to ABORT holds the bus while engines drain."""
+
+
+class RunState(enum.IntEnum, shape=2):
+    IDLE = 0  # after a reset or an abort
+    RUNNING = 1
+    DONE = 2
+    FAULTED = 3
+
+
+class FaultReport(data.Struct):
+    """What went wrong, and where. Each `has_` bit says that the fields it names are valid."""
+
+    status: Status
+    has_engine: 1
+    has_subgraph: 1
+    has_wqe: 1
+    has_qp: 1  # and the NIC
+    has_pc: 1
+    spare: 19
+    engine: 8
+    nic: 8
+    qp: 16
+    subgraph: 32  # its place in the packet
+    wqe_or_pc: 32
+
+
+class ControlRegisters(RegisterMap):
+    RUN_ADDRESS = Register(0x00, Access.READ_WRITE, 64, "Where the first work packet lies.")
+    RUN_BYTES = Register(0x08, Access.READ_WRITE, 32, "The length of all the packets together.")
+    WATCHDOG = Register(
+        0x0C, Access.READ_WRITE, 32, "Cycles without progress that end a run; 0 for no limit."
+    )
+    LAUNCH = Register(
+        0x10,
+        Access.COMMAND,
+        1,
+        "Starts the run. Ignored during one; after a fault it only raises the interrupt again.",
+    )
+    ACKNOWLEDGE = Register(0x14, Access.COMMAND, 1, "Lowers the interrupt.")
+    ABORT = Register(
+        0x18, Access.COMMAND, 1, "Ends the run, clears its fault, and restarts every engine."
+    )
+    STATE = Register(0x20, Access.READ, RunState, "How the last run stands.")
+    DRAINING = Register(
+        0x24, Access.READ, 1, "An abort still waits for outstanding work, and a launch for it."
+    )
+    CYCLES = Register(0x28, Access.READ, 48, "From the launch to the interrupt.")
+    PACKET = Register(0x30, Access.READ, 32, "The packet that is running, or that faulted.")
+    FAULT = Register(0x40, Access.READ, FaultReport, "The run's first fault.")
