@@ -1,0 +1,184 @@
+"""The host's side of the NIC: settings, commands and counters."""
+
+from typing import Any
+
+from amaranth import Module, Mux, Signal
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.buses import RegisterBus
+from rtl.common.register_file import RegisterFile
+from rtl.nic.pfc import PfcSettings
+from rtl.nic.records import Connection, Failure, Port, Records, Region, Sent, counts
+from rtl.nic.table import Lookup, look_up, update
+from rtl.spec.nic_registers import COUNTERS, MIN_MTU, NicRegisters, QpCommand, QpState
+from rtl.spec.work import Status
+
+
+class Control(wiring.Component):
+    """The register file, and the steps of each QP command.
+
+    A command fails the requester, lets the responder drain, and only then changes the QP's
+    connection and state. `events` gathers the other units' `counts`.
+    """
+
+    def __init__(self, records: Records, *, events: data.StructLayout) -> None:
+        self._config = config = records.config
+        qps = config.qps
+        super().__init__(
+            {
+                "bus": In(RegisterBus()),
+                "run": In(1),
+                "port": Out(Port),
+                "pfc": Out(PfcSettings),
+                "requester_order": Out(stream.Signature(records.order)),
+                "responder_order": Out(stream.Signature(records.order)),
+                "drained": In(1),
+                "new_region": Out(update(Region, config.regions)),
+                "new_connection": Out(update(Connection, qps)),
+                "new_sent": Out(update(Sent, qps)),
+                "progress": Out(Lookup(records.progress, qps)),
+                "sent": Out(Lookup(Sent, qps)),
+                "reception": Out(Lookup(records.reception, qps)),
+                "failure": Out(Lookup(Failure, qps)),
+                "send_tail": Out(Lookup(records.tail, records.queues)),
+                "receive_tail": Out(Lookup(records.tail, records.queues)),
+                "events": In(events),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        m.submodules.file = file = RegisterFile(NicRegisters)
+        wiring.connect(m, wiring.flipped(self.bus), file.bus)
+        config = self._config
+        m.d.comb += [
+            file[NicRegisters.QPS].eq(config.qps),
+            file[NicRegisters.WORK_REQUESTS].eq(config.work_requests),
+            file[NicRegisters.REGIONS].eq(config.regions),
+            file[NicRegisters.MAX_MTU].eq(config.mtu),
+            self.port.mac.eq(file[NicRegisters.MAC]),
+            self.port.ip.eq(file[NicRegisters.IPV4]),
+            self.port.qpn_base.eq(file[NicRegisters.QPN_BASE]),
+            self.port.traffic_class.eq(file[NicRegisters.TRAFFIC_CLASS]),
+            self.pfc.control.eq(file[NicRegisters.PFC_CONTROL]),
+            self.pfc.xoff.eq(file[NicRegisters.PFC_XOFF]),
+            self.pfc.xon.eq(file[NicRegisters.PFC_XON]),
+            self.pfc.quantum.eq(file[NicRegisters.PFC_QUANTUM]),
+            self.pfc.pause_time.eq(file[NicRegisters.PFC_PAUSE_TIME]),
+        ]
+        own = Signal(counts("refused_commands"))
+        self._describe_updates(m, file)
+        self._run_commands(m, file, own.refused_commands)
+        self._show_qp(m, file)
+        self._count(m, file, [own, self.events])
+        return m
+
+    @property
+    def _largest_mtu_code(self) -> int:
+        return (self._config.mtu // MIN_MTU).bit_length()
+
+    def _describe_updates(self, m: Module, file: RegisterFile) -> None:
+        qp, policy = file[NicRegisters.QP_INDEX], file[NicRegisters.QP_POLICY]
+        region, connection = self.new_region.p.row, self.new_connection.p.row
+        connecting = file[NicRegisters.QP_COMMAND] == QpCommand.CONNECT
+        m.d.comb += [
+            self.new_region.p.index.eq(file[NicRegisters.REGION_KEY]),  # its low bits
+            region.key.eq(file[NicRegisters.REGION_KEY]),
+            region.start.eq(file[NicRegisters.REGION_START]),
+            region.end.eq(file[NicRegisters.REGION_END]),
+            self.new_connection.p.index.eq(qp),
+            connection.mac.eq(file[NicRegisters.QP_PEER_MAC]),
+            connection.ip.eq(file[NicRegisters.QP_PEER_IPV4]),
+            connection.qpn.eq(file[NicRegisters.QP_PEER_QPN]),
+            connection.mtu_shift.eq(Mux(policy.mtu == 0, self._largest_mtu_code, policy.mtu) - 1),
+            connection.policy.eq(policy),
+            self.new_sent.p.index.eq(qp),
+            self.new_sent.p.row.next_psn.eq(self.requester_order.p.psn),
+            self.requester_order.p.qp.eq(qp),
+            self.requester_order.p.psn.eq(Mux(connecting, file[NicRegisters.QP_SEND_PSN], 0)),
+            self.responder_order.p.qp.eq(qp),
+            self.responder_order.p.psn.eq(Mux(connecting, file[NicRegisters.QP_RECEIVE_PSN], 0)),
+        ]
+
+    def _run_commands(self, m: Module, file: RegisterFile, refused: Any) -> None:
+        command = file[NicRegisters.QP_COMMAND]
+        goal = Signal(QpState)
+        m.d.comb += self.responder_order.p.state.eq(goal)
+
+        def step(state: str, port: Any, following: str) -> None:
+            with m.State(state):
+                m.d.comb += port.valid.eq(1)
+                with m.If(port.ready):
+                    m.next = following
+
+        with m.FSM() as fsm:
+            with m.State("idle"):
+                with m.If(file.written(NicRegisters.REGION_KEY)):
+                    m.next = "set region"
+                with m.If(file.written(NicRegisters.QP_COMMAND)):
+                    m.next = "check"
+            step("set region", self.new_region, "idle")
+            with m.State("check"):
+                m.d.comb += refused.eq(file[NicRegisters.QP_INDEX] >= self._config.qps)
+                with m.Switch(command):
+                    with m.Case(QpCommand.RESET):
+                        m.d.sync += goal.eq(QpState.RESET)
+                    with m.Case(QpCommand.FAIL):
+                        m.d.sync += goal.eq(QpState.ERROR)
+                    with m.Case(QpCommand.CONNECT):
+                        m.d.sync += goal.eq(QpState.READY)
+                        with m.If(file[NicRegisters.QP_POLICY].mtu > self._largest_mtu_code):
+                            m.d.comb += refused.eq(1)
+                    with m.Default():
+                        m.d.comb += refused.eq(1)
+                m.next = "stop requester"
+                with m.If(refused):
+                    m.next = "idle"
+            step("stop requester", self.requester_order, "stop responder")
+            step("stop responder", self.responder_order, "drain")
+            with m.State("drain"), m.If(self.drained):
+                m.next = "set connection"
+                with m.If(goal == QpState.ERROR):
+                    m.next = "idle"
+            step("set connection", self.new_connection, "set sent")
+            step("set sent", self.new_sent, "set state")
+            step("set state", self.requester_order, "idle")
+
+        m.d.comb += [
+            self.requester_order.p.state.eq(Mux(fsm.ongoing("set state"), goal, QpState.ERROR)),
+            file.busy.eq(~self.run | ~fsm.ongoing("idle")),
+        ]
+
+    def _show_qp(self, m: Module, file: RegisterFile) -> None:
+        """Reads the tables on ports of its own, so that it works in any stall."""
+        qp = file[NicRegisters.QP_INDEX][: len(self.progress.index)]
+        progress, reception, failure = self.progress.row, self.reception.row, self.failure.row
+        look_up(m, qp, self.progress, self.sent, self.reception, self.failure)
+        look_up(m, qp, self.send_tail)
+        look_up(m, qp + self._config.qps, self.receive_tail)
+
+        status = file[NicRegisters.QP_STATUS]
+        count_bits = len(progress.completed)
+        m.d.sync += [
+            status.state.eq(progress.state),
+            status.cause.eq(progress.cause),
+            file[NicRegisters.QP_UNACKED_PSN].eq(progress.unacked.psn),
+            file[NicRegisters.QP_NEXT_PSN].eq(self.sent.row.next_psn),
+            file[NicRegisters.QP_EXPECTED_PSN].eq(reception.psn),
+            file[NicRegisters.QP_SENDS].eq(
+                (self.send_tail.row.posted - progress.completed)[:count_bits]
+            ),
+            file[NicRegisters.QP_RECEIVES].eq(
+                (self.receive_tail.row.posted - reception.completed)[:count_bits]
+            ),
+        ]
+        with m.If(failure.cause != Status.SUCCESS):
+            m.d.sync += [status.state.eq(QpState.ERROR), status.cause.eq(failure.cause)]
+
+    def _count(self, m: Module, file: RegisterFile, tallies: list[Any]) -> None:
+        amounts = {name: tally[name] for tally in tallies for name, _ in tally.shape()}
+        for counter in COUNTERS:
+            name = counter.name.lower()
+            amount = Signal.like(amounts[name], name=f"more_{name}")
+            m.d.sync += [amount.eq(amounts[name]), file[counter].eq(file[counter] + amount)]

@@ -1,0 +1,109 @@
+"""The responder's second half: what may happen only once data is in memory."""
+
+from typing import Any
+
+from amaranth import Module, Mux, Signal
+from amaranth.lib import stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.nic.headers import Nak, Response
+from rtl.nic.records import Failure, Records, Reply
+from rtl.nic.table import Lookup, look_up, update
+from rtl.spec.work import Completion, Status, Verb
+
+
+class Finisher(wiring.Component):
+    """Carries out the responder's `effects` in order, each when its write is `done`.
+
+    It completes RECVs, and leaves ACKs and NAKs in a table. So it never waits for the link, and
+    two NICs that pause each other both keep draining their buffers. A failed write fails the QP:
+    the peer gets a NAK, the next RECV gets MEMORY_ERROR, and nothing later is acknowledged.
+    """
+
+    def __init__(self, records: Records, *, write_done: Any) -> None:
+        qps = records.config.qps
+        super().__init__(
+            {
+                "effects": In(stream.Signature(records.effects)),
+                "done": In(stream.Signature(write_done)),
+                "failure": Out(Lookup(Failure, qps)),
+                "new_failure": Out(update(Failure, qps)),
+                "new_reply": Out(update(Reply, qps)),
+                "wake": Out(stream.Signature(records.qp)),
+                "completion": Out(stream.Signature(Completion)),
+                "drained": Out(1),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        effects, old = self.effects.p, self.failure.row
+        had_failed = Signal()
+        write_failed = Signal()  # the QP's first failure is this write
+        replies = Signal()
+        self._describe(m, had_failed, write_failed)
+
+        with m.FSM():
+            with m.State("wait"), m.If(self.effects.valid & self.done.valid):
+                look_up(m, effects.qp, self.failure)
+                m.next = "look up"
+            with m.State("look up"):
+                m.next = "decide"
+            with m.State("decide"):
+                healthy = old.cause == Status.SUCCESS
+                m.d.sync += [
+                    had_failed.eq(~healthy),
+                    write_failed.eq(healthy & self.done.p.error),
+                    replies.eq(healthy & (effects.reply.present | self.done.p.error)),
+                ]
+                m.next = "record"
+                with m.If(effects.completes):
+                    m.next = "complete"
+            # The completion that names a failure leaves before any that the failure flushes.
+            with m.State("complete"):
+                m.d.comb += self.completion.valid.eq(1)
+                with m.If(self.completion.ready):
+                    m.next = "record"
+            with m.State("record"):
+                m.d.comb += self.wake.valid.eq(replies)
+                with m.If(self.wake.ready | ~replies):
+                    m.d.comb += [
+                        self.new_reply.valid.eq(replies | effects.clear),
+                        self.new_failure.valid.eq(1),
+                        self.effects.ready.eq(1),
+                        self.done.ready.eq(1),
+                        self.drained.eq(effects.drained),
+                    ]
+                    m.next = "wait"
+        return m
+
+    def _describe(self, m: Module, had_failed: Any, write_failed: Any) -> None:
+        effects, old, completion = self.effects.p, self.failure.row, self.completion.p
+        reply, failure = self.new_reply.p.row, self.new_failure.p.row
+        to_report = write_failed | old.unreported
+        m.d.comb += [
+            self.wake.p.eq(effects.qp),
+            self.new_reply.p.index.eq(effects.qp),
+            self.new_failure.p.index.eq(effects.qp),
+            reply.eq(effects.reply),
+            failure.cause.eq(Mux(had_failed, old.cause, effects.failure)),
+            failure.unreported.eq(to_report & ~effects.completes),
+            completion.tag.eq(effects.tag),
+            completion.verb.eq(Verb.RECV),
+            completion.qp.eq(effects.qp),
+        ]
+        with m.If(write_failed):
+            m.d.comb += [
+                failure.cause.eq(Status.MEMORY_ERROR),
+                reply.present.eq(1),
+                reply.syndrome.kind.eq(Response.NAK),
+                reply.syndrome.code.eq(Nak.OPERATIONAL),
+            ]
+        with m.If(effects.clear):
+            m.d.comb += failure.eq(0)
+
+        with m.If(had_failed | write_failed):
+            m.d.comb += completion.status.eq(Mux(to_report, Status.MEMORY_ERROR, Status.FLUSHED))
+        with m.Else():
+            reported = ("status", "length", "has_immediate", "immediate")
+            m.d.comb += [completion[name].eq(effects[name]) for name in reported]

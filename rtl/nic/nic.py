@@ -1,0 +1,251 @@
+"""The NIC's units, and the wires between them.
+
+doorbell -> pool -> sender -> memory read -> header builder -> serializer -> egress -> tx
+              |                                    ^ replies                   ^ PFC, ARP
+completions <-+- completer <- responses -+         |                           |
+              |                          parser <- receive buffer <- ingress <- rx
+              +- finisher <- memory write <- responder <- requests
+"""
+
+from typing import Any
+
+from amaranth import Cat, Module, Signal
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out, connect, flipped
+
+from rtl.common.axi_reader import AxiReader
+from rtl.common.axi_writer import AxiWriter
+from rtl.common.buses import AxiRead, AxiWrite, Frames, RegisterBus
+from rtl.common.streams import Arbiter, Fifo, Stage, chain, fires
+from rtl.nic.completer import Completer
+from rtl.nic.control import Control
+from rtl.nic.egress import Egress
+from rtl.nic.finisher import Finisher
+from rtl.nic.header_builder import HeaderBuilder
+from rtl.nic.ingress import Ingress
+from rtl.nic.parser import Parser
+from rtl.nic.pfc import Pfc
+from rtl.nic.pool import Doorbell, Pool
+from rtl.nic.receive_buffer import ReceiveBuffer
+from rtl.nic.records import Connection, Failure, Records, Region, Reply, Sent, counts
+from rtl.nic.responder import Responder
+from rtl.nic.sender import Sender
+from rtl.nic.serializer import Serializer
+from rtl.nic.table import ReadyQueue, Table
+from rtl.nic.timers import Timebase
+from rtl.spec.config import NicConfig
+from rtl.spec.work import Completion, WorkRequest
+
+
+class Nic(wiring.Component):
+    """A RoCEv2 NIC. docs/nic.md has its contract.
+
+    Every work request gets exactly one completion. No output is combinational from an input.
+    """
+
+    def __init__(self, config: NicConfig, *, clock_hz: int) -> None:
+        if clock_hz < 1_000_000:
+            raise ValueError(f"clock_hz must be at least 1,000,000, not {clock_hz}")
+        self._config = config
+        self._clock_hz = clock_hz
+        super().__init__(
+            {
+                "registers": In(RegisterBus()),
+                "doorbell": In(stream.Signature(WorkRequest)),
+                "completions": Out(stream.Signature(Completion)),
+                "read": Out(AxiRead(config.width)),
+                "write": Out(AxiWrite(config.width)),
+                "tx": Out(Frames(config.width)),
+                "rx": In(Frames(config.width, back_pressure=False)),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        units = _Units(m, self._config, self._clock_hz)
+        connect(m, flipped(self.registers), units.control.bus)
+        connect(m, flipped(self.doorbell), units.doorbell.i)
+        connect(m, flipped(self.completions), units.completions.o)
+        connect(m, flipped(self.read), units.reader.axi)
+        connect(m, flipped(self.write), units.writer.axi)
+        connect(m, flipped(self.tx), units.egress.tx)
+        connect(m, flipped(self.rx), units.ingress.rx)
+        return m
+
+
+class _Units:
+    """Adds the units to a module, and joins them."""
+
+    def __init__(self, m: Module, config: NicConfig, clock_hz: int) -> None:
+        self._m = m
+        self._records = records = Records(config)
+        length_bits = config.mtu.bit_length()
+        self.reader = AxiReader(
+            config.width,
+            buffer_beats=config.tx_buffer_bytes // config.width,
+            command_depth=records.in_flight,
+            length_bits=length_bits,
+        )
+        self.writer = AxiWriter(
+            config.width, burst_depth=records.in_flight, length_bits=length_bits
+        )
+        self.doorbell = Doorbell(records)
+        self.pool = Pool(records, readers=3, releasers=2)
+        self.sender = Sender(records, read_command=self.reader.command.p.shape())
+        self.completer = Completer(records)
+        self.responder = Responder(records, write_command=self.writer.command.p.shape())
+        self.finisher = Finisher(records, write_done=self.writer.done.p.shape())
+        self.builder = HeaderBuilder(records)
+        self.serializer = Serializer(records)
+        self.egress = Egress(records)
+        self.ingress = Ingress(records)
+        self.receive_buffer = ReceiveBuffer(records)
+        self.parser = Parser(records)
+        self.pfc = Pfc()
+        self.timebase = Timebase(clock_hz)
+        self.completions = Arbiter(Completion, inputs=3)
+        self.control = self._make_control()
+        for name, unit in vars(self).items():
+            if isinstance(unit, wiring.Component):
+                m.submodules[name] = unit
+
+        self._join_tables()
+        self._join_queues()
+        self._join_transmit_path()
+        self._join_receive_path()
+        self._join_port()
+
+    def _make_control(self) -> Control:
+        m = self._m
+        own = Signal(counts("tx_memory_cycles"))
+        link_is_idle = ~self.egress.tx.tvalid & ~self.pfc.paused
+        waits = self.builder.packet.valid & ~self.builder.loaded.valid
+        m.d.comb += own.tx_memory_cycles.eq(link_is_idle & waits)
+        tallies = [own, *(unit.counts for unit in vars(self).values() if hasattr(unit, "counts"))]
+        events = {name: field.shape for tally in tallies for name, field in tally.shape()}
+        control = Control(self._records, events=data.StructLayout(events))
+        m.d.comb += control.events.eq(Cat(tallies))
+        return control
+
+    def _queue(self, name: str, source: Any, sink: Any, *, depth: int) -> None:
+        """A FIFO, and a register that keeps its RAM off the sink's paths."""
+        shape = sink.p.shape()
+        self._m.submodules[name] = fifo = Fifo(shape, depth=depth)
+        self._m.submodules[f"{name}_head"] = head = Stage(shape)
+        chain(self._m, source, fifo, head, sink)
+
+    def _join_tables(self) -> None:
+        m, records = self._m, self._records
+        qps, regions = records.config.qps, records.config.regions
+        doorbell, sender, completer = self.doorbell, self.sender, self.completer
+        responder, finisher, builder = self.responder, self.finisher, self.builder
+        control = self.control
+        tables = {
+            "tail": Table(records.tail, records.queues, initial=lambda row, n: row.entry.eq(n)),
+            "cursor": Table(records.cursor, qps),
+            "progress": Table(
+                records.progress, qps, initial=lambda row, n: row.unacked.entry.eq(n)
+            ),
+            "sent": Table(Sent, qps),
+            "reception": Table(records.reception, qps, initial=lambda row, n: row.head.eq(qps + n)),
+            "reply": Table(Reply, qps),
+            "failure": Table(Failure, qps),
+            "connection": Table(Connection, qps),
+            "region": Table(Region, regions),
+        }
+        # A unit reads table `x` through its port `x`, and writes it through `new_x`. Control comes
+        # last, as it is the only writer that can wait.
+        for name, table in tables.items():
+            m.submodules[f"{name}_table"] = table
+            for unit in (doorbell, sender, completer, responder, finisher, builder, control):
+                ports = (port for port in (name, f"new_{name}") if hasattr(unit, port))
+                table.attach(*(getattr(unit, port) for port in ports))
+        tables["tail"].attach(control.send_tail, control.receive_tail)
+
+        run = Signal()
+        m.d.sync += run.eq(~Cat(table.clearing for table in tables.values()).any())
+        m.d.comb += [unit.run.eq(run) for unit in (doorbell, completer, responder, control)]
+
+    def _join_queues(self) -> None:
+        m, pool, qps = self._m, self.pool, self._records.config.qps
+        doorbell, sender, completer = self.doorbell, self.sender, self.completer
+        connect(m, doorbell.store, pool.store)
+        connect(m, pool.vacant, doorbell.vacant)
+        for unit, port in zip((sender, self.responder, completer), pool.fetch, strict=True):
+            connect(m, unit.fetch, port)
+        for unit, port in zip((self.responder, completer), pool.release, strict=True):
+            connect(m, unit.release, port)
+
+        m.submodules.sending = sending = ReadyQueue(qps, inputs=3)
+        for waker, port in zip(
+            (sender.again, doorbell.wake, completer.wake), sending.i, strict=True
+        ):
+            connect(m, waker, port)
+        connect(m, sending.o, sender.ready)
+        m.submodules.replying = replying = ReadyQueue(qps, inputs=1)
+        connect(m, self.finisher.wake, replying.i[0])
+        connect(m, replying.o, self.builder.replying)
+
+        sources = (completer.completion, self.finisher.completion, doorbell.refusal)
+        for source, port in zip(sources, self.completions.i, strict=True):
+            connect(m, source, port)
+        connect(m, self.control.requester_order, completer.order)
+        connect(m, self.control.responder_order, self.responder.order)
+        m.d.comb += [
+            self.control.drained.eq(self.finisher.drained),
+            completer.now.eq(self.timebase.now),
+        ]
+
+    def _join_transmit_path(self) -> None:
+        m, records, builder = self._m, self._records, self.builder
+        connect(m, self.sender.read, self.reader.command)
+        self._queue("outgoing", self.sender.packet, builder.packet, depth=records.in_flight)
+        connect(m, builder.job, self.serializer.job)
+        connect(m, self.serializer.o, self.egress.packets)
+
+        # A frame starts only when all its payload is in this buffer, so memory can leave no gap.
+        fetched = self.reader.data
+        payload = stream.Signature(records.beat).create()
+        m.submodules.loaded = loaded = Fifo(1, depth=records.in_flight)
+        two_packets = 2 * records.config.mtu // records.config.width
+        self._queue("payload", payload, self.serializer.payload, depth=two_packets)
+        connect(m, loaded.o, builder.loaded)
+        m.d.comb += [
+            fetched.ready.eq(payload.ready & loaded.i.ready),
+            payload.valid.eq(fetched.valid & loaded.i.ready),
+            payload.p.data.eq(fetched.p.data),
+            payload.p.last.eq(fetched.p.last),
+            loaded.i.valid.eq(fires(fetched) & fetched.p.last),
+            loaded.i.p.eq(fetched.p.error),
+        ]
+
+    def _join_receive_path(self) -> None:
+        m, records, parser, responder = self._m, self._records, self.parser, self.responder
+        connect(m, self.ingress.o, self.receive_buffer.i)
+        connect(m, self.receive_buffer.o, parser.i)
+        m.submodules.requests = requests = Stage(records.incoming)
+        chain(m, parser.request, requests, responder.packet)
+        self._queue("responses", parser.response, self.completer.response, depth=16)
+        m.submodules.extracts = extracts = Stage(records.extract)
+        chain(m, responder.extract, extracts, parser.extract)
+        connect(m, responder.write, self.writer.command)
+        connect(m, parser.payload, self.writer.data)
+        self._queue("effects", responder.effects, self.finisher.effects, depth=records.in_flight)
+        connect(m, self.writer.done, self.finisher.done)
+
+    def _join_port(self) -> None:
+        m, pfc, egress, ingress = self._m, self.pfc, self.egress, self.ingress
+        port, settings = self.control.port, self.control.pfc
+        connect(m, ingress.pause, pfc.heard)
+        connect(m, ingress.arp, egress.arp)
+        connect(m, pfc.request, egress.pause)
+        m.d.comb += [unit.port.eq(port) for unit in (ingress, self.parser, self.builder, egress)]
+        m.d.comb += [
+            pfc.settings.eq(settings),
+            pfc.buffered_bytes.eq(self.receive_buffer.buffered_bytes),
+            ingress.priority.eq(settings.control.priority),
+            egress.priority.eq(settings.control.priority),
+            egress.paused.eq(pfc.paused),
+            # Either pause holds ACKs back: ours at the peer, and theirs by holding our packets.
+            self.timebase.hold.eq(pfc.paused | pfc.pausing),
+        ]

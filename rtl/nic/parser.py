@@ -1,0 +1,173 @@
+"""Reads the transport headers of stored packets, and cuts out their payload."""
+
+from typing import Any
+
+from amaranth import Module, Mux, Signal, signed
+from amaranth.lib import stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.aligner import lane_bits
+from rtl.common.streams import Fifo, Stage, chain, fires
+from rtl.nic import headers
+from rtl.nic.headers import ETHERNET_BYTES, ICRC_BYTES, MAX_HEADER_BYTES, ROCE_FRAME, Nak, Response
+from rtl.nic.pipeline import capture, view
+from rtl.nic.records import Port, Records, channel, counts
+
+_LOOKAHEAD_BEATS = 32  # lets the responder judge a packet while the one before is still moving
+
+
+class Parser(wiring.Component):
+    """Turns packets into `request`s and `response`s; drops and counts those that are neither.
+
+    Each request is answered on `extract`, which says which of its beats go to `payload`. A packet
+    takes a cycle a beat, and at least four.
+    """
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        super().__init__(
+            {
+                "port": In(Port),
+                "i": In(stream.Signature(records.beat)),
+                "request": Out(stream.Signature(records.incoming)),
+                "response": Out(stream.Signature(records.response)),
+                "extract": In(stream.Signature(records.extract)),
+                "payload": Out(channel(data=8 * records.config.width)),
+                "counts": Out(counts("rx_unsupported")),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        records = self._records
+        m.submodules.beats = beats = Fifo(records.beat, depth=_LOOKAHEAD_BEATS)
+        m.submodules.head = head = Stage(records.beat)
+        m.submodules.routes = routes = Fifo(1, depth=_LOOKAHEAD_BEATS)  # is it a request?
+        chain(m, beats.o, head.i)
+
+        header_beats = -(-MAX_HEADER_BYTES // records.config.width)
+        number = Signal(range(header_beats + 1))
+        in_header = Signal(init=1)
+        parsing = Signal()
+        admitting = ~(parsing & in_header)
+        m.d.comb += [
+            self.i.ready.eq(beats.i.ready & admitting),
+            beats.i.valid.eq(self.i.valid & admitting),
+            beats.i.p.eq(self.i.p),
+        ]
+        header = capture(m, fires(self.i), number, self.i.p.data, MAX_HEADER_BYTES)
+        with m.If(fires(self.i)):
+            m.d.sync += number.eq(Mux(self.i.p.last, 0, number + in_header))
+            with m.If(in_header & (self.i.p.last | (number == header_beats - 1))):
+                m.d.sync += [parsing.eq(1), in_header.eq(0)]
+            with m.If(self.i.p.last):
+                m.d.sync += in_header.eq(1)
+
+        self._parse(m, view(m, ROCE_FRAME, header), parsing, routes.i)
+        self._cut(m, head.o, routes.o)
+        return m
+
+    def _parse(self, m: Module, frame: Any, parsing: Any, route: Any) -> None:
+        bth, request, response = frame.bth, self.request.p, self.response.p
+        kind = Signal.like(request.kind)
+        qp = Signal.like(bth.qpn, reset_less=True)
+        unpadded = Signal.like(request.size, reset_less=True)  # the headers and the payload
+        size = Signal(signed(len(unpadded) + 1), reset_less=True)
+        next_psn = Signal.like(bth.psn, reset_less=True)
+        is_request, is_response, is_plain = Signal(), Signal(), Signal()
+        syndrome = frame.extensions.response.syndrome
+        has_reth = kind.write & kind.first
+        m.d.comb += [
+            request.qp.eq(qp),
+            request.source_ip.eq(frame.ip.source),
+            request.psn.eq(bth.psn),
+            request.kind.eq(kind),
+            request.ack_request.eq(bth.ack_request),
+            request.size.eq(size),
+            request.reth.eq(frame.extensions.write.reth),
+            request.immediate.eq(
+                Mux(has_reth, frame.extensions.write.immediate, frame.extensions.plain.immediate)
+            ),
+            response.qp.eq(qp),
+            response.source_ip.eq(frame.ip.source),
+            response.syndrome.eq(syndrome),
+            response.next_psn.eq(next_psn),
+        ]
+
+        with m.FSM():
+            with m.State("decode"), m.If(parsing):
+                headers.decode_opcode(m, bth.opcode, kind, is_request)
+                known_nak = (syndrome.kind == Response.NAK) & (syndrome.code <= Nak.OPERATIONAL)
+                m.d.sync += [
+                    is_response.eq(
+                        (bth.opcode == headers.ACKNOWLEDGE)
+                        & (syndrome.kind.matches(Response.ACK, Response.RNR_NAK) | known_nak)
+                    ),
+                    is_plain.eq(
+                        (bth.version == 0)
+                        & (bth.pkey[:-1].all())  # the top bit tells full from limited members
+                        & (frame.udp.length + headers.IPV4_BYTES == frame.ip.length)
+                    ),
+                    qp.eq(bth.qpn - self.port.qpn_base),
+                    unpadded.eq(frame.ip.length + (ETHERNET_BYTES - ICRC_BYTES - bth.pad)),
+                    next_psn.eq(bth.psn + (syndrome.kind == Response.ACK)),
+                ]
+                m.next = "measure"
+            with m.State("measure"):
+                supported = is_plain & ~qp[len(request.qp) :].any()
+                m.d.sync += [
+                    size.eq(unpadded - headers.header_bytes(kind)),
+                    is_request.eq(is_request & supported),
+                    is_response.eq(
+                        is_response & supported & (unpadded == headers.RESPONSE_HEADER_BYTES)
+                    ),
+                ]
+                m.next = "deliver"
+            with m.State("deliver"), m.If(route.ready):
+                m.d.comb += [
+                    route.p.eq(is_request & ~size[-1]),
+                    self.request.valid.eq(route.p),
+                    self.response.valid.eq(is_response),
+                    self.counts.rx_unsupported.eq(~route.p & ~is_response),
+                ]
+                with m.If(fires(self.request) | fires(self.response) | self.counts.rx_unsupported):
+                    m.d.comb += route.valid.eq(1)
+                    m.d.sync += parsing.eq(0)
+                    m.next = "decode"
+
+    def _cut(self, m: Module, beats: Any, route: Any) -> None:
+        lane, extract = lane_bits(self._records.config.width), self.extract.p
+        header_beats = Signal(len(extract.first_byte) - lane, reset_less=True)
+        further_beats = Signal(len(extract.last_byte) - lane, reset_less=True)
+        payload_follows = Signal()
+        in_payload = Signal()
+        m.d.comb += self.payload.p.data.eq(beats.p.data)
+
+        with m.FSM():
+            with m.State("wait"), m.If(route.valid & (self.extract.valid | ~route.p)):
+                wanted = route.p & extract.wanted
+                in_first_beat = extract.first_byte[lane:] == 0
+                m.d.comb += [route.ready.eq(1), self.extract.ready.eq(route.p)]
+                m.d.sync += [
+                    header_beats.eq(extract.first_byte[lane:]),
+                    further_beats.eq(extract.last_byte[lane:]),
+                    in_payload.eq(wanted & in_first_beat),
+                    payload_follows.eq(wanted & ~in_first_beat),
+                ]
+                m.next = "move"
+            with m.State("move"):
+                m.d.comb += [
+                    self.payload.valid.eq(beats.valid & in_payload),
+                    beats.ready.eq(self.payload.ready | ~in_payload),
+                ]
+                with m.If(fires(beats)):
+                    m.d.sync += [
+                        header_beats.eq(header_beats - 1),
+                        further_beats.eq(further_beats - 1),
+                    ]
+                    with m.If(payload_follows & (header_beats == 1)):
+                        m.d.sync += [payload_follows.eq(0), in_payload.eq(1)]
+                    with m.If(further_beats == 0):
+                        m.d.sync += in_payload.eq(0)
+                    with m.If(beats.p.last):
+                        m.next = "wait"

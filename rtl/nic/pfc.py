@@ -1,0 +1,78 @@
+"""Priority flow control (IEEE 802.1Qbb), for one priority."""
+
+from amaranth import Module, Mux, Signal, signed
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.nic.records import counts
+from rtl.spec.nic_registers import QUANTUM_FRACTION_BITS, NicRegisters, PfcControl
+
+
+class PfcSettings(data.Struct):
+    control: PfcControl
+    xoff: NicRegisters.PFC_XOFF.width
+    xon: NicRegisters.PFC_XON.width
+    quantum: NicRegisters.PFC_QUANTUM.width
+    pause_time: 16
+
+
+class Pfc(wiring.Component):
+    """Obeys the link's pauses, and pauses the link while the receive buffer is too full.
+
+    `request` carries the time for a PFC frame: a pause, renewed at half its length, or 0.
+    """
+
+    settings: In(PfcSettings)
+    buffered_bytes: In(NicRegisters.PFC_XOFF.width)
+    heard: In(stream.Signature(16, always_ready=True))
+    request: Out(stream.Signature(16))
+    paused: Out(1)
+    pausing: Out(1)
+    counts: Out(counts("tx_paused_cycles", "rx_pausing_cycles", "pauses_sent"))
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        settings = self.settings
+        one_cycle = 1 << QUANTUM_FRACTION_BITS
+        refill = Signal.like(settings.quantum)
+        credit = Signal(signed(len(settings.quantum) + 1))
+        quantum_ends = credit[-1]
+        m.d.sync += [
+            refill.eq(Mux(settings.quantum < one_cycle, 0, settings.quantum - one_cycle)),
+            credit.eq(credit + Mux(quantum_ends, refill, -one_cycle)),
+        ]
+
+        # The first quantum is partly over, so a pause lasts until the one after its last.
+        remaining = Signal(16)
+        with m.If(self.heard.valid & settings.control.obey):
+            m.d.sync += [remaining.eq(self.heard.p), self.paused.eq(self.heard.p != 0)]
+        with m.Elif(self.paused & quantum_ends):
+            m.d.sync += [remaining.eq(remaining - 1), self.paused.eq(remaining != 0)]
+
+        too_full = Signal()
+        relieved = Signal()
+        until_renewal = Signal(15)
+        m.d.sync += [
+            too_full.eq(settings.control.send & (self.buffered_bytes >= settings.xoff)),
+            relieved.eq(~settings.control.send | (self.buffered_bytes <= settings.xon)),
+        ]
+        with m.If(quantum_ends & until_renewal.any()):
+            m.d.sync += until_renewal.eq(until_renewal - 1)
+        with m.If(self.request.valid):
+            m.d.sync += self.request.valid.eq(~self.request.ready)
+        with m.Elif(self.pausing & relieved & ~too_full):
+            m.d.sync += [self.request.valid.eq(1), self.request.p.eq(0), self.pausing.eq(0)]
+        with m.Elif(Mux(self.pausing, until_renewal == 0, too_full)):
+            m.d.sync += [
+                self.request.valid.eq(1),
+                self.request.p.eq(settings.pause_time),
+                self.pausing.eq(1),
+                until_renewal.eq(settings.pause_time >> 1),
+            ]
+
+        m.d.comb += [
+            self.counts.tx_paused_cycles.eq(self.paused),
+            self.counts.rx_pausing_cycles.eq(self.pausing),
+            self.counts.pauses_sent.eq(self.request.valid & self.request.ready),
+        ]
+        return m

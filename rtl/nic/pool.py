@@ -1,0 +1,198 @@
+"""The work requests of all QPs, and the doorbell that queues them."""
+
+from typing import Any
+
+from amaranth import Cat, Module, Mux, Signal
+from amaranth.lib import memory, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.streams import Arbiter, Fifo, Stage, chain, fires
+from rtl.nic.records import (
+    MIN_MTU_BITS,
+    Connection,
+    Fault,
+    Records,
+    counts,
+    withdraw_when_taken,
+)
+from rtl.nic.table import Lookup, look_up, update
+from rtl.spec.work import Completion, Status, Verb, WorkRequest
+from rtl.spec.wqe import MAX_LENGTH
+
+
+class Fetch(wiring.Signature):
+    """Reads the pool. `request` is there in the second cycle after `granted`, and only then."""
+
+    def __init__(self, records: Records) -> None:
+        super().__init__(
+            {
+                "wanted": Out(1),
+                "entry": Out(records.entry),
+                "granted": In(1),
+                "request": In(records.request),
+            }
+        )
+
+
+class Pool(wiring.Component):
+    """The entries, and the list of those that are free. The lowest `fetch` port goes first.
+
+    After reset, entry n is the tail of queue n, and the others are free.
+    """
+
+    def __init__(self, records: Records, *, readers: int, releasers: int) -> None:
+        self._records = records
+        entry = stream.Signature(records.entry)
+        super().__init__(
+            {
+                "store": In(update(records.request, records.entries)),
+                "fetch": In(Fetch(records)).array(readers),
+                "release": In(entry).array(releasers),
+                "vacant": Out(entry),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        records = self._records
+        m.submodules.entries = entries = memory.Memory(
+            shape=records.request.size, depth=records.entries, init=[]
+        )
+        write, read = entries.write_port(), entries.read_port()
+        m.d.comb += [
+            self.store.ready.eq(1),
+            write.en.eq(self.store.valid),
+            write.addr.eq(self.store.p.index),
+            write.data.eq(self.store.p.row),
+        ]
+
+        arriving = Signal()
+        held = Signal(records.request, reset_less=True)
+        m.d.comb += read.en.eq(Cat(port.wanted for port in self.fetch).any())
+        for rank, port in enumerate(self.fetch):
+            outranked = Cat(other.wanted for other in self.fetch[:rank]).any() if rank else 0
+            m.d.comb += [port.granted.eq(Mux(outranked, 0, port.wanted)), port.request.eq(held)]
+            with m.If(port.granted):
+                m.d.comb += read.addr.eq(port.entry)
+        m.d.sync += arriving.eq(read.en)
+        with m.If(arriving):
+            m.d.sync += held.eq(read.data)
+
+        self._recycle(m)
+        return m
+
+    def _recycle(self, m: Module) -> None:
+        records = self._records
+        m.submodules.releases = releases = Arbiter(records.entry, inputs=len(self.release))
+        m.submodules.used = used = Fifo(records.entry, depth=records.config.work_requests)
+        m.submodules.offer = offer = Stage(records.entry)
+        for port, merged in zip(self.release, releases.i, strict=True):
+            chain(m, port, merged)
+        chain(m, releases.o, used.i)
+        chain(m, offer.o, self.vacant)
+
+        # Entries that were never used come from a counter, which spares filling the list at reset.
+        unused = Signal(records.entry, init=records.queues)
+        all_used = Signal()
+        with m.If(all_used):
+            chain(m, used.o, offer.i)
+        with m.Else():
+            m.d.comb += [offer.i.valid.eq(1), offer.i.p.eq(unused)]
+            with m.If(offer.i.ready):
+                m.d.sync += [unused.eq(unused + 1), all_used.eq(unused == records.entries - 1)]
+
+
+class Doorbell(wiring.Component):
+    """Appends each work request to its queue, one every five cycles while the pool has room.
+
+    It never looks at the state of a QP: the owner of a queue flushes what it cannot serve. Only a
+    request for a QP that does not exist completes here.
+    """
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        super().__init__(
+            {
+                "run": In(1),
+                "i": In(stream.Signature(WorkRequest)),
+                "vacant": In(stream.Signature(records.entry)),
+                "store": Out(update(records.request, records.entries)),
+                "tail": Out(Lookup(records.tail, records.queues)),
+                "new_tail": Out(update(records.tail, records.queues)),
+                "connection": Out(Lookup(Connection, records.config.qps)),
+                "wake": Out(stream.Signature(records.qp)),
+                "refusal": Out(stream.Signature(Completion)),
+                "counts": Out(counts("requests_posted")),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        request = Signal(WorkRequest, reset_less=True)
+        qp = request.qp[: len(self.wake.p)]
+        receive = Signal()
+        last_byte = Signal(32, reset_less=True)
+        fault = Signal(Fault, reset_less=True)
+        last_index = Signal.like(self.store.p.row.last_index, reset_less=True)
+        m.d.comb += [
+            receive.eq(request.verb == Verb.RECV),
+            self.new_tail.p.index.eq(Cat(qp, receive)),
+        ]
+        self._describe(m, request, fault, last_index)
+        withdraw_when_taken(m, self.wake)
+
+        with m.FSM():
+            with m.State("take"):
+                m.d.comb += [self.i.ready.eq(1), self.counts.requests_posted.eq(self.i.valid)]
+                with m.If(self.i.valid):
+                    m.d.sync += request.eq(self.i.p)
+                    m.next = "look up"
+            with m.State("look up"):
+                look_up(m, self.new_tail.p.index, self.tail)
+                look_up(m, qp, self.connection)
+                with m.If(request.qp[len(qp) :].any()):
+                    m.next = "refuse"
+                with m.Elif(self.run & self.vacant.valid & ~self.wake.valid):
+                    m.next = "measure"
+            with m.State("measure"):
+                m.d.sync += [last_byte.eq(request.length - 1), fault.eq(Fault.NONE)]
+                with m.If(request.verb > Verb.RECV):
+                    m.d.sync += fault.eq(Fault.VERB)
+                with m.Elif(request.length > MAX_LENGTH):
+                    m.d.sync += fault.eq(Fault.LENGTH)
+                m.next = "segment"
+            with m.State("segment"):
+                packets = last_byte[MIN_MTU_BITS:] >> self.connection.row.mtu_shift
+                single = last_byte[-1] | (fault != Fault.NONE)  # the top bit marks length 0
+                m.d.sync += last_index.eq(Mux(single, 0, packets))
+                m.next = "append"
+            with m.State("append"):
+                m.d.comb += [
+                    self.vacant.ready.eq(1),
+                    self.store.valid.eq(1),
+                    self.new_tail.valid.eq(1),
+                ]
+                m.d.sync += [self.wake.valid.eq(~receive), self.wake.p.eq(qp)]
+                m.next = "take"
+            with m.State("refuse"):
+                m.d.comb += self.refusal.valid.eq(1)
+                with m.If(fires(self.refusal)):
+                    m.next = "take"
+        return m
+
+    def _describe(self, m: Module, request: Any, fault: Any, last_index: Any) -> None:
+        entry, refusal = self.store.p.row, self.refusal.p
+        kept = ("verb", "tag", "length", "local_address", "remote_address", "rkey", "immediate")
+        m.d.comb += [entry[name].eq(request[name]) for name in kept]
+        m.d.comb += [
+            entry.fault.eq(fault),
+            entry.last_index.eq(last_index),
+            entry.next.eq(self.vacant.p),
+            self.store.p.index.eq(self.tail.row.entry),
+            self.new_tail.p.row.entry.eq(self.vacant.p),
+            self.new_tail.p.row.posted.eq(self.tail.row.posted + 1),
+            refusal.tag.eq(request.tag),
+            refusal.status.eq(Status.LOCAL_QP_ERROR),
+            refusal.verb.eq(request.verb),
+            refusal.qp.eq(request.qp),
+        ]

@@ -1,0 +1,85 @@
+"""Stores each packet until it is known to be good, and then until memory can take it."""
+
+from amaranth import Module, Signal
+from amaranth.lib import data, memory, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.streams import SkidBuffer, chain
+from rtl.nic.records import Records, counts
+
+_MARGIN_BEATS = 4  # `full` is two cycles old
+
+
+def arrival(records: Records) -> data.StructLayout:
+    return data.StructLayout(
+        {
+            "beat": records.beat,
+            "store": 1,  # the beat is part of the packet, not of a trailer
+            "closes": 1,  # the frame ends here
+            "keep": 1,  # with `closes`: the packet is good
+        }
+    )
+
+
+class ReceiveBuffer(wiring.Component):
+    """A ring of beats that gives out only whole, good packets.
+
+    It takes a beat in every cycle. A packet that does not fit is dropped whole, and counted.
+    Packets of any size share it, so nothing else can fill up before it does.
+    """
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        super().__init__(
+            {
+                "i": In(stream.Signature(arrival(records), always_ready=True)),
+                "o": Out(stream.Signature(records.beat)),
+                "buffered_bytes": Out(range(records.config.rx_buffer_bytes)),
+                "counts": Out(counts("rx_packets", "rx_overflows")),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        config, layout, arriving = self._records.config, self._records.beat, self.i.p
+        depth = config.rx_buffer_bytes // config.width
+        m.submodules.ring = ring = memory.Memory(shape=layout.size, depth=depth, init=[])
+        write, read = ring.write_port(), ring.read_port()
+        written, kept, taken, level = (
+            Signal(range(depth), name=name) for name in ("written", "kept", "taken", "level")
+        )
+        full = Signal()
+        overflowed = Signal()
+        damaged = Signal()
+        m.d.sync += [level.eq(written - taken), full.eq(level >= depth - _MARGIN_BEATS)]
+        m.d.comb += [
+            self.buffered_bytes.eq(level.shift_left(config.width.bit_length() - 1)),
+            damaged.eq(overflowed | arriving.store & full),
+            write.en.eq(self.i.valid & arriving.store & ~damaged),
+            write.addr.eq(written),
+            write.data.eq(arriving.beat),
+        ]
+
+        with m.If(self.i.valid):
+            following = written + write.en
+            m.d.sync += [written.eq(following), overflowed.eq(damaged & ~arriving.closes)]
+            with m.If(arriving.closes & arriving.keep & ~damaged):
+                m.d.sync += kept.eq(following)
+                m.d.comb += self.counts.rx_packets.eq(1)
+            with m.Elif(arriving.closes):
+                m.d.sync += written.eq(kept)
+                m.d.comb += self.counts.rx_overflows.eq(arriving.keep)
+
+        m.submodules.out = out = SkidBuffer(layout)
+        chain(m, out.o, self.o)
+        advances = out.i.ready | ~out.i.valid
+        m.d.comb += [
+            read.en.eq(advances & (taken != kept)),
+            read.addr.eq(taken),
+            out.i.p.eq(read.data),
+        ]
+        with m.If(advances):
+            m.d.sync += out.i.valid.eq(read.en)
+        with m.If(read.en):
+            m.d.sync += taken.eq(taken + 1)
+        return m

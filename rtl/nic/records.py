@@ -1,0 +1,225 @@
+"""What the NIC's units keep in their tables, and what they tell each other.
+
+Every table has one unit that writes it, so no unit ever waits for a lock. A queue of work requests
+is a linked list in the pool that ends in an unused entry, its tail: it is empty when its head is
+its tail, and an entry never changes while it is queued.
+"""
+
+from typing import Any
+
+from amaranth import Module, Mux, Value
+from amaranth.lib import data, enum, stream
+
+from rtl.nic.headers import MAX_HEADER_BYTES, PSN_BITS, RETH, SYNDROME, Kind
+from rtl.spec.config import NicConfig
+from rtl.spec.nic_registers import MIN_MTU, QpPolicy, QpState
+from rtl.spec.work import Status, Tag, Verb
+from rtl.spec.wqe import MAX_LENGTH
+
+MIN_MTU_BITS = MIN_MTU.bit_length() - 1
+PACKET_INDEX_BITS = (MAX_LENGTH // MIN_MTU - 1).bit_length()
+TIME_BITS = 35  # holds the longest ACK timeout, and a sign
+
+WINDOW = 4096
+"""The most packets that a QP leaves unacknowledged: twice what the longest links hold."""
+
+EPOCH_BITS = 8
+"""A QP's epoch steps when it is connected or goes back, which cancels the packets it has queued."""
+
+
+class Fault(enum.IntEnum, shape=2):
+    """Why a packet cannot be sent."""
+
+    NONE = 0
+    MEMORY = 1
+    LENGTH = 2
+    VERB = 3
+
+
+class Port(data.Struct):
+    mac: 48
+    ip: 32
+    qpn_base: 24
+    traffic_class: 8
+
+
+class Connection(data.Struct):
+    """Written by `Control`."""
+
+    mac: 48
+    ip: 32
+    qpn: 24
+    mtu_shift: 3  # the MTU is MIN_MTU << mtu_shift
+    policy: QpPolicy
+
+
+class Region(data.Struct):
+    """Written by `Control`."""
+
+    key: 32
+    start: 64
+    end: 64
+
+
+class Sent(data.Struct):
+    """What has left for the wire. Written by `HeaderBuilder`, and by `Control` at CONNECT."""
+
+    next_psn: PSN_BITS  # the first that was never sent; after a fault, the one that failed
+    fault: Fault
+    epoch: EPOCH_BITS  # of the latest packet
+    asked: 1  # a packet of that epoch asked for an ACK
+    asked_psn: PSN_BITS
+
+
+class Reply(data.Struct):
+    """A QP's latest ACK or NAK, which replaces one that has not left yet. Written by `Finisher`."""
+
+    present: 1
+    syndrome: SYNDROME
+    psn: PSN_BITS
+    msn: 24
+
+
+class Failure(data.Struct):
+    """Why a QP's responder has stopped. Written by `Finisher`."""
+
+    cause: Status
+    unreported: 1  # the next RECV to complete takes the cause as its status
+
+
+class Records:
+    """The layouts whose widths depend on the configuration."""
+
+    def __init__(self, config: NicConfig) -> None:
+        self.config = config
+        self.queues = 2 * config.qps
+        """The send queues, then the receive queues."""
+        self.entries = config.work_requests + self.queues
+        self.in_flight = min(max(config.tx_buffer_bytes // 512, 16), 64)
+        """Packets that may wait for memory, in each direction."""
+        self.qp = qp = range(config.qps)
+        self.entry = entry = range(self.entries)
+        self.size = size = range(2 * config.mtu)
+        self.header_size = header_size = range(MAX_HEADER_BYTES + 1)
+        count = range(config.work_requests + 1)
+
+        self.request = _struct(
+            verb=Verb,
+            fault=Fault,
+            tag=Tag,
+            length=32,
+            last_index=PACKET_INDEX_BITS,
+            local_address=64,
+            remote_address=64,
+            rkey=32,
+            immediate=32,
+            next=entry,
+        )
+        self.tail = _struct(entry=entry, posted=count)
+        """Written by `Doorbell`. `posted` wraps, as the counts of completions do."""
+        self.place = _struct(entry=entry, index=PACKET_INDEX_BITS, psn=PSN_BITS)
+        """A packet in a send queue: which request, and which of its packets."""
+        self.cursor = _struct(place=self.place, epoch=EPOCH_BITS)
+        """The next packet to read from memory. Written by `Sender`."""
+        self.progress = _struct(
+            state=QpState,
+            cause=Status,
+            unacked=self.place,
+            completed=count,
+            epoch=EPOCH_BITS,
+            retries=3,
+            rnr_retries=3,
+            timing=1,  # `deadline` is that of an ACK
+            backing_off=1,  # `deadline` ends the wait after an RNR NAK
+            deadline=TIME_BITS,
+        )
+        """The requester's state. Written by `Completer`."""
+        self.reception = _struct(
+            failed=1,
+            head=entry,
+            completed=count,
+            psn=PSN_BITS,
+            msn=24,
+            refused=1,  # a NAK has named `psn`, so later packets get none
+            open=1,  # inside a message, which the other fields describe
+            write=1,
+            rest=RETH,
+            received=32,
+        )
+        """The responder's state. Written by `Responder`."""
+
+        self.outgoing = _struct(
+            qp=qp,
+            epoch=EPOCH_BITS,
+            psn=PSN_BITS,
+            kind=Kind,
+            ack_request=1,
+            size=size,
+            has_payload=1,
+            fault=Fault,
+            reth=RETH,
+            immediate=32,
+        )
+        """A request packet on its way to the wire."""
+        self.incoming = _struct(
+            qp=qp,
+            source_ip=32,
+            psn=PSN_BITS,
+            kind=Kind,
+            ack_request=1,
+            size=size,
+            reth=RETH,
+            immediate=32,
+        )
+        """A well-formed request packet from the wire."""
+        self.response = _struct(qp=qp, source_ip=32, syndrome=SYNDROME, next_psn=PSN_BITS)
+        """An ACK or NAK from the wire. It covers every PSN before `next_psn`."""
+        self.extract = _struct(wanted=1, first_byte=header_size, last_byte=size)
+        """The part of a stored request that goes to memory."""
+        self.effects = _struct(
+            qp=qp,
+            reply=Reply,  # its PSN and MSN count even if it is not present
+            completes=1,
+            tag=Tag,
+            status=Status,
+            length=32,
+            has_immediate=1,
+            immediate=32,
+            failure=Status,
+            drained=1,  # the end of a host command
+            clear=1,
+        )
+        """What the responder does once all its earlier writes have reached memory."""
+        self.order = _struct(qp=qp, state=QpState, psn=PSN_BITS)
+        """From `Control`: flush this QP, then give it this state."""
+        self.beat = _struct(data=8 * config.width, last=1)
+        self.frame_beat = _struct(data=8 * config.width, last=1, last_lane=range(config.width))
+
+
+def _struct(**fields: Any) -> data.StructLayout:
+    return data.StructLayout(fields)
+
+
+def channel(**fields: Any) -> stream.Signature:
+    return stream.Signature(_struct(**fields))
+
+
+def counts(*events: str, **amounts: Any) -> data.StructLayout:
+    """What a unit adds in this cycle to the counters of these names."""
+    return _struct(**dict.fromkeys(events, 1), **amounts)
+
+
+def psn_distance(later: Any, earlier: Any) -> Value:
+    """Signed, and right across the wrap."""
+    return (later - earlier)[:PSN_BITS].as_signed()
+
+
+def flush_status(state: Any) -> Value:
+    return Mux(state == QpState.RESET, Status.LOCAL_QP_ERROR, Status.FLUSHED)
+
+
+def withdraw_when_taken(m: Module, *outputs: Any) -> None:
+    """For streams whose `valid` is a register, which later statements may set again."""
+    for output in outputs:
+        with m.If(output.ready):
+            m.d.sync += output.valid.eq(0)

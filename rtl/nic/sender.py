@@ -1,0 +1,170 @@
+"""The requester's first half: cuts work requests into packets."""
+
+from typing import Any
+
+from amaranth import Module, Mux, Signal, signed
+from amaranth.lib import stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.nic.headers import PSN_BITS, header_bytes
+from rtl.nic.pool import Fetch
+from rtl.nic.records import (
+    MIN_MTU_BITS,
+    WINDOW,
+    Connection,
+    Fault,
+    Records,
+    psn_distance,
+    withdraw_when_taken,
+)
+from rtl.nic.table import Lookup, look_up, update
+from rtl.spec.nic_registers import MIN_MTU, QpState
+from rtl.spec.work import Verb
+
+ACK_INTERVAL = 16
+"""Within a message, one packet in this many asks for an ACK."""
+
+
+class Sender(wiring.Component):
+    """Visits the QPs on `ready`, and starts one packet of each: a description, and a memory read.
+
+    A QP with more to send goes to the back of the queue. A visit takes 9 cycles. It starts over
+    from the oldest unacknowledged packet if the QP's epoch has changed, or if ACKs have overtaken
+    it, which is also what keeps it from entries that have been freed. It must have the pool's
+    first port, so that no entry can be reused between that check and the fetch.
+    """
+
+    def __init__(self, records: Records, *, read_command: Any) -> None:
+        self._records = records
+        qps = records.config.qps
+        super().__init__(
+            {
+                "ready": In(stream.Signature(records.qp)),
+                "again": Out(stream.Signature(records.qp)),
+                "cursor": Out(Lookup(records.cursor, qps)),
+                "new_cursor": Out(update(records.cursor, qps)),
+                "progress": Out(Lookup(records.progress, qps)),
+                "connection": Out(Lookup(Connection, qps)),
+                "tail": Out(Lookup(records.tail, records.queues)),
+                "fetch": Out(Fetch(records)),
+                "packet": Out(stream.Signature(records.outgoing)),
+                "read": Out(stream.Signature(read_command)),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        cursor, progress = self.cursor.row, self.progress.row
+        packet = Signal.like(self.packet.p, reset_less=True)
+        place = Signal(self._records.place, reset_less=True)
+        ahead = Signal(signed(PSN_BITS), reset_less=True)
+        restarted = Signal()
+        may_send = Signal()
+        offset = Signal(32, reset_less=True)
+        successor = Signal.like(place.entry, reset_less=True)
+        m.d.comb += [
+            self.packet.p.eq(packet),
+            self.fetch.entry.eq(place.entry),
+            self.new_cursor.p.index.eq(packet.qp),
+            self.new_cursor.p.row.place.eq(place),
+            self.new_cursor.p.row.epoch.eq(progress.epoch),
+            self.again.p.eq(packet.qp),
+        ]
+        withdraw_when_taken(m, self.again, self.packet, self.read)
+
+        with m.FSM():
+            with m.State("choose"):
+                m.d.comb += self.ready.ready.eq(
+                    ~(self.again.valid | self.packet.valid | self.read.valid)
+                )
+                with m.If(self.ready.ready & self.ready.valid):
+                    look_up(m, self.ready.p, self.cursor, self.progress, self.connection, self.tail)
+                    m.d.sync += packet.qp.eq(self.ready.p)
+                    m.next = "look up"
+            with m.State("look up"):
+                m.next = "measure"
+            with m.State("measure"):
+                m.d.sync += [
+                    ahead.eq(psn_distance(cursor.place.psn, progress.unacked.psn)),
+                    restarted.eq(cursor.epoch != progress.epoch),
+                    may_send.eq((progress.state == QpState.READY) & ~progress.backing_off),
+                ]
+                m.next = "resume"
+            with m.State("resume"):
+                with m.If(restarted | ahead[-1]):
+                    m.d.sync += place.eq(progress.unacked)
+                with m.Else():
+                    window_full = ahead[WINDOW.bit_length() - 1 :].any()
+                    m.d.sync += [place.eq(cursor.place), may_send.eq(may_send & ~window_full)]
+                m.next = "fetch"
+            with m.State("fetch"):
+                m.d.comb += self.fetch.wanted.eq(1)
+                m.d.sync += [
+                    may_send.eq(may_send & (place.entry != self.tail.row.entry)),
+                    offset.eq(place.index << self.connection.row.mtu_shift << MIN_MTU_BITS),
+                ]
+                m.next = "wait"
+            with m.State("wait"):
+                m.next = "describe"
+                with m.If(~may_send):
+                    m.d.comb += self.new_cursor.valid.eq(1)
+                    m.next = "choose"
+            with m.State("describe"):
+                self._describe(m, packet, place, offset)
+                m.d.sync += successor.eq(self.fetch.request.next)
+                m.next = "start"
+            with m.State("start"):
+                self._start(m, packet, place, successor)
+                m.next = "choose"
+        return m
+
+    def _describe(self, m: Module, packet: Any, place: Any, offset: Any) -> None:
+        """Loads the packet as if it were its message's last, which is not known yet."""
+        request = self.fetch.request
+        remainder = request.length[: len(packet.size)] & ~(-MIN_MTU << self._mtu_shift)
+        m.d.sync += [
+            packet.epoch.eq(self.progress.row.epoch),
+            packet.psn.eq(place.psn),
+            packet.kind.write.eq(request.verb.matches(Verb.WRITE, Verb.WRITE_IMM)),
+            packet.kind.immediate.eq(request.verb.matches(Verb.SEND_IMM, Verb.WRITE_IMM)),
+            packet.kind.first.eq(place.index == 0),
+            packet.kind.last.eq(place.index == request.last_index),
+            packet.size.eq(remainder),
+            packet.has_payload.eq(request.length.any() & (request.fault == Fault.NONE)),
+            packet.fault.eq(request.fault),
+            packet.reth.address.eq(request.remote_address),
+            packet.reth.rkey.eq(request.rkey),
+            packet.reth.length.eq(request.length),
+            packet.immediate.eq(request.immediate),
+            self.read.p.address.eq(request.local_address + offset),
+        ]
+
+    def _start(self, m: Module, packet: Any, place: Any, successor: Any) -> None:
+        kind = Signal.like(packet.kind)
+        following = self.new_cursor.p.row.place
+        m.d.comb += [
+            kind.eq(packet.kind),
+            kind.immediate.eq(packet.kind.immediate & packet.kind.last),
+            self.new_cursor.valid.eq(1),
+            following.psn.eq(place.psn + 1),
+            following.index.eq(Mux(kind.last, 0, place.index + 1)),
+            following.entry.eq(Mux(kind.last, successor, place.entry)),
+        ]
+        size = Signal.like(packet.size)
+        is_short = ~packet.has_payload | kind.last & packet.size.any()
+        m.d.comb += size.eq(Mux(is_short, packet.size, MIN_MTU << self._mtu_shift))
+        interval_ends = place.index[: ACK_INTERVAL.bit_length() - 1].all()
+        m.d.sync += [
+            self.packet.valid.eq(1),
+            packet.kind.eq(kind),
+            packet.size.eq(size),
+            packet.ack_request.eq(kind.last | interval_ends),
+            self.read.valid.eq(packet.has_payload),
+            self.read.p.length.eq(size),
+            self.read.p.lane.eq(header_bytes(kind)),  # modulo the width
+            self.again.valid.eq(~kind.last | (successor != self.tail.row.entry)),
+        ]
+
+    @property
+    def _mtu_shift(self) -> Any:
+        return self.connection.row.mtu_shift
