@@ -9,7 +9,8 @@ from hccl_compiler.system import System
 Tier = Literal["hbm", "sram"]
 
 _PAGE = 4096
-_KEY_BASE = 0x4843_4300  # any value would do; this one stands out in a packet capture
+FIRST_RKEY = 0x4843_4300
+"""The key of region 0. Any with a low byte of zero would do; this one stands out in a capture."""
 
 
 class Allocator:
@@ -47,14 +48,20 @@ class Allocator:
         self._free[tier] = end
         return address
 
+    def spare(self, tier: Tier) -> int:
+        """The size of the largest buffer that would still fit."""
+        return max(0, self._tiers[tier].end - self._free[tier] - _PAGE - 2 * GUARD_BYTES)
+
     def code(self, size: int) -> int:
         """The address for `size` bytes of packets and WQEs: in SRAM, which is nearer, if small."""
-        spare = self._tiers["sram"].end - self._free["sram"] - 2 * _PAGE
-        return self.reserve("the program", size, "sram" if size <= spare // 4 else "hbm")
+        tier = "sram" if size < self.spare("sram") // 4 else "hbm"
+        return self.reserve("the program", size, tier)
 
     def region(self, address: int, size: int) -> Region:
         limit = self._system.chip.nic.regions
         if len(self.regions) == limit:
             raise HcclError(f"a NIC of {self._system.name} holds only {limit} memory regions")
-        self.regions.append(Region(rkey=_KEY_BASE + len(self.regions), address=address, bytes=size))
+        self.regions.append(
+            Region(rkey=FIRST_RKEY + len(self.regions), address=address, bytes=size)
+        )
         return self.regions[-1]

@@ -1,0 +1,45 @@
+"""Small tools for tables that are held as NumPy columns."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.signedinteger[Any]]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+
+def run_starts(*columns: Ints) -> Mask:
+    """Which rows differ from the row before in some column."""
+    starts = np.zeros(len(columns[0]), bool)
+    starts[:1] = True
+    for column in columns:
+        starts[1:] |= column[1:] != column[:-1]
+    return starts
+
+
+def run_numbers(starts: Mask) -> Ints:
+    """For each row, the number of its run."""
+    return np.cumsum(starts) - 1
+
+
+def offsets_in_runs(starts: Mask, sizes: Ints | None = None) -> Ints:
+    """For each row, the total size of the earlier rows of its run. A size is one by default."""
+    before = np.arange(len(starts)) if sizes is None else np.cumsum(sizes) - sizes
+    return before - before[starts][run_numbers(starts)]
+
+
+def stable_order(key: Ints) -> Ints:
+    return np.argsort(key, kind="stable")
+
+
+def positions(order: Ints) -> Ints:
+    """The inverse of a permutation: where each row went."""
+    inverse = np.empty(len(order), np.int64)
+    inverse[order] = np.arange(len(order))
+    return inverse
+
+
+def joined(*parts: Ints) -> Ints:
+    return np.concatenate([np.zeros(0, np.int64), *parts])

@@ -1,0 +1,204 @@
+"""Compiles collectives into a program. docs/compiler.md is its manual."""
+
+import difflib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from hccl_compiler.algorithms import BUILT_IN, algorithms_for
+from hccl_compiler.allocator import Tier
+from hccl_compiler.collective import Collective, Kind
+from hccl_compiler.columns import Ints
+from hccl_compiler.errors import HcclError
+from hccl_compiler.passes.assembly import Assembly
+from hccl_compiler.passes.chunking import Problem, buffer_bytes, pose
+from hccl_compiler.passes.lowering import Lowering
+from hccl_compiler.passes.tuning import Tuning, best_of, tune, tune_all
+from hccl_compiler.plan import Algorithm, Plan
+from hccl_compiler.program import Operation, Program
+from hccl_compiler.system import MAX_RANKS, System
+from rtl.spec.wqe import FLAG_BYTES, WQE_DTYPE, Compare, Opcode
+
+AlgorithmLike = str | Algorithm | Callable[[Plan], None]
+
+
+def compile_program(
+    collectives: Collective | Sequence[Collective],
+    system: System,
+    *,
+    ranks: int | None = None,
+    algorithm: AlgorithmLike = "auto",
+    memory: Tier = "hbm",
+    chunk_bytes: int | None = None,
+    triggered: bool = False,
+    verify: bool | None = None,
+) -> Program:
+    """A program that performs the collectives in order, each on buffers of its own.
+
+    `ranks` is by default just enough for every group. `memory` holds the inputs and outputs.
+    `chunk_bytes` overrides the cost model's size for a chunk. With `triggered`, each collective
+    waits for its `Operation.trigger` word and then sets its `signal`. `verify` is by default true
+    only for an algorithm that is not built in. Raises `HcclError` for what cannot be compiled.
+    """
+    stream = [collectives] if isinstance(collectives, Collective) else list(collectives)
+    if not stream:
+        raise HcclError("there is no collective to compile")
+    for collective in stream:
+        _check(collective, memory, chunk_bytes)
+    ranks = _rank_count(stream, ranks)
+    chosen = _resolve(algorithm)
+
+    assembly = Assembly(system, ranks)
+    prefixes = [f"{index}." if len(stream) > 1 else "" for index in range(len(stream))]
+    # What peers never write comes first, so that it lies outside the memory regions.
+    private = [
+        _private_buffers(assembly, collective, prefix, memory, triggered)
+        for collective, prefix in zip(stream, prefixes, strict=True)
+    ]
+    operations: list[Operation] = []
+    for collective, prefix, (source, trigger, signal) in zip(
+        stream, prefixes, private, strict=True
+    ):
+        inputs, outputs = _addresses(assembly, collective, prefix, memory, source)
+        problem = pose(collective, system)
+        tuning = _choose(problem, chosen, chunk_bytes, assembly.allocator.spare("hbm"))
+        if trigger is not None:
+            _add_packet(assembly, collective, Opcode.WAIT, source=trigger, compare=Compare.NE)
+        Lowering(
+            assembly=assembly, problem=problem, tuning=tuning, prefix=prefix, memory=memory
+        ).run(inputs, outputs)
+        if signal is not None:
+            _add_packet(assembly, collective, Opcode.SET, target=signal, value=1)
+        operations.append(
+            Operation(
+                collective=collective,
+                algorithm=tuning.algorithm.name,
+                inputs=tuple(inputs.tolist()),
+                outputs=tuple(outputs.tolist()),
+                trigger=trigger,
+                signal=signal,
+            )
+        )
+    program = assembly.finish(operations)
+    if verify or (verify is None and chosen is not None and chosen not in BUILT_IN.values()):
+        from hccl_compiler import verifier
+
+        verifier.verify(program)
+    return program
+
+
+def explain_choice(
+    collective: Collective, system: System, *, chunk_bytes: int | None = None
+) -> str:
+    """What `auto` expects of each algorithm, as a table with its choice first."""
+    _check(collective, "hbm", chunk_bytes)
+    assembly = Assembly(system, max(collective.group) + 1)
+    source, _, _ = _private_buffers(assembly, collective, "", "hbm", triggered=False)
+    _addresses(assembly, collective, "", "hbm", source)
+    found = tune_all(pose(collective, system), chunk_bytes, assembly.allocator.spare("hbm"))
+    best = best_of(found)
+    lines = [
+        f"auto picks {best.algorithm.name} for {collective.kind} on {collective.members} ranks "
+        f"of {system.name}. The cost model expects:",
+        f"  {'algorithm':<17}{'time (us)':>12}  {'bound by':<10}"
+        f"{'lanes':>5}{'waves':>7}{'chunk (B)':>14}{'WQEs':>12}",
+    ]
+    for tuning in sorted((x for x in found.values() if isinstance(x, Tuning)), key=_score):
+        lines.append(
+            f"  {tuning.algorithm.name:<17}{tuning.estimate.time / 1000:>12,.1f}  "
+            f"{tuning.estimate.limit:<10}{len(tuning.lanes):>5}{tuning.waves:>7}"
+            f"{tuning.chunk_bytes:>14,}{tuning.wqes:>12,}"
+        )
+    lines += [f"  {name:<17}left out: {why}" for name, why in found.items() if isinstance(why, str)]
+    return "\n".join(lines)
+
+
+def _score(tuning: Tuning) -> float:
+    return tuning.score
+
+
+def _check(collective: Collective, memory: str, chunk_bytes: int | None) -> None:
+    collective.validate()
+    if memory not in ("hbm", "sram"):
+        raise HcclError(f"memory must be hbm or sram, not {memory!r}")
+    if chunk_bytes is not None and not chunk_bytes >= collective.element_bytes:
+        raise HcclError(f"a chunk of {chunk_bytes} bytes cannot hold an element")
+
+
+def _rank_count(stream: list[Collective], ranks: int | None) -> int:
+    needed = int(max(max(collective.group) for collective in stream)) + 1
+    if ranks is not None and not 1 <= ranks <= MAX_RANKS:
+        raise HcclError(f"a program has 1 to {MAX_RANKS} ranks, not {ranks}")
+    if ranks is not None and ranks < needed:
+        raise HcclError(f"a group includes rank {needed - 1}, but there are only {ranks} ranks")
+    return ranks or needed
+
+
+def _resolve(algorithm: AlgorithmLike) -> Algorithm | None:
+    """None stands for `auto`."""
+    if isinstance(algorithm, Algorithm):
+        return algorithm
+    if not isinstance(algorithm, str):
+        return Algorithm(getattr(algorithm, "__name__", "custom"), algorithm)
+    name, names = algorithm.lower().replace("-", "_"), ["auto", *BUILT_IN]
+    if name not in names:
+        close = difflib.get_close_matches(name, names, n=1)
+        hint = f" (did you mean {close[0]}?)" if close else ""
+        raise HcclError(f"unknown algorithm {algorithm!r}{hint}; choose from {', '.join(names)}")
+    return BUILT_IN.get(name)
+
+
+def _choose(
+    problem: Problem, algorithm: Algorithm | None, chunk_bytes: int | None, room: int
+) -> Tuning:
+    kind = problem.collective.kind
+    what = f"{kind} on {problem.members} ranks"
+    if algorithm is not None and kind not in algorithm.kinds:
+        names = ", ".join(("auto", *algorithms_for(kind)))
+        raise HcclError(f"{algorithm.name} cannot perform {kind}; choose from {names}")
+    try:
+        if algorithm is None:
+            return best_of(tune_all(problem, chunk_bytes, room))
+        return tune(problem, algorithm, chunk_bytes, room)
+    except HcclError as error:
+        by = f" by {algorithm.name}" if algorithm else ""
+        raise HcclError(f"cannot compile {what}{by}: {error}") from None
+
+
+def _private_buffers(
+    assembly: Assembly, collective: Collective, prefix: str, memory: Tier, triggered: bool
+) -> tuple[int | None, int | None, int | None]:
+    """The addresses of the input, the trigger and the signal, if each has a buffer."""
+    allocate = assembly.allocator.buffer
+    source = trigger = signal = None
+    if not collective.in_place:
+        source = allocate(f"{prefix}input", buffer_bytes(collective)[0], memory).address
+    if triggered:
+        trigger = allocate(f"{prefix}trigger", FLAG_BYTES, "sram", initial=b"").address
+        signal = allocate(f"{prefix}signal", FLAG_BYTES, "sram", initial=b"").address
+    return source, trigger, signal
+
+
+def _addresses(
+    assembly: Assembly, collective: Collective, prefix: str, memory: Tier, source: int | None
+) -> tuple[Ints, Ints]:
+    """Where each member's input and output lie. In place, the smaller is its block of the other."""
+    sizes, same = buffer_bytes(collective), np.zeros(collective.members, np.int64)
+    if source is not None:
+        output = assembly.shared_buffer(f"{prefix}output", sizes[1], memory)
+        return same + source, same + output.address
+    base = same + assembly.shared_buffer(f"{prefix}data", max(sizes), memory).address
+    block = base + np.arange(collective.members) * min(sizes)
+    if collective.kind in (Kind.ALL_GATHER, Kind.GATHER):
+        return block, base
+    return base, block if collective.kind in (Kind.REDUCE_SCATTER, Kind.SCATTER) else base
+
+
+def _add_packet(assembly: Assembly, collective: Collective, opcode: Opcode, **fields: int) -> None:
+    """A packet of one WQE for each member."""
+    wqes = np.zeros(collective.members, WQE_DTYPE)
+    for name, value in {"opcode": opcode, **fields}.items():
+        wqes[name] = value
+    group = np.array(collective.group, np.int64)
+    assembly.add(group, np.ones_like(group), wqes, engine=0, window=1)
+    assembly.end_packet()

@@ -1,0 +1,104 @@
+"""Collects the subgraphs, buffers and QPs of a stream of collectives into one program."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hccl_compiler.allocator import FIRST_RKEY, Allocator, Tier
+from hccl_compiler.columns import Ints, joined, positions, stable_order
+from hccl_compiler.errors import HcclError
+from hccl_compiler.image import code_bytes
+from hccl_compiler.passes.connections import Connections
+from hccl_compiler.passes.tuning import MAX_WQES
+from hccl_compiler.program import SUBGRAPH_DTYPE, Buffer, Operation, Program
+from hccl_compiler.system import System
+from rtl.spec.wqe import WQE_BYTES, WQE_DTYPE
+
+_RAW_WQE = np.dtype((np.void, WQE_BYTES))  # copies whole, where WQE_DTYPE copies field by field
+
+
+@dataclass(frozen=True)
+class _Section:
+    """One subgraph on each of some ranks."""
+
+    packet: int
+    engine: int
+    window: int
+    ranks: Ints
+    counts: Ints
+
+
+class Assembly:
+    def __init__(self, system: System, ranks: int) -> None:
+        self.allocator = Allocator(system)
+        self.connections = Connections(system, ranks)
+        self._system, self._ranks = system, ranks
+        self._sections: list[_Section] = []
+        self._wqes: list[NDArray[np.void]] = []
+        self._packet = 0
+        self._open: dict[Tier, tuple[int, int]] = {}
+        """For each tier that peers write to, in order of region, the span that they may write."""
+
+    def shared_buffer(
+        self, name: str, size: int, tier: Tier, initial: bytes | None = None
+    ) -> Buffer:
+        """A buffer that peers may write. One region a tier serves a stream of any length."""
+        buffer = self.allocator.buffer(name, size, tier, initial=initial)
+        if size:
+            start, _ = self._open.get(tier, (buffer.address, 0))
+            self._open[tier] = start, buffer.address + size
+        return buffer
+
+    def rkey(self, address: Ints) -> Ints:
+        key = np.zeros(len(address), np.int64)
+        for region, (start, end) in enumerate(self._open.values()):
+            key[(start <= address) & (address < end)] = FIRST_RKEY + region
+        return key
+
+    def add(
+        self, ranks: Ints, counts: Ints, wqes: NDArray[np.void], *, engine: int, window: int
+    ) -> None:
+        """A subgraph for each rank in the current packet, of the next `counts` of `wqes`."""
+        has_work = counts > 0
+        if has_work.any():
+            section = _Section(self._packet, engine, window, ranks[has_work], counts[has_work])
+            self._sections.append(section)
+            self._wqes.append(wqes)
+        if sum(map(len, self._wqes)) > MAX_WQES:
+            raise HcclError(f"the program needs more than the limit of {MAX_WQES:,} WQEs")
+
+    def end_packet(self) -> None:
+        if self._sections and self._sections[-1].packet == self._packet:
+            self._packet += 1
+
+    def finish(self, operations: list[Operation]) -> Program:
+        sections = self._sections
+        sizes = [len(section.ranks) for section in sections]
+        rank = joined(*(section.ranks for section in sections))
+        count = joined(*(section.counts for section in sections))
+        order = stable_order(rank)
+        first = (np.cumsum(count[order]) - count[order])[positions(order)]
+        subgraphs = np.zeros(len(rank), SUBGRAPH_DTYPE)
+        subgraphs["rank"], subgraphs["count"], subgraphs["first"] = rank, count, first
+        for name in ("packet", "engine", "window"):
+            subgraphs[name] = np.repeat([getattr(section, name) for section in sections], sizes)
+
+        wqes = np.zeros(count.sum(), _RAW_WQE)
+        for section, firsts in zip(sections, np.split(first, np.cumsum(sizes)), strict=False):
+            shift = firsts - (np.cumsum(section.counts) - section.counts)
+            rows = np.repeat(shift, section.counts) + np.arange(section.counts.sum())
+            wqes[rows] = self._wqes.pop(0).view(_RAW_WQE)  # frees as it goes
+        for start, end in self._open.values():
+            self.allocator.region(start, end - start)
+        return Program(
+            system=self._system,
+            ranks=self._ranks,
+            operations=tuple(operations),
+            wqes=wqes.view(WQE_DTYPE),
+            subgraphs=subgraphs[order],
+            connections=self.connections.table(),
+            buffers=tuple(self.allocator.buffers),
+            regions=tuple(self.allocator.regions),
+            code_address=self.allocator.code(code_bytes(subgraphs)),
+        )

@@ -1,0 +1,61 @@
+"""Numbers the QPs of a program. The collectives of a stream share them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hccl_compiler.columns import Ints, joined, offsets_in_runs, run_starts, stable_order
+from hccl_compiler.errors import HcclError
+from hccl_compiler.program import CONNECTION_DTYPE
+from hccl_compiler.system import System
+
+
+class Connections:
+    """A pair of QPs for each two ranks that talk, in each lane and on each NIC."""
+
+    def __init__(self, system: System, ranks: int) -> None:
+        self._system = system
+        self._shape = (ranks, ranks, system.network.nics)
+        self._used = np.zeros(ranks * system.network.nics, np.int64)
+        self._lanes: dict[int, tuple[Ints, Ints]] = {}
+        """For each lane, the sorted keys of its pairs, and the QPs at their low and high ends."""
+
+    def qps(self, lane: int, rank: Ints, peer: Ints, nic: Ints) -> Ints:
+        """The QP at `rank` of each pair, which is made if it is new."""
+        low, high = np.minimum(rank, peer), np.maximum(rank, peer)
+        key = (low * self._shape[1] + high) * self._shape[2] + nic
+        wanted, row = np.unique(key, return_inverse=True)
+        keys, ends = self._lanes.get(lane, (np.zeros(0, np.int64), np.zeros((0, 2), np.int64)))
+        new = wanted[~np.isin(wanted, keys, assume_unique=True)]
+        if len(new):
+            keys, ends = joined(keys, new), np.concatenate([ends, self._number(new)])
+            order = stable_order(keys)
+            keys, ends = self._lanes[lane] = keys[order], ends[order]
+        return ends[np.searchsorted(keys, wanted)[row], (rank == high).astype(np.int64)]
+
+    def table(self) -> NDArray[np.void]:
+        """Both ends of every pair, by rank, NIC and QP."""
+        keys = joined(*(keys for keys, _ in self._lanes.values()))
+        ends = joined(*(ends.ravel() for _, ends in self._lanes.values())).reshape(-1, 2)
+        low, high, nic = np.unravel_index(keys, self._shape)
+        rank, nic, qp = joined(low, high), joined(nic, nic), ends.T.ravel()
+        table = np.zeros(len(rank), CONNECTION_DTYPE)
+        row = (np.cumsum(self._used) - self._used)[rank * self._shape[2] + nic] + qp
+        table["rank"][row], table["nic"][row], table["qp"][row] = rank, nic, qp
+        table["peer"][row], table["peer_qp"][row] = joined(high, low), ends.T[::-1].ravel()
+        return table
+
+    def _number(self, keys: Ints) -> Ints:
+        low, high, nic = np.unravel_index(keys, self._shape)
+        port = (np.stack([low, high], axis=1) * self._shape[2] + nic[:, None]).ravel()
+        order = stable_order(port)
+        qp = self._used[port]
+        qp[order] += offsets_in_runs(run_starts(port[order]))
+        self._used += np.bincount(port, minlength=len(self._used))
+        limit = self._system.chip.nic.qps
+        if self._used.max() > limit:
+            rank, full = divmod(int(self._used.argmax()), self._shape[2])
+            raise HcclError(
+                f"rank {rank} needs at least {self._used.max():,} QPs on NIC {full}, "
+                f"and a NIC of {self._system.name} has {limit:,}"
+            )
+        return qp.reshape(-1, 2)

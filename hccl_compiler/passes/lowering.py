@@ -1,0 +1,150 @@
+"""Lowers one tuned collective to work packets, by running the passes on each of its lanes."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from hccl_compiler.allocator import Tier
+from hccl_compiler.collective import Kind
+from hccl_compiler.columns import Ints
+from hccl_compiler.passes.assembly import Assembly
+from hccl_compiler.passes.chunking import (
+    Chunks,
+    Problem,
+    buffer_bytes,
+    deal_blocks,
+    route,
+    slice_blocks,
+)
+from hccl_compiler.passes.dataflow import trace_values
+from hccl_compiler.passes.encode import RAISED, encode
+from hccl_compiler.passes.lanes import Lane
+from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES, order_operations
+from hccl_compiler.passes.storage import place_values
+from hccl_compiler.passes.tuning import MAX_WQES, Tuning
+from rtl.spec.config import MAX_WINDOW
+from rtl.spec.wqe import FLAG_BYTES, WQE_DTYPE, DType, Opcode, ReduceOp
+
+_EXCHANGES = frozenset({Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V, Kind.SEND_RECV})
+_SMALL_SCRATCH_BYTES = 1 << 17  # so little that it may have SRAM, where REDUCEs start sooner
+_SMALLEST_COPY_BYTES = 1 << 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lowering:
+    assembly: Assembly
+    problem: Problem
+    tuning: Tuning
+    prefix: str
+    """Starts the name of each buffer."""
+    memory: Tier
+
+    def run(self, inputs: Ints, outputs: Ints) -> None:
+        """Adds the collective's packets, given the address of each member's input and output."""
+        collective = self.problem.collective
+        if collective.in_place and collective.kind in _EXCHANGES:
+            inputs = self._snapshot(inputs)
+        for number, lane in enumerate(self.tuning.lanes):
+            self._lower_lane(number, lane, inputs, outputs)
+        self.assembly.end_packet()
+
+    def _lower_lane(self, number: int, lane: Lane, inputs: Ints, outputs: Ints) -> None:
+        problem, tuning, window = self.problem, self.tuning, self._window(lane)
+        chunks = self._chunks(number)
+        if not len(chunks.wave):
+            return
+        steps = route(problem, tuning.algorithm, chunks, tuning.parts, MAX_WQES)
+        placed = place_values(
+            problem,
+            chunks,
+            trace_values(steps, chunks, problem.members),
+            inputs=inputs,
+            outputs=outputs,
+            eager=tuning.estimate.eager,
+            allocate_scratch=lambda size: self._scratch(f"scratch{number}", size),
+        )
+        schedule = order_operations(placed, chunks, tuning.estimate.timeline, problem.members)
+        del steps, placed
+        wqes, counts = encode(
+            schedule,
+            problem.collective,
+            _Links(self.assembly, self._group, problem.rack, number, lane),
+            window=window,
+            allocate_flags=lambda size: self._flags(f"flags{number}", size),
+        )
+        self.assembly.add(self._group, counts, wqes, engine=lane.engine, window=window)
+
+    @property
+    def _group(self) -> Ints:
+        return np.array(self.problem.collective.group, np.int64)
+
+    def _chunks(self, lane: int) -> Chunks:
+        lanes, waves = self.tuning.lanes, self.tuning.waves
+        ends = [0, *np.cumsum([each.share for each in lanes[:-1]]), 1]
+        edges = np.linspace(ends[lane], ends[lane + 1], waves + 1)
+        stripes = lane * (waves | 1) + np.arange(waves)  # odd, so that lanes differ in each wave
+        if self.tuning.dealt:
+            return deal_blocks(self.problem, edges, stripes)
+        return slice_blocks(self.problem, self.tuning.parts, edges, stripes, len(lanes) * waves)
+
+    def _window(self, lane: Lane) -> int:
+        chip = self.problem.system.chip
+        sharing = Counter(each.engine for each in self.tuning.lanes)[lane.engine]
+        live = min(sharing, chip.engine.subgraph_slots)
+        return max(1, min(MAX_WINDOW, chip.engine_credits // live))
+
+    def _scratch(self, name: str, size: int) -> int:
+        spare = self.assembly.allocator.spare("sram")
+        is_small = size <= min(_SMALL_SCRATCH_BYTES, spare // 8)
+        tier = "sram" if is_small or (self.memory == "sram" and size <= spare // 2) else "hbm"
+        return self.assembly.shared_buffer(self.prefix + name, size, tier).address
+
+    def _flags(self, name: str, size: int) -> int:
+        tier = "sram" if size <= self.assembly.allocator.spare("sram") else "hbm"
+        initial = RAISED.to_bytes(FLAG_BYTES, "little")
+        return self.assembly.shared_buffer(self.prefix + name, size, tier, initial).address
+
+    def _snapshot(self, inputs: Ints) -> Ints:
+        """Copies the inputs aside in a packet of its own, as outputs overwrite other blocks."""
+        collective, chip = self.problem.collective, self.problem.system.chip
+        blocks = self.problem.blocks
+        sizes = np.zeros(collective.members, np.int64)
+        np.add.at(sizes, blocks.source, blocks.bytes)
+        largest = buffer_bytes(collective)[0]
+        if not largest:
+            return inputs
+        copy = self._scratch("snapshot", largest)
+        piece = -(-largest // (chip.engines * _SMALLEST_COPY_BYTES)) * _SMALLEST_COPY_BYTES
+        piece = min(piece, MAX_CHUNK_BYTES // 64)
+        starts = np.arange(0, largest, piece)
+        for engine in range(min(chip.engines, len(starts))):
+            offset = starts[engine :: chip.engines]
+            length = np.minimum(sizes[:, None] - offset, piece)
+            member, column = np.nonzero(length > 0)
+            wqes = np.zeros(len(member), WQE_DTYPE)
+            wqes["opcode"], wqes["op"], wqes["dtype"] = Opcode.REDUCE, ReduceOp.COPY, DType.UINT8
+            wqes["source"], wqes["target"] = inputs[member] + offset[column], copy + offset[column]
+            wqes["length"] = length[member, column]
+            counts = np.bincount(member, minlength=collective.members)
+            window = min(chip.nmc.queue_depth, chip.engine_credits)
+            self.assembly.add(self._group, counts, wqes, engine=engine, window=window)
+        self.assembly.end_packet()
+        return np.full(collective.members, copy)
+
+
+@dataclass(frozen=True)
+class _Links:
+    assembly: Assembly
+    group: Ints
+    rack: Ints
+    number: int
+    lane: Lane
+
+    def between(self, member: Ints, peer: Ints) -> tuple[Ints, Ints]:
+        nic = np.where(self.rack[member] == self.rack[peer], self.lane.nic, self.lane.bridge)
+        ranks = self.group[member], self.group[peer]
+        return nic, self.assembly.connections.qps(self.number, *ranks, nic)
+
+    def rkey(self, address: Ints) -> Ints:
+        return self.assembly.rkey(address)

@@ -1,0 +1,126 @@
+"""Measures an algorithm by routing a few stripes of a collective, without compiling them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hccl_compiler.collective import Kind
+from hccl_compiler.columns import Floats, Ints
+from hccl_compiler.passes.chunking import Chunks, Problem, chunks_in_block, route, slice_blocks
+from hccl_compiler.plan import Algorithm, Step
+
+_SAMPLE_TRANSFERS = 1 << 18
+_MOST_SAMPLES = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """The work of the busiest member. Each field has an entry for each step, or one for all."""
+
+    local: Floats
+    """Bytes sent or received, whichever is more, within the rack."""
+    remote: Floats
+    """The same between racks."""
+    reduced: Floats
+    writes: Floats
+    waits: Floats
+    reductions: Floats
+    """WQEs for each stripe."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    parts: int
+    """The chunks that a stripe cuts from each block."""
+    steps: Load
+    total: Load
+    levels: Ints
+    """The height of each step's reduction tree."""
+    received: float
+    """The most bytes that a member receives."""
+    local_peers: int
+    remote_peers: int
+    wqes: float
+    """About how many WQEs one stripe takes, over all members."""
+
+
+def survey(problem: Problem, algorithm: Algorithm, limit: int) -> Survey:
+    """Raises `HcclError` if one stripe needs more than `limit` transfers."""
+    n, parts = problem.members, chunks_in_block(problem, algorithm)
+    chunks, samples = _sample(problem, parts)
+    steps = route(problem, algorithm, chunks, parts, limit * samples)
+    size = chunks.spans.bytes / samples
+    per_step: list[Floats] = []
+    levels: list[int] = []
+    total = np.zeros((8, n))
+    talks = np.zeros((n, n), bool)
+    for step in steps or [Step(*np.zeros((3, 0), np.int32), reduces=False)]:
+        load = _load(step, size[step.chunk], problem.rack, samples)
+        per_step.append(load.max(axis=1))
+        total += load
+        talks[step.source, step.target] = True
+        arrivals = np.bincount(step.chunk[step.target == load[_Row.REDUCTIONS].argmax()])
+        levels.append(int(arrivals.max(initial=0)).bit_length() * step.reduces)
+    talks |= talks.T
+    same_rack = problem.rack == problem.rack[:, None]
+    return Survey(
+        parts=parts,
+        steps=_named(np.array(per_step).T),
+        total=_named(total.max(axis=1, keepdims=True)),
+        levels=np.array(levels),
+        received=float((total[_Row.LOCAL_IN] + total[_Row.REMOTE_IN]).max()),
+        local_peers=int((talks & same_rack).sum(axis=1).max()),
+        remote_peers=int((talks & ~same_rack).sum(axis=1).max()),
+        wqes=float((total[_Row.WRITES] + total[_Row.WAITS] + total[_Row.REDUCTIONS]).sum()),
+    )
+
+
+class _Row:
+    LOCAL_OUT, REMOTE_OUT, LOCAL_IN, REMOTE_IN, REDUCED, WRITES, WAITS, REDUCTIONS = range(8)
+
+
+def _sample(problem: Problem, parts: int) -> tuple[Chunks, int]:
+    """Several copies of the whole as one stripe, since routes may differ from stripe to stripe."""
+    whole = slice_blocks(problem, parts, np.array([0.0, 1.0]), np.array([0]), 1)
+    count = len(whole.wave)
+    samples = min(_MOST_SAMPLES, _SAMPLE_TRANSFERS // max(count * problem.members, 1))
+    if samples <= 1 or problem.racks == 1 or problem.collective.kind == Kind.BARRIER:
+        return whole, 1
+    rows, stripe = np.tile(np.arange(count), samples), np.repeat(np.arange(samples), count)
+    copies = replace(whole, spans=whole.spans.take(rows), number=whole.number[rows])
+    return replace(copies, wave=stripe, stripe=stripe), samples
+
+
+def _load(step: Step, size: Floats, rack: Ints, samples: int) -> Floats:
+    """A row for each `_Row`, and a column for each member."""
+    n = len(rack)
+    load = np.zeros((8, n))
+    tier = n * (rack[step.source] != rack[step.target])
+    load[[_Row.LOCAL_OUT, _Row.REMOTE_OUT]] = np.bincount(tier + step.source, size, 2 * n).reshape(
+        2, n
+    )
+    load[[_Row.LOCAL_IN, _Row.REMOTE_IN]] = np.bincount(tier + step.target, size, 2 * n).reshape(
+        2, n
+    )
+    sent = np.bincount(step.source, minlength=n) / samples
+    received = np.bincount(step.target, minlength=n) / samples
+    # There is one flag for each peer, and the busiest member stands for all.
+    peers = np.count_nonzero(np.bincount(step.target[step.source == sent.argmax()]))
+    senders = np.count_nonzero(np.bincount(step.source[step.target == received.argmax()]))
+    load[_Row.WRITES] = sent + np.minimum(sent, peers)
+    load[_Row.WAITS] = np.minimum(received, senders)
+    if step.reduces:
+        load[_Row.REDUCED] = load[_Row.LOCAL_IN] + load[_Row.REMOTE_IN]
+        load[_Row.REDUCTIONS] = received + load[_Row.WAITS] // 2  # NOPs join the subtrees
+    return load
+
+
+def _named(rows: Floats) -> Load:
+    return Load(
+        local=np.maximum(rows[_Row.LOCAL_OUT], rows[_Row.LOCAL_IN]),
+        remote=np.maximum(rows[_Row.REMOTE_OUT], rows[_Row.REMOTE_IN]),
+        reduced=rows[_Row.REDUCED],
+        writes=rows[_Row.WRITES],
+        waits=rows[_Row.WAITS],
+        reductions=rows[_Row.REDUCTIONS],
+    )

@@ -1,0 +1,190 @@
+"""Chooses the algorithm, lanes and waves with the least expected time, within the limits."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hccl_compiler.algorithms import BUILT_IN, algorithms_for
+from hccl_compiler.collective import Kind
+from hccl_compiler.errors import HcclError
+from hccl_compiler.passes.chunking import EVERYONE, Problem, buffer_bytes, chunks_in_block
+from hccl_compiler.passes.cost import Costs, Estimate, estimate, needs_ready
+from hccl_compiler.passes.lanes import Lane, make_lanes
+from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES
+from hccl_compiler.passes.survey import Survey, survey
+from hccl_compiler.plan import Algorithm
+
+MAX_WQES = 48 << 20
+"""The most WQEs in a program, over all ranks: 3 GiB of them."""
+
+_WQES_WORTH_DOUBLE = 100 << 20  # so a million more WQEs must save 1% of the time
+_WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
+_LARGE_CHUNK_BYTES = 4 << 20  # larger ones gain nothing, and go long without a sign of progress
+_ALL_ENGINES_FROM_BYTES = 1 << 18  # for each lane of a block
+_DEAL_FROM_RACKS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    algorithm: Algorithm
+    parts: int
+    lanes: tuple[Lane, ...]
+    waves: int
+    dealt: bool
+    """Whether lanes and waves take whole blocks, not a slice of every block."""
+    chunk_bytes: int
+    wqes: int
+    estimate: Estimate
+
+    @property
+    def score(self) -> float:
+        return self.estimate.time * (1 + self.wqes / _WQES_WORTH_DOUBLE)
+
+
+def tune_all(problem: Problem, chunk_bytes: int | None, room: int) -> dict[str, Tuning | str]:
+    """The best tuning of each built-in algorithm, or why it has none."""
+    limit = min(MAX_WQES, max(_budget(problem), 6 * _least_transfers(problem, 1)))
+    found: dict[str, Tuning | str] = {}
+    for name in algorithms_for(problem.collective.kind):
+        try:
+            found[name] = tune(problem, BUILT_IN[name], chunk_bytes, room, limit)
+        except HcclError as error:
+            found[name] = str(error)
+    return found
+
+
+def best_of(found: dict[str, Tuning | str]) -> Tuning:
+    tunings = [tuning for tuning in found.values() if isinstance(tuning, Tuning)]
+    if not tunings:
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in found.items())
+        raise HcclError(f"no algorithm fits:{reasons}")
+    return min(tunings, key=lambda tuning: tuning.score)
+
+
+def tune(
+    problem: Problem,
+    algorithm: Algorithm,
+    chunk_bytes: int | None,
+    room: int,
+    limit: int = MAX_WQES,
+) -> Tuning:
+    """`room` is the memory left for scratch space, and `limit` caps a stripe's transfers."""
+    parts = chunks_in_block(problem, algorithm)
+    if algorithm in BUILT_IN.values() and _least_transfers(problem, parts) > limit:
+        raise HcclError(f"it needs more than {limit:,} transfers")
+    measured = survey(problem, algorithm, limit)
+    _require_room(problem, measured, room)
+    options = list(_options(problem, algorithm, measured, chunk_bytes))
+    fewest = min(option.wqes for option in options)
+    if fewest > MAX_WQES:
+        raise HcclError(f"it needs about {fewest:,} WQEs, and the limit is {MAX_WQES:,}")
+    budget = MAX_WQES if chunk_bytes else max(_budget(problem), fewest * 1.01)
+    options = [option for option in options if option.wqes <= budget]
+    modest = [option for option in options if option.chunk_bytes <= _LARGE_CHUNK_BYTES]
+    best = min(options, key=lambda option: option.score)
+    if modest and (other := min(modest, key=lambda option: option.score)).score < 1.01 * best.score:
+        return other
+    return best
+
+
+def _budget(problem: Problem) -> int:
+    """The WQEs that tuning may spend."""
+    return max(4 << 20, 4096 * problem.members)
+
+
+def _least_transfers(problem: Problem, parts: int) -> int:
+    blocks, others = problem.blocks, problem.members - 1
+    if not len(blocks.bytes):
+        return 0
+    chunks = min(parts, max(1, int(blocks.bytes[0]) // problem.collective.element_bytes))
+    everyone = int(blocks.source[0] == EVERYONE) + int(blocks.target[0] == EVERYONE)
+    return len(blocks.bytes) * chunks * max(1, everyone * others)
+
+
+def _require_room(problem: Problem, measured: Survey, room: int) -> None:
+    """Refuses early what is sure not to fit. Allocation has the last word."""
+    need = measured.total.reduced.item()
+    if needs_ready(problem):
+        need = measured.received - buffer_bytes(problem.collective)[1]
+    if need > room:
+        raise HcclError(
+            f"it needs {need:,.0f} bytes of scratch space, "
+            f"and {problem.system.name} has {room:,} left"
+        )
+
+
+def _options(
+    problem: Problem, algorithm: Algorithm, measured: Survey, chunk_bytes: int | None
+) -> Iterator[Tuning]:
+    largest = int(problem.blocks.bytes.max(initial=0))
+    block = -(-largest // measured.parts)
+    can_deal = (
+        problem.racks >= _DEAL_FROM_RACKS
+        and len(problem.blocks.bytes) >= problem.members
+        and largest <= (chunk_bytes or MAX_CHUNK_BYTES)
+    )
+    qps = problem.system.chip.nic.qps
+    shortfall: list[int] = []
+    fitted = False
+    for lanes in _lane_choices(problem, measured, block):
+        share = block * max(lane.share for lane in lanes)
+        least = max(1, math.ceil(share / min(chunk_bytes or math.inf, MAX_CHUNK_BYTES // 2)))
+        sliced = [least] if chunk_bytes or not block else [least, *(w for w in _WAVES if w > least)]
+        dealt = [w for w in _WAVES if can_deal and 2 * w * len(lanes) <= problem.racks]
+        for is_dealt, choices in ((False, sliced), (True, dealt)):
+            needed = _qps(problem, measured, lanes, is_dealt)
+            if choices and needed > qps:
+                shortfall.append(needed)
+                continue
+            for waves in choices:
+                stripes = 1 if is_dealt else len(lanes) * waves
+                if waves > least and stripes * measured.wqes > MAX_WQES:
+                    break
+                fitted = True
+                yield Tuning(
+                    algorithm=algorithm,
+                    parts=measured.parts,
+                    lanes=lanes,
+                    waves=waves,
+                    dealt=is_dealt,
+                    chunk_bytes=block if is_dealt else math.ceil(share / waves),
+                    wqes=round(stripes * measured.wqes),
+                    estimate=estimate(problem, measured, lanes, waves, dealt=is_dealt),
+                )
+    if not fitted:
+        raise HcclError(
+            f"it needs {min(shortfall):,} QPs on one NIC, "
+            f"and a NIC of {problem.system.name} has {qps:,}"
+        )
+
+
+def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tuple[Lane, ...]]:
+    system, costs = problem.system, Costs(problem.system)
+    network, total = system.network, measured.total
+    exposed_hops = 2 + needs_ready(problem)  # the last WRITE, its ACK, and the ready flag
+    counts = {1, 2, 4, network.scale_up_nics, network.nics} if block else {1}
+    for nics in sorted(count for count in counts if 0 < count <= network.nics):
+        is_large = block >= _ALL_ENGINES_FROM_BYTES * nics and nics >= network.scale_up_nics
+        # Two lanes on a NIC also take twice the QPs and WQEs, which a large group cannot spare.
+        is_small_group = problem.members <= 128
+        yield make_lanes(
+            system,
+            nics,
+            local=total.local.item(),
+            remote=total.remote.item() or float(problem.racks > 1),
+            handicap=exposed_hops * (costs.far - costs.near) * costs.link_rate,
+            all_engines=is_large and is_small_group,
+        )
+
+
+def _qps(problem: Problem, measured: Survey, lanes: tuple[Lane, ...], dealt: bool) -> int:
+    """The QPs on the busiest NIC."""
+    pairwise = problem.collective.kind in (Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V)
+    used: Counter[int] = Counter()
+    for lane in lanes:
+        used[lane.nic] += measured.local_peers
+        used[lane.bridge] += math.ceil(
+            measured.remote_peers * (lane.share if dealt and pairwise else 1)
+        )
+    return max(used.values())
