@@ -69,9 +69,10 @@ class AxiReader(wiring.Component):
         m.submodules.counter = counter = BeatCounter(
             self._width, extent_bits=self._length_bits + 1, user=route
         )
-        m.submodules.pending = pending = Fifo(counter.i.p.shape(), depth=self._command_depth)
+        # One more place than asked for is the queue's output register, and costs no RAM.
+        m.submodules.pending = pending = Fifo(counter.i.p.shape(), depth=self._command_depth + 1)
         m.submodules.buffer = buffer = Fifo(
-            data.StructLayout({"data": 8 * self._width, "error": 1}), depth=self._buffer_beats
+            data.StructLayout({"data": 8 * self._width, "error": 1}), depth=self._buffer_beats + 1
         )
         chain(m, self.command, intake.i)
         chain(m, pending.o, counter.i)

@@ -125,13 +125,15 @@ class AxiWriter(wiring.Component):
         chain(m, cutter.burst, addresses, self.axi.aw)
         chain(m, cutter.o, buffer.i)
 
-        whole_bursts = Signal(range(self._buffer_beats + 1))
+        whole_bursts = Signal(range(self._buffer_beats + 2))
+        just_sent = Signal()  # counted a cycle late, as `last` comes out of a RAM
         released = Signal()
-        m.d.sync += whole_bursts.eq(
-            whole_bursts + fires(cutter.burst) - (fires(self.axi.w) & self.axi.w.p.last)
-        )
+        m.d.sync += [
+            just_sent.eq(fires(self.axi.w) & self.axi.w.p.last),
+            whole_bursts.eq(whole_bursts + fires(cutter.burst) - just_sent),
+        ]
         m.d.comb += [
-            released.eq(whole_bursts != 0),
+            released.eq(whole_bursts != just_sent),
             self.axi.w.valid.eq(buffer.o.valid & released),
             self.axi.w.p.eq(buffer.o.p),
             buffer.o.ready.eq(self.axi.w.ready & released),

@@ -19,13 +19,11 @@ class Operation(data.Struct):
     dtype: range(DType.INT32 + 1)
 
 
-class _Halves(data.Struct):
-    low: 16
-    high: 16
+_HALVES: Any = data.StructLayout({"low": 16, "high": 16})
 
 
 def _word(name: str) -> Any:
-    return Signal(_Halves, reset_less=True, name=name)
+    return Signal(_HALVES, reset_less=True, name=name)
 
 
 def _is_wide(operation: Any) -> Value:
@@ -56,11 +54,12 @@ class Lane(wiring.Component):
         m.d.comb += self.s.eq(result)
         with m.If(self.enable):
             operation, leader, other = self._order(m)
-            plan, bypass = self._go_round(m, operation, leader, other)
+            plan = self._go_round(m, operation, leader, other)
+            bypass = plan.word
 
             use_high = plan.float_sum | plan.float_choice & high.unordered
             use_low = plan.float_sum | plan.float_choice & low.unordered
-            total = _Halves(high.total)
+            total = _HALVES(high.total)
             narrow = Mux(use_low, low.total, bypass.low)
             m.d.sync += result.eq(
                 Cat(
@@ -90,7 +89,7 @@ class Lane(wiring.Component):
             b.eq(self.b),
             compared.operation.eq(self.operation),
             compared.high_less.eq(self.a[:-1] < self.b[:-1]),
-            compared.low_less.eq(_Halves(self.a).low[:-1] < _Halves(self.b).low[:-1]),
+            compared.low_less.eq(_HALVES(self.a).low[:-1] < _HALVES(self.b).low[:-1]),
         ]
 
         op, is_float = compared.operation.op, compared.operation.dtype != DType.INT32.value
@@ -123,9 +122,9 @@ class Lane(wiring.Component):
         ]
         return operation, leader, other
 
-    def _go_round(self, m: Module, operation: Any, leader: Any, other: Any) -> tuple[Any, Any]:
+    def _go_round(self, m: Module, operation: Any, leader: Any, other: Any) -> Any:
         """Delays the leader, or the integer sum, for as long as the adders take."""
-        layout = data.StructLayout({"word": _Halves, "float_sum": 1, "float_choice": 1, "wide": 1})
+        layout = data.StructLayout({"word": _HALVES, "float_sum": 1, "float_choice": 1, "wide": 1})
         first, *later = (
             Signal(layout, reset_less=True, name=f"bypass{index}")
             for index in range(FloatAdder.LATENCY)
@@ -141,4 +140,4 @@ class Lane(wiring.Component):
         m.d.sync += [
             stage.eq(before) for before, stage in zip([first, *later], later, strict=False)
         ]
-        return later[-1], later[-1].word
+        return later[-1]

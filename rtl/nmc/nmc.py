@@ -86,8 +86,9 @@ class Nmc(wiring.Component):
             user=_Ticket,
             realign=False,
         )
-        m.submodules.targets = targets = Fifo(writer.command.p.shape(), depth=depth)
-        m.submodules.read_errors = read_errors = Fifo(1, depth=depth + 1)  # so never full
+        # A queue's last place is its output register, which it may be a cycle late to use.
+        m.submodules.targets = targets = Fifo(writer.command.p.shape(), depth=depth + 1)
+        m.submodules.read_errors = read_errors = Fifo(1, depth=depth + 1)
         wiring.connect(m, reader_a.axi, wiring.flipped(self.a))
         wiring.connect(m, reader_b.axi, wiring.flipped(self.b))
         wiring.connect(m, writer.axi, wiring.flipped(self.s))
@@ -111,7 +112,7 @@ class Nmc(wiring.Component):
         """Queues work. The count of outstanding reductions keeps every later queue from filling."""
         depth = self._config.queue_depth
         m.submodules.intake = intake = Stage(Reduction)
-        m.submodules.queue = queue = Fifo(_Job, depth=depth)
+        m.submodules.queue = queue = Fifo(_Job, depth=depth + 1)
         outstanding = Signal(range(depth + 1))
         m.d.sync += outstanding.eq(outstanding + fires(self.work) - fires(self.done))
 

@@ -244,8 +244,8 @@ async def events_say_where_the_cycles_went(dut):
 
 
 @cocotb.test
-async def a_reset_in_mid_flight_leaves_nothing_behind(dut):
-    """Ends with the pipelines full. The test after it starts with a reset, and must pass."""
+async def writes_start_while_later_work_is_still_in_flight(dut):
+    """Ends with the pipelines full, so that the next test also shows that a reset clears them."""
     board = await start(dut, stall=0.3)
     for _ in range(CONFIG.queue_depth):
         board.post_random(CONFIG.width * 50 + 4, ReduceOp.SUM)
