@@ -123,7 +123,7 @@ class Arbiter(wiring.Component):
         candidates = Signal(count)
         m.d.comb += [
             waiting.eq(Cat(channel.valid for channel in self.i)),
-            later.eq(waiting & Cat(chosen < index for index in range(count))),
+            later.eq(waiting & Cat(0, *(chosen < index for index in range(1, count)))),
             candidates.eq(Mux(later.any(), later, waiting)),
             self.o.payload.eq(held),
         ]
