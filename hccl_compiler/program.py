@@ -11,6 +11,9 @@ from hccl_compiler.system import System
 GUARD_BYTES = 64
 """The compiler leaves at least this much unused on each side of every buffer."""
 
+MAX_WQES = 48 << 20
+"""The most WQEs in a program, over all ranks: 3 GiB of them."""
+
 SUBGRAPH_DTYPE = np.dtype(
     [
         ("rank", "<u4"),

@@ -2,7 +2,6 @@
 
 from hccl_compiler.algorithms import flat, hierarchical
 from hccl_compiler.collective import Kind
-from hccl_compiler.plan import Algorithm
 
 BUILT_IN = {
     algorithm.name: algorithm

@@ -10,8 +10,7 @@ from hccl_compiler.columns import Ints, joined, positions, stable_order
 from hccl_compiler.errors import HcclError
 from hccl_compiler.image import code_bytes
 from hccl_compiler.passes.connections import Connections
-from hccl_compiler.passes.tuning import MAX_WQES
-from hccl_compiler.program import SUBGRAPH_DTYPE, Buffer, Operation, Program
+from hccl_compiler.program import MAX_WQES, SUBGRAPH_DTYPE, Buffer, Operation, Program
 from hccl_compiler.system import System
 from rtl.spec.wqe import WQE_BYTES, WQE_DTYPE
 

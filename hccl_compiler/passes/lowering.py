@@ -22,7 +22,8 @@ from hccl_compiler.passes.encode import RAISED, encode
 from hccl_compiler.passes.lanes import Lane
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES, order_operations
 from hccl_compiler.passes.storage import place_values
-from hccl_compiler.passes.tuning import MAX_WQES, Tuning
+from hccl_compiler.passes.tuning import Tuning
+from hccl_compiler.program import MAX_WQES
 from rtl.spec.config import MAX_WINDOW
 from rtl.spec.wqe import FLAG_BYTES, WQE_DTYPE, DType, Opcode, ReduceOp
 

@@ -14,9 +14,7 @@ from hccl_compiler.passes.lanes import Lane, make_lanes
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES
 from hccl_compiler.passes.survey import Survey, survey
 from hccl_compiler.plan import Algorithm
-
-MAX_WQES = 48 << 20
-"""The most WQEs in a program, over all ranks: 3 GiB of them."""
+from hccl_compiler.program import MAX_WQES
 
 _WQES_WORTH_DOUBLE = 100 << 20  # so a million more WQEs must save 1% of the time
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)

@@ -1,0 +1,207 @@
+"""The .hccl file. docs/program-files.md specifies it."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import secrets
+import stat
+import struct
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+from hccl_compiler import verifier
+from hccl_compiler.errors import HcclError
+from hccl_compiler.program import (
+    CONNECTION_DTYPE,
+    MAX_WQES,
+    SUBGRAPH_DTYPE,
+    Buffer,
+    Operation,
+    Program,
+    Region,
+)
+from hccl_compiler.system import MAX_RANKS, System
+from rtl.spec.wqe import WQE_DTYPE
+
+VERSION = 1
+
+_MAGIC = b"\x89HCCL\r\n\x1a"  # as in PNG, a transfer in text mode changes it
+_PREAMBLE = struct.Struct("<8sIIQQQ")  # magic, version, header bytes, and the rows of each table
+_TABLES = {"subgraphs": SUBGRAPH_DTYPE, "connections": CONNECTION_DTYPE, "wqes": WQE_DTYPE}
+_MAX_HEADER_BYTES = 256 << 20
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+@with_config(ConfigDict(extra="forbid", val_json_bytes="hex"))
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Header:
+    system: System
+    ranks: int
+    operations: tuple[Operation, ...]
+    buffers: tuple[Buffer, ...]
+    regions: tuple[Region, ...]
+    code_address: int
+
+
+def save_program(program: Program, path: str | PathLike[str]) -> None:
+    """Writes the file whole or not at all. The same program always gives the same bytes."""
+    fields = {field.name: getattr(program, field.name) for field in dataclasses.fields(_Header)}
+    header = json.dumps(fields, default=_plain, separators=(",", ":")).encode()
+    tables = [np.ascontiguousarray(getattr(program, name)) for name in _TABLES]
+    _check_sizes(len(header), [len(table) for table in tables])
+    parts = [_PREAMBLE.pack(_MAGIC, VERSION, len(header), *map(len, tables)), header]
+    parts += [table.view(np.uint8).data for table in tables]
+    try:
+        _write_whole(Path(path), [*parts, _digest(parts)])
+    except OSError as error:
+        raise HcclError(f"cannot write {path}: {error.strerror}") from None
+
+
+def load_program(
+    path: str | PathLike[str], *, system: System | None = None, verify: bool = True
+) -> Program:
+    """Raises `HcclError` if the file is damaged or newer, was not built for `system` (if one is
+    given), or fails the verifier."""
+    try:
+        if not stat.S_ISREG(Path(path).stat().st_mode):
+            raise HcclError("it is not a regular file")
+        with Path(path).open("rb") as file:
+            program = _read(file)
+        if system is not None:
+            _require_same_system(program.system, system)
+    except OSError as error:
+        raise HcclError(f"cannot read {path}: {error.strerror}") from None
+    except HcclError as error:
+        raise HcclError(f"cannot load {path}: {error}") from None
+    if verify:
+        verifier.verify(program)
+    return program
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.hex()
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.tolist() if hasattr(value, "tolist") else list(value)
+
+
+def _digest(parts: list[Any]) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()
+
+
+def _write_whole(path: Path, parts: list[Any]) -> None:
+    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        with path.open("wb") as file:
+            file.writelines(parts)
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{secrets.token_hex(8)}.hccl.part")
+    try:
+        with draft.open("xb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            draft.chmod(stat.S_IMODE(path.stat().st_mode))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _check_sizes(header_bytes: int, rows: list[int]) -> None:
+    if header_bytes > _MAX_HEADER_BYTES:
+        raise HcclError(f"a header of {header_bytes:,} bytes is over {_MAX_HEADER_BYTES:,}")
+    for name, count in zip(_TABLES, rows, strict=True):
+        if count > MAX_WQES:
+            raise HcclError(f"{count:,} {name} are over the limit of {MAX_WQES:,}")
+
+
+def _read(file: BinaryIO) -> Program:
+    preamble = file.read(_PREAMBLE.size)
+    if not preamble or not _MAGIC.startswith(preamble[: len(_MAGIC)]):
+        raise HcclError("it is not a .hccl program" if preamble else "the file is empty")
+    if len(preamble) < _PREAMBLE.size:
+        raise HcclError(f"the file is cut short, at {len(preamble)} bytes")
+    _, version, header_bytes, *rows = _PREAMBLE.unpack(preamble)
+    if version != VERSION:
+        advice = "it is newer, so upgrade open-mtia" if version > VERSION else "it is corrupt"
+        raise HcclError(f"its format is version {version}, not {VERSION}: {advice}")
+    _check_sizes(header_bytes, rows)
+    sizes = [count * dtype.itemsize for count, dtype in zip(rows, _TABLES.values(), strict=True)]
+    expected = _PREAMBLE.size + header_bytes + sum(sizes) + _DIGEST_BYTES
+    actual = os.fstat(file.fileno()).st_size
+    if actual != expected:
+        fault = "cut short or corrupt" if actual < expected else "corrupt"
+        raise HcclError(f"the file is {fault}: it has {actual:,} bytes, not {expected:,}")
+
+    header = file.read(header_bytes)
+    raw = [np.fromfile(file, np.uint8, size) for size in sizes]
+    if file.read() != _digest([preamble, header, *raw]):
+        raise HcclError("the file is corrupt: its checksum is wrong")
+    tables = {name: data.view(_TABLES[name]) for name, data in zip(_TABLES, raw, strict=True)}
+    program = Program(**vars(_parse(header)), **tables)
+    _check_structure(program)
+    return program
+
+
+def _parse(header: bytes) -> _Header:
+    try:
+        return TypeAdapter(_Header).validate_json(header, strict=True)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        where = ".".join(map(str, first["loc"]))
+        raise HcclError(
+            f"its header is invalid{where and f' at {where}'}: {first['msg']}"
+        ) from None
+
+
+def _check_structure(program: Program) -> None:
+    """Enough that a program can be listed. The verifier checks the rest."""
+    if not 1 <= program.ranks <= MAX_RANKS:
+        raise HcclError(f"a program has 1 to {MAX_RANKS} ranks, not {program.ranks}")
+    subgraphs, connections = program.subgraphs, program.connections
+    ends: NDArray[np.uint64] = np.cumsum(subgraphs["count"], dtype=np.uint64)
+    if (subgraphs["first"] != ends - subgraphs["count"]).any() or ends[-1:].sum() != len(
+        program.wqes
+    ):
+        raise HcclError("its subgraphs do not tile its WQEs")
+    if (np.diff(subgraphs["rank"].astype(np.int64)) < 0).any():
+        raise HcclError("its subgraphs are not in order of rank")
+    for ranks in (subgraphs["rank"], connections["rank"], connections["peer"]):
+        if ranks.max(initial=0) >= program.ranks:
+            raise HcclError(f"it names rank {ranks.max()}, but has only {program.ranks} ranks")
+    for operation in program.operations:
+        collective = operation.collective
+        collective.validate()
+        if max(collective.group) >= program.ranks:
+            raise HcclError(f"it names rank {max(collective.group)}, but has {program.ranks} ranks")
+        if not len(operation.inputs) == len(operation.outputs) == collective.members:
+            raise HcclError(f"its {collective.kind} lacks an input and an output for each member")
+
+
+def _require_same_system(built_for: System, wanted: System) -> None:
+    for (key, old), (_, new) in zip(_settings(built_for), _settings(wanted), strict=True):
+        if key != "name" and old != new:
+            raise HcclError(
+                f"it was built for {built_for.name}, where {key} is {old}, "
+                f"but in {wanted.name} it is {new}; compile it again"
+            )
+
+
+def _settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in _plain(section).items():
+        if dataclasses.is_dataclass(value):
+            yield from _settings(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

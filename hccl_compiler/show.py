@@ -1,0 +1,167 @@
+"""A program as people read it."""
+
+import bisect
+import enum
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hccl_compiler.collective import REDUCING, Kind
+from hccl_compiler.errors import HcclError
+from hccl_compiler.program import Operation, Program
+from rtl.spec.wqe import Compare, DType, Flow, Opcode, ReduceOp
+
+_SENDING = [Opcode.SEND, Opcode.WRITE, Opcode.WRITE_IMM]
+_ROOTED = frozenset({Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER})
+_SIGNS: dict[int, str] = {Compare.EQ: "==", Compare.NE: "!=", Compare.GE: ">=", Compare.LT: "<"}
+_MOST_BUFFERS = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """Payload bytes that all ranks send, flags included."""
+
+    scale_up: int
+    scale_out: int
+    cross_rack: int
+    """The part of `scale_out` that leaves its rack."""
+    by_nic: tuple[int, ...]
+
+
+def traffic(program: Program) -> Traffic:
+    network, wqes, ends = program.system.network, program.wqes, program.connections
+    sends = np.flatnonzero(np.isin(wqes["opcode"], _SENDING))
+    rank = np.repeat(program.subgraphs["rank"], program.subgraphs["count"])[sends]
+    nic, length = wqes["nic"][sends], wqes["length"][sends].astype(np.int64)
+    by_nic = tuple(int(length[nic == each].sum()) for each in range(network.nics))
+    rack_size = np.uint64(network.rack_size)
+    far = ends[ends["rank"] // rack_size != ends["peer"] // rack_size]
+    used = (rank.astype(np.int64) << 32) + (nic.astype(np.int64) << 16) + wqes["qp"][sends]
+    bridges = (far["rank"].astype(np.int64) << 32) + (far["nic"].astype(np.int64) << 16) + far["qp"]
+    return Traffic(
+        scale_up=sum(by_nic[: network.scale_up_nics]),
+        scale_out=sum(by_nic[network.scale_up_nics :]),
+        cross_rack=int(length[np.isin(used, bridges)].sum()),
+        by_nic=by_nic,
+    )
+
+
+def listing(program: Program, *, ranks: Iterable[int] = (0,), limit: int | None = 40) -> str:
+    """A summary, and then the WQEs of `ranks`: at most `limit` for each subgraph."""
+    lines = list(_summary(program))
+    for rank in ranks:
+        if not 0 <= rank < program.ranks:
+            raise HcclError(f"the program has ranks 0 to {program.ranks - 1}, and no rank {rank}")
+        lines += _RankListing(program, rank).lines(limit)
+    return "\n".join(lines)
+
+
+def _summary(program: Program) -> Iterator[str]:
+    sent = traffic(program)
+    yield (
+        f"system {program.system.name}, ranks {program.ranks:,}, WQEs {len(program.wqes):,}, "
+        f"subgraphs {len(program.subgraphs):,}, QP pairs {len(program.connections) // 2:,}"
+    )
+    for operation in program.operations:
+        yield f"  {_describe(operation)}"
+    yield "\nbytes sent, over all ranks"
+    yield f"  scale-up   {sent.scale_up:>20,}"
+    yield f"  scale-out  {sent.scale_out:>20,}"
+    yield f"  cross-rack {sent.cross_rack:>20,}  (part of scale-out)"
+    yield "\nbuffers"
+    for buffer in program.buffers[:_MOST_BUFFERS]:
+        yield f"  {buffer.name:<14} {buffer.address:#014x} {buffer.bytes:>18,} B"
+    if rest := program.buffers[_MOST_BUFFERS:]:
+        yield f"  {f'{len(rest)} more':<29} {sum(buffer.bytes for buffer in rest):>18,} B"
+
+
+def _describe(operation: Operation) -> str:
+    collective = operation.collective
+    dtype = _name(DType, collective.dtype)
+    group = collective.group
+    is_run = group == tuple(range(group[0], group[0] + len(group)))
+    parts = [
+        f"{collective.kind} by {operation.algorithm}",
+        f"ranks {group[0]} to {group[-1]}" if is_run else f"ranks {' '.join(map(str, group))}",
+    ]
+    if collective.splits is not None:
+        parts.append(f"{sum(map(sum, collective.splits)):,} x {dtype} in all")
+    elif collective.kind != Kind.BARRIER:
+        parts.append(f"{collective.count:,} x {dtype}")
+    options = {
+        _name(ReduceOp, collective.op): collective.kind in REDUCING,
+        f"root {collective.root}": collective.kind in _ROOTED,
+        "in place": collective.in_place,
+        "triggered": operation.trigger is not None,
+    }
+    return ", ".join(parts + [text for text, applies in options.items() if applies])
+
+
+def _name(choices: type[enum.IntEnum], value: int) -> str:
+    return choices(value).name.lower() if value in list(choices) else f"?{value}"
+
+
+class _RankListing:
+    def __init__(self, program: Program, rank: int) -> None:
+        self._program, self._rank = program, rank
+        self._buffers = sorted(program.buffers, key=lambda buffer: buffer.address)
+        ends = program.connections[program.connections["rank"] == rank]
+        self._peers = {(int(end["nic"]), int(end["qp"])): int(end["peer"]) for end in ends}
+
+    def lines(self, limit: int | None) -> Iterator[str]:
+        subgraphs = self._program.subgraphs[self._program.subgraphs["rank"] == self._rank]
+        if not len(subgraphs):
+            yield f"\nrank {self._rank} has nothing to do"
+        for number, subgraph in enumerate(subgraphs):
+            first, count = int(subgraph["first"]), int(subgraph["count"])
+            yield (
+                f"\nrank {self._rank}, packet {subgraph['packet']}, subgraph {number}: "
+                f"engine {subgraph['engine']}, window {subgraph['window']}, WQEs {count:,}"
+            )
+            wqes = self._program.wqes[first : first + count][:limit]
+            for index, row in enumerate(wqes.tolist()):
+                wqe: dict[str, int] = dict(zip(wqes.dtype.names or (), row, strict=True))
+                opcode = _name(Opcode, wqe["opcode"]).upper()
+                yield f"{index:>6}  {opcode:<9} {self._effect(wqe)}{_flow(wqe, index)}"
+            if len(wqes) < count:
+                yield f"        ... and {count - len(wqes):,} more"
+
+    def _effect(self, wqe: dict[str, int]) -> str:
+        source, operand, target = (self._place(wqe[x]) for x in ("source", "operand", "target"))
+        size, peer = f"{wqe['length']:,} B", f"rank {self._peers.get((wqe['nic'], wqe['qp']), '?')}"
+        link = f"{size}, NIC {wqe['nic']} QP {wqe['qp']}"
+        match wqe["opcode"]:
+            case Opcode.SEND:
+                return f"{source} -> {peer}, {link}"
+            case Opcode.RECV:
+                return f"{target} <- {peer}, {link}"
+            case Opcode.WRITE:
+                return f"{source} -> {peer} {target}, {link}"
+            case Opcode.WRITE_IMM:
+                return f"{source} -> {peer} {target}, {link}, immediate {wqe['value']}"
+            case Opcode.REDUCE if wqe["op"] == ReduceOp.COPY:
+                return f"{target} = {source}, {size}"
+            case Opcode.REDUCE:
+                op, dtype = _name(ReduceOp, wqe["op"]), _name(DType, wqe["dtype"])
+                return f"{target} = {op}({source}, {operand}), {size} of {dtype}"
+            case Opcode.SET:
+                return f"{target} = {wqe['value']}"
+            case Opcode.WAIT:
+                return f"{source} {_SIGNS.get(wqe['compare'], '?')} {wqe['value']}"
+            case _:
+                return "-"
+
+    def _place(self, address: int) -> str:
+        after = bisect.bisect_right(self._buffers, address, key=lambda buffer: buffer.address)
+        for buffer in self._buffers[max(after - 1, 0) : after]:
+            if address <= buffer.address + buffer.bytes:
+                return f"{buffer.name}+{address - buffer.address}"
+        return f"{address:#x}"
+
+
+def _flow(wqe: dict[str, int], index: int) -> str:
+    notes = [str(flag.name).lower() for flag in Flow if wqe["flow"] & flag]
+    if wqe["wqe_sync"]:
+        notes.insert(0, f"after {index - wqe['wqe_sync']}")
+    return f"  [{', '.join(notes)}]" if notes else ""
