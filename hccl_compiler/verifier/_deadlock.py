@@ -1,0 +1,112 @@
+"""Explains a run that stopped, by following what waits for what."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hccl_compiler.verifier._accesses import Accesses
+from hccl_compiler.verifier._arrays import NONE, ints
+from hccl_compiler.verifier._error import VerificationError
+from hccl_compiler.verifier._events import Events
+from hccl_compiler.verifier._flags import Flags
+from hccl_compiler.verifier._messages import Messages
+from hccl_compiler.verifier._run import Run, holds
+from hccl_compiler.verifier._wqes import Wqes
+from rtl.spec.wqe import Compare
+
+_STALLS_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class _Stall:
+    awaited: int
+    """An event that never happened, or NONE if no event could help."""
+    text: str = ""
+    rank: int | None = None
+    wqe: int | None = None
+
+
+@dataclass(frozen=True)
+class Deadlock:
+    wqes: Wqes
+    messages: Messages
+    events: Events
+    accesses: Accesses
+    flags: Flags
+    run: Run
+
+    def error(self) -> VerificationError:
+        stuck = np.flatnonzero(self.run.time == NONE)
+        chains, first = np.unique(self.events.chain[stuck], return_index=True)
+        frontier = dict(zip(chains.tolist(), stuck[first].tolist(), strict=True))
+        trail: dict[int, _Stall] = {}
+        event = int(stuck[0])
+        while event != NONE and (event := frontier[self.events.chain[event]]) not in trail:
+            trail[event] = self._stall(event)
+            event = trail[event].awaited
+        cause = list(trail.values())[-1 if event == NONE else list(trail).index(event) :]
+        stalls = [stall for stall in cause if stall.text]
+        lines = [stall.text for stall in stalls[:_STALLS_SHOWN]]
+        if len(stalls) > len(lines):
+            lines.append(f"and so on, round a cycle of {len(stalls)}")
+        return VerificationError("deadlock: " + ";\n  ".join(lines), stalls[0].rank, stalls[0].wqe)
+
+    def _stall(self, event: int) -> _Stall:
+        """Why the first event of a chain that did not happen did not."""
+        events, time = self.events, self.run.time
+        before, after = events.edges
+        missing = before[(after == event) & (time[before] == NONE)]
+        chain = int(events.chain[event])
+        if chain < len(events.subgraph_start) and not len(missing):
+            if event == events.subgraph_start[chain]:
+                return self._no_slot(chain)
+            return self._no_flag(event - 1 - chain)
+        row = int(np.searchsorted(events.landing, event, side="right")) - 1
+        if row < 0:
+            return _Stall(int(missing[0]))
+        send, receive = int(self.messages.send[row]), int(self.messages.receive[row])
+        if time[events.issue[send]] != NONE:
+            return self._no_partner(send, receive)
+        if receive != NONE and time[events.issue[receive]] != NONE:
+            return self._no_partner(receive, send)
+        return (
+            self._no_partner(receive, send, "cannot complete before")
+            if receive != NONE
+            else _Stall(int(events.issue[send]))
+        )
+
+    def _at(self, wqe: int, awaited: int, text: str) -> _Stall:
+        return _Stall(int(awaited), f"{self.wqes.name(wqe)} {text}", int(self.wqes.rank[wqe]), wqe)
+
+    def _no_partner(self, wqe: int, partner: int, verb: str = "waits for") -> _Stall:
+        text = f"{verb} {self.wqes.name(partner)}, which is never issued"
+        return self._at(wqe, self.events.issue[partner], text)
+
+    def _no_flag(self, wqe: int) -> _Stall:
+        flags = self.flags
+        word = flags.wait_word[np.searchsorted(flags.waits, wqe)]
+        compare, value = int(self.wqes["compare"][wqe]), int(self.wqes["value"][wqe])
+        text = f"waits for {self.accesses.memory.name(flags.words[word])} "
+        text += f"to be {Compare(compare).name} {value}"
+        to_come = self.run.time[self.accesses.begin[flags.stores]] == NONE
+        for row in np.flatnonzero((flags.store_word == word) & to_come).tolist():
+            if holds(flags.store_value[row], compare, value):
+                store = flags.stores[row]
+                text += f", which needs {self.accesses.name(store)}"
+                return self._at(wqe, self.accesses.begin[store], text)
+        undefined = " (it starts undefined)" if flags.initial[word] == NONE else ""
+        return self._at(wqe, NONE, f"{text}, and no store that is left makes it so{undefined}")
+
+    def _no_slot(self, subgraph: int) -> _Stall:
+        program = self.wqes.program
+        table, chip = program.subgraphs, program.system.chip
+        rank = int(table["rank"][subgraph])
+        blocked = int(self.run.next_subgraph[rank])
+        engine = int(table["engine"][blocked])
+        unfinished = self.run.time[self.events.subgraph_end] == NONE
+        rivals = unfinished & (ints(table["rank"]) == rank) & (ints(table["engine"]) == engine)
+        text = (
+            f"rank {rank}, subgraph {blocked} cannot start, as earlier ones hold engine {engine}'s "
+            f"{chip.engine.subgraph_slots} slots or {chip.engine_credits} credits"
+        )
+        return _Stall(int(self.events.subgraph_end[rivals.argmax()]), text, rank)

@@ -1,0 +1,105 @@
+"""The events of a run, and the order that the hardware keeps among them.
+
+Events lie on chains. Those of a chain have consecutive numbers and happen in that order:
+
+- a subgraph: the issue of each WQE, then the subgraph's end;
+- a rank: its launch, then the end of each packet;
+- a direction of a QP: for each message, its data landing, then its acceptance, which takes a RECV
+  if the message needs one;
+- a trigger, which is a chain of one event.
+
+A completion is no event of its own. All that matters is the first issue that waits for it.
+"""
+
+import numpy as np
+
+from hccl_compiler.verifier._arrays import (
+    NONE,
+    Array,
+    ints,
+    least_from_here,
+    offsets,
+    run_starts,
+)
+from hccl_compiler.verifier._messages import Messages
+from hccl_compiler.verifier._wqes import Wqes
+from rtl.spec.wqe import Flow, Opcode
+
+Edges = tuple[Array, Array]
+"""Each event of the first array happens before its partner in the second."""
+
+
+def joined(*edges: Edges) -> Edges:
+    return np.concatenate([e[0] for e in edges]), np.concatenate([e[1] for e in edges])
+
+
+class Events:
+    def __init__(self, wqes: Wqes, messages: Messages) -> None:
+        program = wqes.program
+        table = program.subgraphs
+        rank = ints(table["rank"])
+        new_packet = run_starts(rank, table["packet"])
+        packets = np.bincount(rank[new_packet], minlength=program.ranks)
+        triggers = {
+            (member, operation.trigger)
+            for operation in program.operations
+            for member in operation.collective.group
+            if operation.trigger is not None
+        }
+        lengths = [
+            ints(table["count"]) + 1,
+            packets + 1,
+            2 * np.unique(messages.qp, return_counts=True)[1],
+            np.ones(len(triggers), np.int64),
+        ]
+        self.chain_starts = offsets(np.concatenate(lengths))
+        self.count = int(self.chain_starts[-1])
+        self.chain: Array = np.repeat(
+            np.arange(len(self.chain_starts) - 1), np.diff(self.chain_starts)
+        )
+        """Subgraph i is chain i."""
+        _, first_launch, first_landing, first_trigger, _ = offsets(ints([n.sum() for n in lengths]))
+
+        self.issue: Array = np.arange(wqes.count) + wqes.subgraph
+        self.subgraph_start: Array = self.chain_starts[: len(table)]
+        self.subgraph_end: Array = self.subgraph_start + ints(table["count"])
+        self.launch: Array = first_launch + offsets(packets + 1)[:-1]
+        self.finish: Array = self.launch + packets
+        self.packet_start: Array = first_launch + np.cumsum(new_packet) - 1 + rank
+        """For each subgraph. The next event is the end of its packet."""
+        self.landing: Array = first_landing + 2 * np.arange(len(messages.send))
+        self.trigger = {word: int(first_trigger) + i for i, word in enumerate(sorted(triggers))}
+        """By rank and address."""
+        self.completed = self._first_to_await(wqes, messages)
+        """For each WQE, the first event of its subgraph that comes after its completion."""
+
+        matched = messages.receive != NONE
+        receive, accepted = messages.receive[matched], self.landing[matched] + 1
+        self.edges = joined(
+            (self.packet_start, self.subgraph_start),
+            (self.subgraph_end, self.packet_start + 1),
+            (self.issue[messages.send], self.landing),
+            (self.landing + 1, self.completed[messages.send]),
+            (self.issue[receive], accepted),
+            (accepted, self.completed[receive]),
+        )
+        sends = wqes.are(Opcode.SEND)[messages.send]
+        self.retry_edges: Edges = self.issue[messages.receive[sends]], self.landing[sends]
+        """A SEND is retried until its RECV is posted."""
+
+    def _first_to_await(self, wqes: Wqes, messages: Messages) -> Array:
+        issue, flow, back = self.issue, wqes["flow"], wqes["wqe_sync"]
+        window = ints(wqes.program.subgraphs["window"])[wqes.subgraph]
+        holds = (flow & Flow.FENCE.value != 0) | wqes.are(Opcode.WAIT, Opcode.NOP)
+        completed = np.minimum(self.subgraph_end[wqes.subgraph], issue + np.where(holds, 1, window))
+        syncs = np.flatnonzero(back)
+        np.minimum.at(completed, syncs - back[syncs], issue[syncs])
+        for flag, awaited in ((Flow.SYNC, True), (Flow.RX_SYNC, wqes.are(Opcode.RECV))):
+            flagged = np.where(flow & flag.value != 0, issue, self.count)
+            following = np.minimum.accumulate(np.append(flagged, self.count)[:0:-1])[::-1]
+            np.minimum(completed, following, out=completed, where=awaited)
+        # A QP completes its sends in order, and its receives.
+        for queue in (messages.send, messages.receive):
+            posted, qp = queue[queue != NONE], messages.qp[queue != NONE]
+            completed[posted] = least_from_here(completed[posted], run_starts(qp))
+        return completed

@@ -1,0 +1,48 @@
+"""The checks in order. Each relies on those before it."""
+
+from hccl_compiler.program import Program
+from hccl_compiler.verifier._accesses import Accesses
+from hccl_compiler.verifier._arrays import NONE
+from hccl_compiler.verifier._deadlock import Deadlock
+from hccl_compiler.verifier._events import Events
+from hccl_compiler.verifier._flags import Flags
+from hccl_compiler.verifier._memory import Memory
+from hccl_compiler.verifier._messages import match_messages
+from hccl_compiler.verifier._races import RaceChecker
+from hccl_compiler.verifier._results import ResultChecker, input_places
+from hccl_compiler.verifier._run import run_once
+from hccl_compiler.verifier._segments import Segments
+from hccl_compiler.verifier._tables import check_tables
+from hccl_compiler.verifier._values import final_contents
+from hccl_compiler.verifier._waits import resolve_waits
+from hccl_compiler.verifier._wqes import Wqes, check_wqes
+
+
+def prove(program: Program, *, no_rnr: bool, same_bits: bool) -> None:
+    check_tables(program)
+    wqes, memory = Wqes(program), Memory(program)
+    check_wqes(wqes)
+    messages = match_messages(wqes)
+    events = Events(wqes, messages)
+    accesses = Accesses(wqes, messages, events, memory)
+    flags = Flags(wqes, accesses)
+
+    run = run_once(wqes, events, accesses, flags)
+    if (run.time == NONE).any():
+        raise Deadlock(wqes, messages, events, accesses, flags, run).error()
+
+    inputs = input_places(wqes, memory)
+    segments = Segments(accesses, inputs.ravel(), run.time)
+    waits = resolve_waits(wqes, accesses, flags, run)
+    races = RaceChecker(wqes, events, accesses, waits, run.time, retries=not no_rnr)
+    if no_rnr:
+        races.check_receives_come_first(messages)
+    races.check_accesses(segments)
+    races.check_waits(flags)
+    races.check_barriers()
+
+    if program.operations:
+        contents = final_contents(wqes, accesses, segments, inputs)
+        results = ResultChecker(wqes, memory, contents, inputs, same_bits)
+        for number, operation in enumerate(program.operations):
+            results.check(number, operation)

@@ -1,0 +1,241 @@
+"""Runs a race-free program on symbols, to learn what memory holds at the end.
+
+A piece of memory holds a term and a shift: its byte at place p is byte p + shift of the term. A
+term is a member's input, or the reduction of two terms at the same offset. Equal terms share a
+number, so equal numbers mean equal bits. Negative terms are garbage, and say why.
+"""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hccl_compiler.collective import REDUCING
+from hccl_compiler.verifier._accesses import Accesses, Role
+from hccl_compiler.verifier._arrays import NONE, Array, expand, ints, kernel, offsets
+from hccl_compiler.verifier._segments import MAX_SEGMENTS, Segments, too_fragmented
+from hccl_compiler.verifier._wqes import Wqes, element_bytes
+
+
+class Garbage(enum.IntEnum):
+    NOT_INPUT = 1
+    REDUCED_NOT_INPUT = 2
+    OFFSETS_DIFFER = 3
+    OPERATIONS_DIFFER = 4
+    WRONG_ARITHMETIC = 5
+    SPLIT_ELEMENT = 6
+
+
+GARBAGE_STRIDE = 8
+"""A garbage term is -(reason + this * the WQE that made it)."""
+
+_NOT_INPUT = -Garbage.NOT_INPUT.value
+_MOVE, _REDUCE = Role.MOVE.value, Role.REDUCE.value
+
+# The columns of a table of pieces, of terms, of segments and of steps.
+STOP, TERM, SHIFT = range(3)
+LEFT, RIGHT, OPERATION, MAKER = range(4)
+_FIRST, _COUNT, _WRITER = range(3)
+_ROLE, _WQE, _START, _LENGTH, _LOW, _SOURCE, _SOURCE_LOW, _OPERAND, _OPERAND_LOW, _SUM = range(10)
+_ELEMENT = 10
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The pieces of memory in order, and the terms that they hold."""
+
+    start: Array
+    stop: Array
+    term: Array
+    shift: Array
+    writer: Array
+    terms: Array
+    """A row for each term. The first are the inputs, by operation and member, with no LEFT."""
+    first_input: Array
+    """By operation."""
+
+
+class _State(NamedTuple):
+    cuts: Array
+    segments: Array
+    pieces: Array
+    terms: Array
+    buckets: Array  # a hash table of terms
+    used: Array  # rows of pieces, and of terms
+
+
+def final_contents(wqes: Wqes, accesses: Accesses, segments: Segments, inputs: Array) -> Contents:
+    """`inputs` has the start and stop of each input, both of which must be cuts."""
+    collectives = [operation.collective for operation in wqes.program.operations]
+    first_input = offsets(ints([collective.members for collective in collectives]))
+    arithmetic = ints([c.dtype << 8 | c.op if c.kind in REDUCING else NONE for c in collectives])
+    steps = _steps(wqes, accesses, segments)
+    written = int((segments.high - segments.low)[accesses.role != Role.READ].sum())
+    piece_room = 2 * (len(segments.cuts) + written) + 16
+    term_room = 2 * len(inputs) + (1 << 16)
+    while True:
+        state = _initial_state(segments.cuts, inputs, first_input, piece_room, term_room)
+        if _run(state, steps, arithmetic, np.empty((3, piece_room, 3), np.int64)):
+            break
+        if piece_room > 4 * MAX_SEGMENTS:
+            raise too_fragmented()
+        if state.used[1] == term_room:
+            term_room *= 8
+        else:
+            piece_room *= 4
+    table = state.segments
+    segment, piece = expand(table[:, _FIRST], table[:, _FIRST] + table[:, _COUNT])
+    stop, term, shift = state.pieces[piece].T
+    start = np.append(segments.cuts[:1], stop)[:-1]
+    terms = state.terms[: state.used[1]]
+    return Contents(start, stop, term, shift, table[segment, _WRITER], terms, first_input)
+
+
+def _steps(wqes: Wqes, accesses: Accesses, segments: Segments) -> Array:
+    order = segments.in_order
+    order = order[np.isin(accesses.role[order], [Role.MOVE, Role.REDUCE, Role.SET])]
+    wqe = accesses.wqe[order]
+    steps = np.empty((len(order), _ELEMENT + 1), np.int64)
+    steps[:, _ROLE], steps[:, _WQE] = accesses.role[order], wqe
+    steps[:, _START], steps[:, _LOW] = accesses.start[order], segments.low[order]
+    steps[:, _LENGTH] = accesses.stop[order] - accesses.start[order]
+    for column, places in ((_SOURCE, accesses.source), (_OPERAND, accesses.operand)):
+        steps[:, column] = places[order]
+        steps[:, column + 1] = np.searchsorted(segments.cuts, places)[order]
+    steps[:, _SUM] = wqes["dtype"][wqe] << 8 | wqes["op"][wqe]
+    steps[:, _ELEMENT] = element_bytes(wqes["dtype"][wqe])
+    return steps
+
+
+def _initial_state(
+    cuts: Array, inputs: Array, first_input: Array, piece_room: int, term_room: int
+) -> _State:
+    count = max(len(cuts) - 1, 0)
+    segments = np.column_stack([np.arange(count), np.ones(count, np.int64), np.full(count, NONE)])
+    pieces = np.empty((piece_room, 3), np.int64)
+    pieces[:count, STOP], pieces[:count, TERM], pieces[:count, SHIFT] = cuts[1:], _NOT_INPUT, 0
+    term, segment = expand(*np.searchsorted(cuts, inputs.T))
+    pieces[segment, TERM], pieces[segment, SHIFT] = term, -inputs[term, 0]
+    terms = np.full((term_room, 4), NONE)
+    terms[: len(inputs), OPERATION] = expand(first_input[:-1], first_input[1:])[0]
+    buckets = np.full(2 * term_room + 1, NONE)
+    return _State(cuts, segments, pieces, terms, buckets, ints([count, len(inputs)]))
+
+
+@kernel
+def _append(run: Array, count: int, stop: int, term: int, shift: int) -> int:
+    """Add a piece to a run of them, joined to the last if they fit. Returns their number."""
+    if term < 0:
+        shift = 0
+    if count and run[count - 1, TERM] == term and run[count - 1, SHIFT] == shift:
+        count -= 1
+    run[count, STOP], run[count, TERM], run[count, SHIFT] = stop, term, shift
+    return count + 1
+
+
+@kernel
+def _read(state: _State, segment: int, start: int, length: int, run: Array) -> None:
+    """The pieces of a range, as if it began at place zero."""
+    count = 0
+    while state.cuts[segment] < start + length:
+        first = state.segments[segment, _FIRST]
+        for piece in range(first, first + state.segments[segment, _COUNT]):
+            stop, shift = state.pieces[piece, STOP] - start, state.pieces[piece, SHIFT] + start
+            count = _append(run, count, stop, state.pieces[piece, TERM], shift)
+        segment += 1
+
+
+@kernel
+def _write(state: _State, segment: int, start: int, length: int, wqe: int, run: Array) -> bool:
+    index, used = 0, state.used[0]
+    while state.cuts[segment] < start + length:
+        first, end, stop = used, state.cuts[segment + 1], NONE
+        while stop < end:
+            if used == len(state.pieces):
+                return False
+            stop = run[index, STOP] + start
+            state.pieces[used, STOP] = min(stop, end)
+            state.pieces[used, TERM] = run[index, TERM]
+            state.pieces[used, SHIFT] = run[index, SHIFT] - start
+            used += 1
+            index += stop <= end
+        state.segments[segment, _FIRST] = first
+        state.segments[segment, _COUNT] = used - first
+        state.segments[segment, _WRITER] = wqe
+        segment += 1
+    state.used[0] = used
+    return True
+
+
+@kernel
+def _term(state: _State, a: int, b: int, wqe: int) -> int:
+    """The number of a (op) b, which has the same bits as b (op) a. NONE if there is no room."""
+    left, right, terms = min(a, b), max(a, b), state.terms
+    bucket = (left * 2_654_435_761 + right * 40_503) % len(state.buckets)
+    while state.buckets[bucket] != NONE:
+        term = state.buckets[bucket]
+        if terms[term, LEFT] == left and terms[term, RIGHT] == right:
+            return term
+        bucket = (bucket + 1) % len(state.buckets)
+    term = state.used[1]
+    if term == len(terms):
+        return NONE
+    terms[term, LEFT], terms[term, RIGHT], terms[term, MAKER] = left, right, wqe
+    terms[term, OPERATION] = terms[left, OPERATION]
+    state.buckets[bucket] = term
+    state.used[1] += 1
+    return term
+
+
+@kernel
+def _combine(state: _State, step: Array, arithmetic: Array, a: Array, b: Array, run: Array) -> bool:
+    i = j = count = start = 0
+    while start < step[_LENGTH]:
+        stop, shift = min(a[i, STOP], b[j, STOP]), a[i, SHIFT]
+        left, right, reason = a[i, TERM], b[j, TERM], 0
+        term = min(left, right)  # garbage passes on, so that its first cause is blamed
+        if term == _NOT_INPUT:
+            reason = Garbage.REDUCED_NOT_INPUT.value
+        elif term < 0:
+            pass
+        elif state.terms[left, OPERATION] != state.terms[right, OPERATION]:
+            reason = Garbage.OPERATIONS_DIFFER.value
+        elif arithmetic[state.terms[left, OPERATION]] != step[_SUM]:
+            reason = Garbage.WRONG_ARITHMETIC.value
+        elif shift != b[j, SHIFT]:
+            reason = Garbage.OFFSETS_DIFFER.value
+        elif (start | stop | shift) % step[_ELEMENT]:
+            reason = Garbage.SPLIT_ELEMENT.value
+        else:
+            term = _term(state, left, right, step[_WQE])
+            if term == NONE:
+                return False
+        if reason:
+            term = -(reason + GARBAGE_STRIDE * step[_WQE])
+        if count == len(run):
+            return False
+        count = _append(run, count, stop, term, shift)
+        i, j, start = i + (a[i, STOP] == stop), j + (b[j, STOP] == stop), stop
+    return True
+
+
+@kernel
+def _run(state: _State, steps: Array, arithmetic: Array, runs: Array) -> bool:
+    """False if a table ran out of room."""
+    result, a, b = runs[0], runs[1], runs[2]
+    for index in range(len(steps)):
+        step = steps[index]
+        length = step[_LENGTH]
+        if step[_ROLE] == _MOVE:
+            _read(state, step[_SOURCE_LOW], step[_SOURCE], length, result)
+        elif step[_ROLE] == _REDUCE:
+            _read(state, step[_SOURCE_LOW], step[_SOURCE], length, a)
+            _read(state, step[_OPERAND_LOW], step[_OPERAND], length, b)
+            if not _combine(state, step, arithmetic, a, b, result):
+                return False
+        else:
+            result[0, STOP], result[0, TERM], result[0, SHIFT] = length, _NOT_INPUT, 0
+        if not _write(state, step[_LOW], step[_START], length, step[_WQE], result):
+            return False
+    return True

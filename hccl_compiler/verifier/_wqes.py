@@ -1,0 +1,91 @@
+"""A program's WQEs as columns, and the checks that need only one WQE at a time."""
+
+import numpy as np
+
+from hccl_compiler.program import Program
+from hccl_compiler.verifier._arrays import Array, first, ints
+from hccl_compiler.verifier._error import VerificationError
+from rtl.spec.wqe import (
+    ELEMENT_BYTES,
+    FLAG_BYTES,
+    MAX_LENGTH,
+    Compare,
+    DType,
+    Flow,
+    Opcode,
+    ReduceOp,
+)
+
+
+class Wqes:
+    """`wqes["length"]` is a column of int64. An address of 2^63 or more reads as negative."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.count = len(program.wqes)
+        table = program.subgraphs
+        self.subgraph: Array = np.repeat(np.arange(len(table)), ints(table["count"]))
+        self.rank: Array = ints(table["rank"])[self.subgraph]
+        self.position: Array = np.arange(self.count) - ints(table["first"])[self.subgraph]
+        self._opcode: Array = program.wqes["opcode"].copy()
+        self._columns: dict[str, Array] = {}
+
+    def __getitem__(self, field: str) -> Array:
+        if field not in self._columns:
+            self._columns[field] = self.program.wqes[field].astype(np.int64)
+        return self._columns[field]
+
+    def are(self, *opcodes: Opcode) -> Array:
+        chosen = np.zeros(256, np.bool_)
+        chosen[list(opcodes)] = True
+        return chosen[self._opcode]
+
+    def name(self, wqe: int) -> str:
+        opcode = next((f" ({op.name})" for op in Opcode if op == self._opcode[wqe]), "")
+        return (
+            f"rank {self.rank[wqe]}, subgraph {self.subgraph[wqe]}, "
+            f"WQE {self.position[wqe]}{opcode}"
+        )
+
+    def error(self, wqe: int, check: str, problem: str) -> VerificationError:
+        message = f"{check}: {self.name(wqe)} {problem}"
+        return VerificationError(message, int(self.rank[wqe]), int(wqe))
+
+
+def element_bytes(dtypes: Array) -> Array:
+    """The size of each type, or zero if it is unknown."""
+    sizes = np.zeros(256, np.int64)
+    sizes[list(ELEMENT_BYTES)] = list(ELEMENT_BYTES.values())
+    return sizes[dtypes]
+
+
+def check_wqes(wqes: Wqes) -> None:
+    def refuse(mask: Array, problem: str) -> None:
+        if (wqe := first(mask)) is not None:
+            raise wqes.error(wqe, "bad WQE", problem)
+
+    raw = wqes.program.wqes
+    refuse(~wqes.are(*Opcode), "has an unknown opcode")
+    refuse(wqes["flow"] & ~sum(flag.value for flag in Flow) != 0, "has unknown flow-control flags")
+    for spare in ("spare0", "spare1", "spare2"):
+        refuse(raw[spare] != 0, "has a spare field that is not zero")
+    refuse(wqes["wqe_sync"] > wqes.position, "has a wqe_sync that reaches before the first WQE")
+    # These three are checked whether or not the opcode uses them, which is stricter than need be.
+    refuse(element_bytes(wqes["dtype"]) == 0, "has an unknown type")
+    refuse(~np.isin(wqes["op"], list(ReduceOp)), "has an unknown op")
+    refuse(~np.isin(wqes["compare"], list(Compare)), "has an unknown comparison")
+
+    source, operand, target, length = (wqes[f] for f in ("source", "operand", "target", "length"))
+    refuse(length > MAX_LENGTH, f"is longer than {MAX_LENGTH} bytes")
+    refuse(wqes.are(Opcode.SET) & (target % FLAG_BYTES != 0), "has a misaligned flag address")
+    refuse(wqes.are(Opcode.WAIT) & (source % FLAG_BYTES != 0), "has a misaligned flag address")
+
+    local = wqes.are(Opcode.REDUCE)
+    reduces = local & (wqes["op"] != ReduceOp.COPY)
+    element = element_bytes(wqes["dtype"])
+    refuse(reduces & (wqes["dtype"] == DType.UINT8), "reduces UINT8")
+    refuse(reduces & (length % element != 0), "has a length that is not whole elements")
+    refuse(reduces & ((source | operand | target) % element != 0), "has a misaligned address")
+    for reads, address in ((local, source), (reduces, operand)):
+        partly = (address != target) & (np.abs(address - target) < length)
+        refuse(reads & partly & (address >= 0) & (target >= 0), "overlaps its own input in part")
