@@ -61,7 +61,7 @@ class Finisher(wiring.Component):
                     m.next = "complete"
             # The completion that names a failure leaves before any that the failure flushes.
             with m.State("complete"):
-                m.d.comb += self.completion.valid.eq(1)
+                m.d.comb += [self.completion.valid.eq(1), self.completion.p.verb.eq(Verb.RECV)]
                 with m.If(self.completion.ready):
                     m.next = "record"
             with m.State("record"):
@@ -89,7 +89,6 @@ class Finisher(wiring.Component):
             failure.cause.eq(Mux(had_failed, old.cause, effects.failure)),
             failure.unreported.eq(to_report & ~effects.completes),
             completion.tag.eq(effects.tag),
-            completion.verb.eq(Verb.RECV),
             completion.qp.eq(effects.qp),
         ]
         with m.If(write_failed):
