@@ -1,0 +1,160 @@
+"""The control block. docs/engine.md is its manual."""
+
+from amaranth import Cat, Module, Signal
+from amaranth.lib import stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.buses import AxiRead, RegisterBus
+from rtl.common.register_file import RegisterFile
+from rtl.common.streams import Arbiter, chain, fires
+from rtl.control.run_reader import RunReader
+from rtl.control.walker import Walker
+from rtl.engine.link import EngineLink
+from rtl.spec.config import CONTROL_WIDTH, ChipConfig
+from rtl.spec.control_registers import ABORT_WAIT_CYCLES, ControlRegisters, FaultReport, RunState
+from rtl.spec.packet import PACKET_ENTRY_BYTES
+from rtl.spec.work import Status
+
+
+class Control(wiring.Component):
+    """Runs work packets on the engines, and raises `interrupt` at the end or at the first fault.
+
+    The interrupt stays high until the host writes ACKNOWLEDGE, LAUNCH or ABORT.
+    """
+
+    def __init__(self, config: ChipConfig) -> None:
+        self._file = RegisterFile(ControlRegisters)
+        self._reader = RunReader()
+        self._walker = Walker(config)
+        super().__init__(
+            {
+                "registers": In(RegisterBus()),
+                "engines": Out(EngineLink()).array(config.engines),
+                "read": Out(AxiRead(CONTROL_WIDTH)),
+                "interrupt": Out(1),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        file, reader, walker = self._file, self._reader, self._walker
+        m.submodules.register_file = file
+        m.submodules.reader = reader
+        m.submodules.walker = walker
+        wiring.connect(m, wiring.flipped(self.registers), file.bus)
+        wiring.connect(m, reader.memory, wiring.flipped(self.read))
+        chain(m, reader.entries, walker.entries)
+        m.d.comb += [
+            reader.address.eq(file[ControlRegisters.RUN_ADDRESS]),
+            reader.length.eq(file[ControlRegisters.RUN_BYTES]),
+            reader.start.eq(walker.start),
+            reader.cancel.eq(walker.stop),
+            walker.length.eq(file[ControlRegisters.RUN_BYTES]),
+            walker.taken.eq(Cat(fires(link.subgraphs) for link in self.engines)),
+            walker.finished.eq(Cat(link.finished for link in self.engines)),
+        ]
+        for link, offered in zip(self.engines, walker.offered, strict=True):
+            m.d.comb += [link.subgraphs.valid.eq(offered), link.subgraphs.p.eq(walker.subgraph)]
+        self._run(m)
+        self._abort(m)
+        return m
+
+    def _run(self, m: Module) -> None:
+        file, walker = self._file, self._walker
+        state, cycles = file[ControlRegisters.STATE], file[ControlRegisters.CYCLES]
+        draining, fault = file[ControlRegisters.DRAINING], file[ControlRegisters.FAULT]
+        running = Signal()
+        walking = Signal()  # a launch waits for an abort to finish
+        run = Cat(file[ControlRegisters.RUN_ADDRESS] | file[ControlRegisters.RUN_BYTES])
+        misaligned = Signal()
+        m.d.comb += [
+            running.eq(state == RunState.RUNNING),
+            misaligned.eq(run[: (PACKET_ENTRY_BYTES - 1).bit_length()].any()),
+            walker.start.eq(running & ~walking & ~draining & ~misaligned),
+            walker.stop.eq(~walking),
+        ]
+        engine_fault = self._engine_faults(m)
+        timed_out = self._watch(m, running)
+
+        def end(how: RunState) -> None:
+            m.d.sync += [state.eq(how), walking.eq(0), self.interrupt.eq(1)]
+
+        def fail(status: Status) -> None:
+            m.d.sync += [fault.eq(0), fault.status.eq(status)]
+            end(RunState.FAULTED)
+
+        with m.If(file.written(ControlRegisters.ACKNOWLEDGE)):
+            m.d.sync += self.interrupt.eq(0)
+        with m.If(walker.start):
+            m.d.sync += walking.eq(1)
+        with m.If(walking):
+            m.d.sync += file[ControlRegisters.PACKET].eq(walker.packet)
+
+        with m.If(file.written(ControlRegisters.ABORT)):
+            m.d.sync += [state.eq(RunState.IDLE), walking.eq(0), self.interrupt.eq(0), fault.eq(0)]
+        with m.Elif(running):
+            m.d.sync += cycles.eq(cycles + 1)
+            with m.If(walking & engine_fault.valid):
+                m.d.sync += fault.eq(engine_fault.payload)
+                end(RunState.FAULTED)
+            with m.Elif(walking & (walker.fault.status != Status.SUCCESS)):
+                m.d.sync += fault.eq(walker.fault)
+                end(RunState.FAULTED)
+            with m.Elif(~walking & misaligned):
+                fail(Status.BAD_PACKET)
+            with m.Elif(timed_out):
+                fail(Status.TIMED_OUT)
+            with m.Elif(walker.done):
+                end(RunState.DONE)
+        with m.Elif(file.written(ControlRegisters.LAUNCH)):
+            m.d.sync += self.interrupt.eq(state == RunState.FAULTED)
+            with m.If(state != RunState.FAULTED):
+                m.d.sync += [state.eq(RunState.RUNNING), cycles.eq(1)]
+                m.d.sync += file[ControlRegisters.PACKET].eq(0)
+
+    def _engine_faults(self, m: Module) -> stream.Interface:
+        """Gives a fault of some engine, again and again for as long as there is one."""
+        m.submodules.faults = faults = Arbiter(FaultReport, inputs=len(self.engines))
+        for number, (link, port) in enumerate(zip(self.engines, faults.i, strict=True)):
+            m.d.comb += [
+                port.valid.eq(link.fault.status != Status.SUCCESS),
+                port.payload.eq(link.fault),
+                port.p.has_engine.eq(1),
+                port.p.engine.eq(number),
+            ]
+        m.d.comb += faults.o.ready.eq(1)
+        return faults.o
+
+    def _watch(self, m: Module, running: Signal) -> Signal:
+        """Gives whether the run has made no progress for too long."""
+        limit = self._file[ControlRegisters.WATCHDOG]
+        quiet = Signal(32)
+        progress = Signal()
+        timed_out = Signal()
+        signs = [link.progress | link.finished for link in self.engines]
+        m.d.sync += [
+            progress.eq(Cat(*signs, self._walker.entries.ready).any()),
+            quiet.eq(quiet + 1),
+            timed_out.eq(running & limit.any() & (quiet >= limit)),
+        ]
+        with m.If(progress | ~running):
+            m.d.sync += quiet.eq(0)
+        return timed_out
+
+    def _abort(self, m: Module) -> None:
+        file, walker = self._file, self._walker
+        abort, draining = walker.forget, file[ControlRegisters.DRAINING]
+        drained = Cat(link.drained for link in self.engines)
+        patience = Signal(range(ABORT_WAIT_CYCLES + 1))
+        m.d.comb += [link.abort.eq(abort) for link in self.engines]
+        m.d.comb += file.busy.eq(patience.any())
+
+        with m.If(patience.any()):
+            m.d.sync += patience.eq(patience - 1)
+        with m.If(abort):
+            with m.If(drained.all() & self._reader.idle & ~walker.offered.any()):
+                m.d.sync += abort.eq(0)
+        with m.Elif(~drained.any()):
+            m.d.sync += [draining.eq(0), patience.eq(0)]
+        with m.If(file.written(ControlRegisters.ABORT)):
+            m.d.sync += [abort.eq(1), draining.eq(1), patience.eq(ABORT_WAIT_CYCLES)]

@@ -1,0 +1,102 @@
+"""Streams the headers and descriptors of a run from memory."""
+
+from amaranth import Module, Mux, Signal, Value
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.buses import AxiRead, AxiResponse
+from rtl.common.streams import Fifo, fires
+from rtl.spec.config import CONTROL_WIDTH
+from rtl.spec.packet import PACKET_ENTRY_BYTES, PacketHeader, SubgraphDescriptor
+
+_BURST_BEATS = 32  # a burst stays within an aligned block of this size, and so within its page
+_BUFFER_BEATS = 512
+_BEATS_PER_ENTRY = PACKET_ENTRY_BYTES // CONTROL_WIDTH
+_BEAT_BITS = (CONTROL_WIDTH - 1).bit_length()
+
+
+class _Contents(data.Union):
+    header: PacketHeader
+    descriptor: SubgraphDescriptor
+
+
+class RunEntry(data.Struct):
+    contents: _Contents
+    failed: 1  # memory answered with an error
+
+
+class _Beat(data.Struct):
+    data: 8 * CONTROL_WIDTH
+    failed: 1
+
+
+class RunReader(wiring.Component):
+    """On `start`, reads `length` bytes from `address`, both whole entries.
+
+    It reads ahead, only as far as it has room. While `cancel` is high it asks for no more and
+    discards what comes. `idle` says that nothing is left, in flight or buffered.
+    """
+
+    start: In(1)
+    address: In(64)
+    length: In(32)
+    cancel: In(1)
+    idle: Out(1)
+    memory: Out(AxiRead(CONTROL_WIDTH))
+    entries: Out(stream.Signature(RunEntry))
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        r = self.memory.r
+        m.submodules.beats = beats = Fifo(_Beat, depth=_BUFFER_BEATS)
+        m.d.comb += [
+            beats.i.valid.eq(r.valid),
+            beats.i.p.data.eq(r.p.data),
+            beats.i.p.failed.eq(r.p.resp != AxiResponse.OKAY),
+            r.ready.eq(beats.i.ready),
+            beats.o.ready.eq(~self.entries.valid),
+        ]
+        self._ask(m, freed=fires(beats.o))
+
+        entry = self.entries.payload
+        beat = Signal(range(_BEATS_PER_ENTRY))  # wraps back to zero
+        with m.If(fires(self.entries)):
+            m.d.sync += self.entries.valid.eq(0)
+        with m.If(fires(beats.o)):
+            m.d.sync += [
+                entry.contents.as_value().word_select(beat, 8 * CONTROL_WIDTH).eq(beats.o.p.data),
+                entry.failed.eq(beats.o.p.failed | entry.failed & beat.any()),
+                beat.eq(beat + 1),
+                self.entries.valid.eq(beat == _BEATS_PER_ENTRY - 1),
+            ]
+        with m.If(self.cancel):
+            m.d.sync += [self.entries.valid.eq(0), beat.eq(0)]
+        return m
+
+    def _ask(self, m: Module, freed: Value) -> None:
+        ar = self.memory.ar
+        position = Signal(64 - _BEAT_BITS, reset_less=True)  # these count beats
+        remaining = Signal(32 - _BEAT_BITS)
+        reserved = Signal(range(_BUFFER_BEATS + 1))
+        burst = Signal(range(_BURST_BEATS + 1))
+        to_boundary = Signal.like(burst)
+        m.d.comb += [
+            to_boundary.eq(_BURST_BEATS - position[: (_BURST_BEATS - 1).bit_length()]),
+            ar.p.addr.eq(position << _BEAT_BITS),
+            ar.p.len.eq(burst - 1),
+            self.idle.eq(~remaining.any() & ~reserved.any() & ~ar.valid),
+        ]
+        m.d.sync += reserved.eq(reserved + Mux(fires(ar), burst, 0) - freed)
+
+        with m.If(self.start):
+            m.d.sync += position.eq(self.address >> _BEAT_BITS)
+            m.d.sync += remaining.eq(self.length >> _BEAT_BITS)
+        with m.Elif(ar.valid):
+            with m.If(ar.ready):
+                m.d.sync += [ar.valid.eq(0), position.eq(position + burst)]
+                m.d.sync += remaining.eq(remaining - burst)
+        with m.Elif(self.cancel):
+            m.d.sync += remaining.eq(0)
+        with m.Elif(remaining.any() & (reserved <= _BUFFER_BEATS - _BURST_BEATS)):
+            m.d.sync += ar.valid.eq(1)
+            m.d.sync += burst.eq(Mux(remaining < to_boundary, remaining, to_boundary))

@@ -1,0 +1,114 @@
+"""The hardware as the core addresses it. rtl/spec/firmware.py has the map."""
+
+from amaranth import Module, Mux, Signal, Value
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.streams import Fifo, SkidBuffer, chain
+from rtl.engine.core import DataBus
+from rtl.engine.dispatcher import Command
+from rtl.engine.link import Subgraph
+from rtl.engine.processor import CoreAddress, beyond
+from rtl.engine.wqe_bank import ReadPort
+from rtl.spec.config import EngineConfig
+from rtl.spec.firmware import REGION_BYTES, SLOT_BYTES, CoreRegisters, Event, Region, SlotCommands
+
+_QUEUED_COMMANDS = 16
+
+
+class _CommandAddress(data.Struct):
+    offset: range(SLOT_BYTES)
+    slot: range(REGION_BYTES // SLOT_BYTES)
+
+
+class Devices(wiring.Component):
+    """Serves the core's loads of events, offers and WQE headers, and queues its commands.
+
+    `asleep` is high from a load of NEXT_EVENT that found none, until there is one.
+    """
+
+    bus: In(DataBus())
+    events: In(stream.Signature(Event))
+    offer: In(Subgraph)
+    headers: Out(ReadPort(16, 32))
+    commands: Out(stream.Signature(Command))
+    asleep: Out(1)
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        super().__init__()
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        bus, address = self.bus, CoreAddress(self.bus.address)
+        headers = self._config.subgraph_slots * self._config.prefetch_wqes
+        is_store = bus.write_mask.any()
+        m.d.comb += [
+            self.headers.enable.eq(bus.ahead_valid),
+            self.headers.address.eq(CoreAddress(bus.ahead).word),
+        ]
+        m.submodules.next_event = events = SkidBuffer(Event)
+        m.submodules.command_queue = commands = Fifo(Command, depth=_QUEUED_COMMANDS)
+        chain(m, self.events, events.i)
+        chain(m, commands.o, self.commands)
+
+        slept = Signal()
+        m.d.comb += self.asleep.eq(slept & ~events.o.valid)
+        m.d.sync += slept.eq(self.asleep)
+
+        with m.Switch(address.region):
+            with m.Case(Region.HEADERS.value):
+                m.d.comb += bus.read_data.eq(self.headers.data)
+                m.d.comb += bus.error.eq(is_store | beyond(address.word, headers))
+            with m.Case(Region.REGISTERS.value):
+                with m.If(is_store):
+                    m.d.comb += bus.error.eq(1)
+                with m.Else():
+                    self._load(m, events.o, slept)
+            with m.Case(Region.COMMANDS.value):
+                self._store(m, commands.i)
+            with m.Default():
+                m.d.comb += bus.error.eq(1)
+        return m
+
+    def _load(self, m: Module, events: stream.Interface, slept: Signal) -> None:
+        bus = self.bus
+        offer = {
+            CoreRegisters.OFFER_ADDRESS: self.offer.address,
+            CoreRegisters.OFFER_COUNT: self.offer.count,
+            CoreRegisters.OFFER_WINDOW: self.offer.window,
+            CoreRegisters.OFFER_NUMBER: self.offer.number,
+        }
+        event = Mux(events.valid, Value.cast(events.payload), 0)
+        with m.Switch(bus.address[: (REGION_BYTES - 1).bit_length()]):
+            with m.Case(CoreRegisters.NEXT_EVENT.offset):
+                m.d.comb += [bus.read_data.eq(event), events.ready.eq(bus.valid)]
+                m.d.comb += bus.retry.eq(~events.valid)
+                with m.If(bus.valid & ~events.valid):
+                    m.d.sync += slept.eq(1)
+            with m.Case(CoreRegisters.POLL_EVENT.offset):
+                m.d.comb += [bus.read_data.eq(event), events.ready.eq(bus.valid)]
+            for register, value in offer.items():
+                for index, offset in enumerate(register.addresses):
+                    with m.Case(offset):
+                        m.d.comb += bus.read_data.eq(value[32 * index : 32 * (index + 1)])
+            with m.Default():
+                m.d.comb += bus.error.eq(1)
+
+    def _store(self, m: Module, commands: stream.Interface) -> None:
+        bus = self.bus
+        address = Signal(_CommandAddress)
+        offsets = [offset for register in SlotCommands.registers() for offset in register.addresses]
+        m.d.comb += [
+            address.eq(bus.address),  # the offset within the region
+            bus.error.eq(
+                ~bus.write_mask.all()
+                | ~address.offset.matches(*offsets)
+                | beyond(address.slot, self._config.subgraph_slots)
+            ),
+            bus.retry.eq(~commands.ready),
+            commands.valid.eq(bus.valid & ~bus.error),
+            commands.p.offset.eq(address.offset),
+            commands.p.slot.eq(address.slot),
+            commands.p.word.eq(bus.write_data),
+        ]

@@ -1,0 +1,271 @@
+"""Carries out the firmware's commands. Above all, it issues the WQEs that the firmware posts."""
+
+from typing import Any
+
+from amaranth import Cat, Module, Mux, Signal
+from amaranth.lib import data, memory, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.streams import fires
+from rtl.engine.checker import Checker, Route
+from rtl.engine.link import Subgraph
+from rtl.engine.reader import Read
+from rtl.engine.setter import Set
+from rtl.engine.wqe_bank import BEATS_PER_WQE, ReadPort, bank_address
+from rtl.spec.config import CONTROL_WIDTH, MAX_WINDOW, ChipConfig
+from rtl.spec.control_registers import FaultReport
+from rtl.spec.firmware import Entry, Event, EventKind, Failure, SlotCommands
+from rtl.spec.layout import size_in_bytes
+from rtl.spec.work import Reduction, RoutedRequest, Status, Verb
+from rtl.spec.wqe import Opcode, Wqe
+
+_SLOT = data.Layout.cast(Entry)["slot"].shape
+
+
+class Command(data.Struct):
+    """A store to one of the `SlotCommands`."""
+
+    offset: range(max(register.addresses.stop for register in SlotCommands.registers()))
+    slot: _SLOT
+    word: 32
+
+
+class Issued(data.Struct):
+    """A WQE issues. No other in flight on this engine has its `entry`."""
+
+    valid: 1
+    entry: Entry
+    packet: 32
+    subgraph: 32
+    index: 32
+
+
+class Dispatcher(wiring.Component):
+    """Takes 13 cycles over a WQE, and one over most other commands.
+
+    Every WQE and every fetch pulses `started`, and leads to exactly one event. After a fault, and
+    during an abort, commands are discarded, so nothing issues after a bad WQE.
+    """
+
+    def __init__(self, config: ChipConfig) -> None:
+        self._config = config
+        self._command = Signal(Command, reset_less=True)
+        self._argument = Signal(64, reset_less=True)
+        self._wqe = Signal(Wqe, reset_less=True)
+        self._entry = Signal(Entry)
+        self._route = Signal(Route)
+        self._fetching = Signal()
+        super().__init__(
+            {
+                "commands": In(stream.Signature(Command)),
+                "bank": Out(ReadPort(bank_address(config.engine), 8 * CONTROL_WIDTH)),
+                "requests": Out(stream.Signature(RoutedRequest)),
+                "reductions": Out(stream.Signature(Reduction)),
+                "sets": Out(stream.Signature(Set)),
+                "reads": Out(stream.Signature(Read)),
+                "nops": Out(stream.Signature(Event)),
+                "offer": In(Subgraph),
+                "accepted": Out(1),
+                "finished": Out(stream.Signature(range(MAX_WINDOW + 1), always_ready=True)),
+                "live": Out(config.engine.subgraph_slots),
+                "started": Out(1),
+                "issued": Out(Issued),
+                "fault": Out(FaultReport),
+                "abort": In(1),
+                "idle": Out(1),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        config, command, wqe = self._config, self._command, self._wqe
+        m.submodules.checker = checker = Checker(nics=config.nics, qps=config.nic.qps)
+        m.d.comb += [
+            checker.wqe.eq(wqe),
+            checker.index.eq(command.word),
+            self._entry.index.eq(command.word),  # the low bits
+            self._entry.slot.eq(command.slot),
+        ]
+        m.d.sync += [self.started.eq(0), self.accepted.eq(0), self.finished.valid.eq(0)]
+        issuing = Signal()
+        number = self._remember_numbers(m)
+        destination = self._remember_destinations(m, issuing, checker.route.nic)
+        beat = self._read_wqe(m)
+        taken = self._present(m)
+
+        was_issuing = Signal()
+        m.d.sync += was_issuing.eq(issuing)
+        m.d.comb += [
+            self.issued.valid.eq(was_issuing),
+            self.issued.entry.eq(self._entry),
+            self.issued.packet.eq(self.offer.packet),  # an engine holds one packet at a time
+            self.issued.subgraph.eq(number),
+            self.issued.index.eq(command.word),
+        ]
+
+        with m.FSM():
+            with m.State("idle"):
+                m.d.comb += [self.idle.eq(1), self.commands.ready.eq(1)]
+                with m.If(self.commands.valid & ~self.abort & (self.fault.status == 0)):
+                    self._begin(m)
+            with m.State("read"):
+                m.d.comb += self.bank.enable.eq(1)
+                with m.If(beat == BEATS_PER_WQE - 1):
+                    m.next = "arrive"
+            with m.State("arrive"):
+                m.next = "check"
+            with m.State("check"):
+                m.d.comb += checker.enable.eq(1)
+                m.next = "issue"
+            with m.State("issue"):
+                with m.If(checker.bad):
+                    self._report(m, Status.BAD_WQE, number, checker.route.nic, wqe)
+                    m.next = "idle"
+                with m.Else():
+                    m.d.comb += issuing.eq(1)
+                    m.d.sync += [self._route.eq(checker.route), self.started.eq(1)]
+                    m.next = "present"
+            with m.State("present"), m.If(taken):
+                m.d.sync += [self._route.eq(0), self._fetching.eq(0)]
+                m.next = "idle"
+            with m.State("look up"):
+                m.next = "fail"
+            with m.State("fail"):
+                failure = Failure(self._argument[: 8 * size_in_bytes(Failure)])
+                has_qp = destination.on_nic & failure.posted.any()
+                self._report(m, failure.status, number, has_qp, destination)
+                m.next = "idle"
+
+        with m.If(self.abort):
+            m.d.sync += [self.fault.status.eq(Status.SUCCESS), self.live.eq(0)]
+        return m
+
+    def _begin(self, m: Module) -> None:
+        command = self.commands.payload
+        m.d.sync += self._command.eq(command)
+        with m.Switch(command.offset):
+            for index, offset in enumerate(SlotCommands.ARGUMENT.addresses):
+                with m.Case(offset):
+                    m.d.sync += self._argument.word_select(index, 32).eq(command.word)
+            with m.Case(SlotCommands.ACCEPT.offset):
+                m.d.sync += [self.accepted.eq(1), self.live.bit_select(command.slot, 1).eq(1)]
+            with m.Case(SlotCommands.FINISH.offset):
+                m.d.sync += [self.finished.valid.eq(1), self.live.bit_select(command.slot, 1).eq(0)]
+            with m.Case(SlotCommands.FETCH.offset):
+                m.d.sync += [self._fetching.eq(1), self.started.eq(1)]
+                m.next = "present"
+            with m.Case(SlotCommands.POST.offset):
+                m.next = "read"
+            with m.Case(SlotCommands.FAIL.offset):
+                m.next = "look up"
+
+    def _report(self, m: Module, status: Any, number: Any, has_qp: Any, destination: Any) -> None:
+        m.d.sync += [
+            self.fault.status.eq(status),
+            self.fault.has_subgraph.eq(1),
+            self.fault.subgraph.eq(number),
+            self.fault.has_wqe.eq(1),
+            self.fault.wqe_or_pc.eq(self._command.word),
+            self.fault.has_qp.eq(has_qp),
+            self.fault.nic.eq(destination.nic),
+            self.fault.qp.eq(destination.qp),
+        ]
+
+    def _look_up_table(self, m: Module, name: str, shape: Any, key: Any, depth: int) -> Any:
+        """A RAM that is read and written at `key`, of which it takes the low bits."""
+        m.submodules[name] = ram = memory.Memory(shape=shape, depth=depth, init=[])
+        read, write = ram.read_port(), ram.write_port()
+        m.d.comb += [read.addr.eq(key), read.en.eq(~self.idle), write.addr.eq(key)]
+        return read.data, write
+
+    def _remember_numbers(self, m: Module) -> Any:
+        """Gives the number of the subgraph in the command's slot."""
+        slots = max(self._config.engine.subgraph_slots, 2)
+        number, write = self._look_up_table(m, "numbers", 32, self._command.slot, slots)
+        m.d.comb += [write.en.eq(self.accepted), write.data.eq(self.offer.number)]
+        return number
+
+    def _remember_destinations(self, m: Module, issuing: Signal, on_nic: Any) -> Any:
+        """Gives where the command's WQE went. The ring may have lost the WQE when it fails."""
+        config = self._config
+        layout = data.StructLayout(
+            {"on_nic": 1, "nic": range(max(config.nics, 2)), "qp": range(config.nic.qps)}
+        )
+        key = Cat(self._entry.index, self._entry.slot)
+        depth = config.engine.subgraph_slots * MAX_WINDOW
+        destination, write = self._look_up_table(m, "destinations", layout, key, depth)
+        m.d.comb += [
+            write.en.eq(issuing),
+            write.data.on_nic.eq(on_nic),
+            write.data.nic.eq(self._wqe.nic),  # both have been checked to fit
+            write.data.qp.eq(self._wqe.qp),
+        ]
+        return destination
+
+    def _read_wqe(self, m: Module) -> Signal:
+        """Shifts the command's WQE in while the bank is enabled. Gives the beat being read."""
+        beat = Signal(range(BEATS_PER_WQE))  # wraps back to zero
+        arriving = Signal()
+        m.d.comb += [
+            self.bank.address.slot.eq(self._command.slot),
+            self.bank.address.position.eq(self._command.word),
+            self.bank.address.beat.eq(beat),
+        ]
+        m.d.sync += [arriving.eq(self.bank.enable), beat.eq(beat + self.bank.enable)]
+        with m.If(arriving):
+            rest = self._wqe.as_value()[len(self.bank.data) :]
+            m.d.sync += self._wqe.eq(Cat(rest, self.bank.data))
+        return beat
+
+    def _present(self, m: Module) -> Any:
+        """Shows the WQE to each unit in that unit's form. Gives whether one takes it."""
+        wqe, entry, route = self._wqe, self._entry, self._route
+        request, reduction = self.requests.p.request, self.reductions.payload
+        read = self.reads.payload
+        with m.Switch(wqe.opcode):
+            for opcode in (Opcode.SEND, Opcode.RECV, Opcode.WRITE, Opcode.WRITE_IMM):
+                with m.Case(opcode):
+                    m.d.comb += request.verb.eq(Verb[opcode.name])
+        m.d.comb += [
+            self.requests.valid.eq(route.nic),
+            self.requests.p.nic.eq(wqe.nic),
+            request.qp.eq(wqe.qp),
+            request.tag.entry.eq(entry),
+            request.length.eq(wqe.length),
+            request.local_address.eq(Mux(wqe.opcode == Opcode.RECV, wqe.target, wqe.source)),
+            request.remote_address.eq(wqe.target),
+            request.rkey.eq(wqe.rkey),
+            request.immediate.eq(wqe.value),
+        ]
+        m.d.comb += [
+            self.reductions.valid.eq(route.nmc),
+            reduction.op.eq(wqe.op),
+            reduction.dtype.eq(wqe.dtype),
+            reduction.tag.entry.eq(entry),
+            reduction.length.eq(wqe.length),
+            reduction.a.eq(wqe.source),
+            reduction.b.eq(wqe.operand),
+            reduction.s.eq(wqe.target),
+        ]
+        m.d.comb += [
+            self.sets.valid.eq(route.set),
+            self.sets.p.entry.eq(entry),
+            self.sets.p.address.eq(wqe.target),
+            self.sets.p.value.eq(wqe.value),
+        ]
+        m.d.comb += [
+            self.reads.valid.eq(route.wait | self._fetching),
+            read.entry.eq(entry),
+            read.is_fetch.eq(self._fetching),
+            read.compare.eq(wqe.compare),  # checked to fit
+            read.argument.eq(Mux(self._fetching, self._command.word, wqe.value)),
+            read.address.eq(Mux(self._fetching, self._argument, wqe.source)),
+        ]
+        m.d.comb += [
+            self.nops.valid.eq(route.nop),
+            self.nops.p.entry.eq(entry),
+            self.nops.p.kind.eq(EventKind.COMPLETED),
+            self.finished.payload.eq(self._command.word),  # a window
+        ]
+        units = (self.requests, self.reductions, self.sets, self.reads, self.nops)
+        return Cat(fires(unit) for unit in units).any()

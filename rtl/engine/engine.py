@@ -1,0 +1,45 @@
+"""The message engine. docs/engine.md is its manual."""
+
+from amaranth import Module
+from amaranth.lib import wiring
+from amaranth.lib.wiring import Out
+
+from rtl.common.buses import AxiRead, AxiWrite
+from rtl.common.streams import chain
+from rtl.engine.sequencer import SHARED_MEMBERS, Sequencer
+from rtl.nmc.nmc import Nmc
+from rtl.spec.config import ChipConfig
+
+
+class MessageEngine(wiring.Component):
+    """Runs the subgraphs that come over `link`.
+
+    Work for the NICs leaves on `requests`, and must come back on `completions`, in any order.
+    `read` and `write` carry WQEs and flags; `a`, `b` and `s` are the NMC's. `issued` and
+    `completed` are for tracing, and may be left open. No output is combinational from an input.
+    """
+
+    def __init__(self, config: ChipConfig) -> None:
+        self._config = config
+        width = config.nmc.width
+        operands = {"a": Out(AxiRead(width)), "b": Out(AxiRead(width)), "s": Out(AxiWrite(width))}
+        super().__init__(SHARED_MEMBERS | operands)
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        m.submodules.sequencer = sequencer = Sequencer(self._config)
+        m.submodules.nmc = nmc = Nmc(self._config.nmc)
+        for name, member in self.signature.members.items():
+            inner = getattr(sequencer if name in SHARED_MEMBERS else nmc, name)
+            if member.is_signature:
+                wiring.connect(m, inner, wiring.flipped(getattr(self, name)))
+            else:
+                m.d.comb += getattr(self, name).eq(inner)
+        chain(m, sequencer.reductions, nmc.work)
+        chain(m, nmc.done, sequencer.reduced)
+        m.d.comb += [
+            sequencer.nmc_busy.eq(nmc.busy),
+            sequencer.nmc_starved.eq(nmc.starved),
+            sequencer.nmc_blocked.eq(nmc.blocked),
+        ]
+        return m

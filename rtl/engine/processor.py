@@ -1,0 +1,139 @@
+"""The core with its half of context RAM, and the host's way into that RAM."""
+
+from amaranth import Module, Mux, ResetInserter, Signal, Value
+from amaranth.lib import data, memory, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.streams import fires
+from rtl.engine.core import Core, DataBus
+from rtl.spec.firmware import REGION_BYTES, Region
+from rtl.spec.work import Status
+
+_OFFSET_BITS = (REGION_BYTES - 1).bit_length()
+
+
+class CoreAddress(data.Struct):
+    lane: 2
+    word: _OFFSET_BITS - 2
+    region: 32 - _OFFSET_BITS
+
+
+class RamAccess(data.Struct):
+    address: CoreAddress
+    write: 1
+    word: 32
+
+
+def beyond(index: Value, count: int) -> Value:
+    """Whether `index` is at least `count`, which is a power of two."""
+    return index[(count - 1).bit_length() :].any()
+
+
+class Processor(wiring.Component):
+    """Code and data have a RAM each, so that both are simple dual-port. A reset changes neither.
+
+    Accesses outside the data region go to `devices`. An access by the `host` pauses the core; a
+    read's word is on `host_data` from two cycles after the transfer. `restart` resets the core.
+    """
+
+    devices: Out(DataBus())
+    host: In(stream.Signature(RamAccess))
+    host_data: Out(32)
+    restart: In(1)
+    pause: In(1)
+    pc: Out(32)
+    fault: Out(Status)
+
+    def __init__(self, *, ram_bytes: int, code: bytes, constants: bytes = b"") -> None:
+        self._ram_bytes = ram_bytes
+        self._images = code, constants
+        super().__init__()
+
+    def _ram(self, image: bytes) -> memory.Memory:
+        words = [int.from_bytes(image[at : at + 4], "little") for at in range(0, len(image), 4)]
+        return memory.Memory(shape=32, depth=self._ram_bytes // 4, init=words)
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        core = Core(code_bytes=self._ram_bytes)
+        m.submodules.core = ResetInserter(self.restart)(core)
+        m.submodules.code_ram = code = self._ram(self._images[0])
+        m.submodules.data_ram = ram = self._ram(self._images[1])
+        code_read, code_write = code.read_port(), code.write_port()
+        data_read, data_write = ram.read_port(), ram.write_port(granularity=8)
+
+        # The RAMs take the low bits of these addresses.
+        m.d.comb += [
+            self.pc.eq(core.pc),
+            self.fault.eq(core.fault),
+            code_read.addr.eq(CoreAddress(core.fetch.address).word),
+            code_read.en.eq(core.fetch.enable),
+            core.fetch.instruction.eq(code_read.data),
+            data_read.addr.eq(CoreAddress(core.bus.ahead).word),
+            data_read.en.eq(core.bus.ahead_valid),
+        ]
+        self._serve_core(m, core.bus, data_read, data_write)
+
+        wanted = Signal()
+        granted = self.host.ready
+        was_granted = Signal()
+        was_code = Signal(reset_less=True)
+        access = self.host.payload
+        is_code = access.address.region == Region.CODE
+        m.d.comb += [
+            core.pause.eq(self.pause | wanted),
+            code_write.addr.eq(access.address.word),
+            code_write.data.eq(access.word),
+        ]
+        m.d.sync += [
+            wanted.eq(self.host.valid),
+            granted.eq(self.host.valid & wanted & core.parked & ~granted & ~was_granted),
+            was_granted.eq(granted),
+        ]
+        with m.If(fires(self.host)):
+            m.d.sync += was_code.eq(is_code)
+        with m.If(granted):
+            m.d.comb += [
+                code_read.addr.eq(access.address.word),
+                code_read.en.eq(1),
+                code_write.en.eq(access.write & is_code),
+                data_read.addr.eq(access.address.word),
+                data_read.en.eq(1),
+                data_write.addr.eq(access.address.word),
+                data_write.data.eq(access.word),
+                data_write.en.eq(Mux(access.write & (access.address.region == Region.DATA), -1, 0)),
+            ]
+        with m.If(was_granted):
+            m.d.sync += self.host_data.eq(Mux(was_code, code_read.data, data_read.data))
+        return m
+
+    def _serve_core(
+        self, m: Module, bus: wiring.PureInterface, read: memory.ReadPort, write: memory.WritePort
+    ) -> None:
+        address = CoreAddress(bus.address)
+        for name in ("ahead_valid", "ahead", "address", "write_mask", "write_data"):
+            m.d.comb += getattr(self.devices, name).eq(getattr(bus, name))
+        m.d.comb += [write.addr.eq(address.word), write.data.eq(bus.write_data)]
+
+        # A load reads the RAM in the cycle in which the store before it writes. If they are to the
+        # same word the load is retried, which keeps a bypass off the RAM's output.
+        stored = Signal()
+        stored_at = Signal.like(write.addr, reset_less=True)
+        m.d.sync += stored.eq(write.en.any())
+        with m.If(bus.valid):
+            m.d.sync += stored_at.eq(write.addr)
+
+        with m.If(address.region == Region.DATA):
+            m.d.comb += [
+                bus.read_data.eq(read.data),
+                bus.error.eq(beyond(address.word, self._ram_bytes // 4)),
+                bus.retry.eq(stored & (stored_at == write.addr) & ~bus.write_mask.any()),
+                write.en.eq(Mux(bus.valid & ~bus.error, bus.write_mask, 0)),
+            ]
+        with m.Else():
+            m.d.comb += [
+                self.devices.valid.eq(bus.valid),
+                bus.read_data.eq(self.devices.read_data),
+                bus.error.eq(self.devices.error),
+                bus.retry.eq(self.devices.retry),
+            ]

@@ -1,0 +1,247 @@
+"""A message engine without its NMC: what runs subgraphs."""
+
+from typing import Any
+
+from amaranth import Module, Mux, ResetInserter, Signal
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.buses import AxiRead, AxiWrite, RegisterBus
+from rtl.common.register_file import RegisterFile
+from rtl.common.streams import Arbiter, SkidBuffer, chain, fires
+from rtl.engine.completion_queue import CompletionQueue
+from rtl.engine.devices import Devices
+from rtl.engine.dispatcher import Dispatcher, Issued
+from rtl.engine.firmware import build_firmware
+from rtl.engine.link import EngineLink, Subgraph
+from rtl.engine.processor import Processor
+from rtl.engine.reader import Reader
+from rtl.engine.setter import Setter
+from rtl.engine.wqe_bank import WqeBank
+from rtl.spec.config import CONTROL_WIDTH, ChipConfig
+from rtl.spec.engine_registers import CoreCommand, EngineRegisters
+from rtl.spec.firmware import Entry, Event, EventKind, region_ram_bytes
+from rtl.spec.work import Outcome, Reduction, RoutedRequest, Status
+
+
+class Completed(data.Struct):
+    """The WQE that issued with this `entry` completes."""
+
+    valid: 1
+    entry: Entry
+
+
+SHARED_MEMBERS = {
+    "registers": In(RegisterBus()),
+    "link": In(EngineLink()),
+    "requests": Out(stream.Signature(RoutedRequest)),
+    "completions": In(stream.Signature(Outcome)),
+    "read": Out(AxiRead(CONTROL_WIDTH)),
+    "write": Out(AxiWrite(CONTROL_WIDTH)),
+    "issued": Out(Issued),
+    "completed": Out(Completed),
+}
+"""The ports that are also the whole engine's."""
+
+
+class Sequencer(wiring.Component):
+    """Has at most `config.nmc.queue_depth` reductions outstanding. The `nmc_` inputs are counted.
+
+    Firmware turns events into commands, and the units turn commands into events:
+
+        link --> offer --+                                     +--> requests, reductions
+                         v                                     |
+        completion queue --> core --> commands --> dispatcher -+--> reader, setter
+                ^                                                        |
+                +------ completions, reduced ----------------------------+
+    """
+
+    def __init__(self, config: ChipConfig) -> None:
+        self._config = config
+        firmware = build_firmware(config)
+        self._processor = Processor(
+            ram_bytes=region_ram_bytes(config.engine), code=firmware.code, constants=firmware.data
+        )
+        self._devices = Devices(config.engine)
+        self._dispatcher = Dispatcher(config)
+        self._reader = Reader(config.engine)
+        self._queue = CompletionQueue(
+            credits=config.engine_credits, slots=config.engine.subgraph_slots
+        )
+        self._file = RegisterFile(EngineRegisters)
+        self._aborting = Signal()
+        super().__init__(
+            {
+                **SHARED_MEMBERS,
+                "reductions": Out(stream.Signature(Reduction)),
+                "reduced": In(stream.Signature(Outcome)),
+                "nmc_busy": In(1),
+                "nmc_starved": In(1),
+                "nmc_blocked": In(1),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        dispatcher, devices, reader = self._dispatcher, self._devices, self._reader
+        # An abort holds these in reset, which discards events and commands.
+        m.submodules.completion_queue = ResetInserter(self._aborting)(self._queue)
+        m.submodules.devices = ResetInserter(self._aborting)(devices)
+        m.submodules.processor = self._processor
+        m.submodules.dispatcher = dispatcher
+        m.submodules.reader = reader
+        m.submodules.setter = setter = Setter()
+        m.submodules.bank = bank = WqeBank(self._config.engine)
+        m.submodules.register_file = self._file
+
+        wiring.connect(m, wiring.flipped(self.registers), self._file.bus)
+        wiring.connect(m, self._processor.devices, devices.bus)
+        wiring.connect(m, devices.headers, bank.headers)
+        wiring.connect(m, dispatcher.bank, bank.beats)
+        wiring.connect(m, dispatcher.finished, self._queue.release)
+        wiring.connect(m, reader.fill, bank.fill)
+        wiring.connect(m, reader.memory, wiring.flipped(self.read))
+        wiring.connect(m, setter.memory, wiring.flipped(self.write))
+        chain(m, self._queue.o, devices.events)
+        chain(m, devices.commands, dispatcher.commands)
+        chain(m, dispatcher.requests, self.requests)
+        chain(m, dispatcher.reductions, self.reductions)
+        chain(m, dispatcher.reads, reader.i)
+        chain(m, dispatcher.sets, setter.i)
+        m.d.comb += [dispatcher.abort.eq(self._aborting), reader.cancel.eq(self._aborting)]
+
+        sources = [
+            self._admit(m),
+            self._as_events(m, "from_nics", self.completions),
+            self._as_events(m, "from_nmc", self.reduced),
+            reader.events,
+            setter.events,
+            dispatcher.nops,
+        ]
+        m.submodules.events = events = Arbiter(Event, inputs=len(sources))
+        for source, sink in zip(sources, events.i, strict=True):
+            chain(m, source, sink)
+        chain(m, events.o, self._queue.i)
+
+        self._report(m, events.o)
+        self._serve_host(m)
+        self._count(m)
+        return m
+
+    def _admit(self, m: Module) -> Any:
+        """Offers each subgraph to the firmware once it has room. Gives the offers' events."""
+        subgraphs, reserve = self.link.subgraphs, self._queue.reserve
+        offer = Signal(Subgraph, reset_less=True)
+        held = Signal()
+        events = stream.Signature(Event).create(path=("offers",))
+        m.d.comb += [
+            subgraphs.ready.eq(~held),
+            reserve.payload.eq(offer.window),
+            events.p.kind.eq(EventKind.OFFERED),
+            self._devices.offer.eq(offer),
+            self._dispatcher.offer.eq(offer),
+            self._file[EngineRegisters.PACKET].eq(offer.packet),
+            self._file[EngineRegisters.QUEUED].number.eq(offer.number),
+            self._file[EngineRegisters.QUEUED].valid.eq(held),
+        ]
+        with m.If(fires(subgraphs)):
+            m.d.sync += [offer.eq(subgraphs.payload), held.eq(1), reserve.valid.eq(1)]
+        with m.If(fires(events)):
+            m.d.sync += events.valid.eq(0)
+        with m.If(fires(reserve)):
+            m.d.sync += [reserve.valid.eq(0), events.valid.eq(1)]
+        with m.If(self._dispatcher.accepted):
+            m.d.sync += held.eq(0)
+        with m.If(self._aborting):
+            m.d.sync += [held.eq(0), reserve.valid.eq(0)]
+        return events
+
+    def _as_events(self, m: Module, name: str, outcomes: Any) -> Any:
+        m.submodules[name] = buffer = SkidBuffer(Event)
+        m.d.comb += [
+            buffer.i.valid.eq(outcomes.valid),
+            buffer.i.p.entry.eq(outcomes.p.tag.entry),
+            buffer.i.p.kind.eq(EventKind.COMPLETED),
+            buffer.i.p.status.eq(outcomes.p.status),
+            outcomes.ready.eq(buffer.i.ready),
+        ]
+        return buffer.o
+
+    def _report(self, m: Module, events: Any) -> None:
+        """Drives the link to the control block, and the trace ports."""
+        link, dispatcher, processor = self.link, self._dispatcher, self._processor
+        offered = Signal()
+        most = self._config.engine_credits + self._config.engine.subgraph_slots
+        events_due = Signal(range(most + 1))
+        m.d.sync += [
+            offered.eq(fires(self._queue.reserve)),
+            events_due.eq(events_due + (dispatcher.started + offered - fires(events))),
+            self._aborting.eq(link.abort),
+            # It takes a cycle for `_aborting` to stop new work, and one more to count the last.
+            link.drained.eq(
+                self._aborting
+                & dispatcher.idle
+                & ~(events_due.any() | dispatcher.started | offered | fires(self._queue.reserve))
+            ),
+            link.progress.eq(self.issued.valid | self.completed.valid),
+            self.completed.valid.eq(fires(events) & (events.p.kind == EventKind.COMPLETED)),
+            self.completed.entry.eq(events.p.entry),
+        ]
+        m.d.comb += [link.finished.eq(dispatcher.finished.valid), self.issued.eq(dispatcher.issued)]
+
+        with m.If(self._aborting):
+            m.d.sync += link.fault.eq(0)
+        with m.Elif(link.fault.status == Status.SUCCESS):
+            with m.If(dispatcher.fault.status != Status.SUCCESS):
+                m.d.sync += link.fault.eq(dispatcher.fault)
+            with m.Elif(processor.fault != Status.SUCCESS):
+                m.d.sync += [
+                    link.fault.status.eq(processor.fault),
+                    link.fault.has_pc.eq(1),
+                    link.fault.wqe_or_pc.eq(processor.pc),
+                ]
+
+    def _serve_host(self, m: Module) -> None:
+        file, processor, access = self._file, self._processor, self._processor.host
+        halted = Signal()
+        command, write = file[EngineRegisters.CORE], file[EngineRegisters.RAM_WRITE]
+        commanded = file.written(EngineRegisters.CORE)
+        with m.If(commanded | self._aborting):
+            m.d.sync += halted.eq(commanded & (command == CoreCommand.HALT))
+
+        writes = file.written(EngineRegisters.RAM_WRITE)
+        with m.If(writes | file.written(EngineRegisters.RAM_READ)):
+            m.d.sync += [access.valid.eq(1), access.p.write.eq(writes)]
+        with m.Elif(access.ready):
+            m.d.sync += access.valid.eq(0)
+        m.d.comb += [
+            processor.restart.eq(self._aborting | commanded & (command == CoreCommand.RESTART)),
+            processor.pause.eq(halted | self._devices.asleep),
+            access.p.address.eq(Mux(access.p.write, write.address, file[EngineRegisters.RAM_READ])),
+            access.p.word.eq(write.word),
+            file.busy.eq(access.valid),
+            file[EngineRegisters.RAM_DATA].eq(processor.host_data),
+            file[EngineRegisters.PC].eq(processor.pc),
+            file[EngineRegisters.LIVE_SLOTS].eq(self._dispatcher.live),
+        ]
+
+    def _count(self, m: Module) -> None:
+        active = Signal()
+        m.d.sync += active.eq(self._dispatcher.live.any())
+        for counter, happens, amount in (
+            (EngineRegisters.WQES, self.issued.valid, 1),
+            (EngineRegisters.REDUCED_BYTES, fires(self.reductions), self.reductions.p.length),
+            (EngineRegisters.POLLS, self._reader.polled, 1),
+            (EngineRegisters.ACTIVE_CYCLES, active, 1),
+            (EngineRegisters.CORE_BUSY_CYCLES, active & ~self._processor.pause, 1),
+            (
+                EngineRegisters.DOORBELL_STALLED_CYCLES,
+                self.requests.valid & ~self.requests.ready,
+                1,
+            ),
+            (EngineRegisters.NMC_BUSY_CYCLES, self.nmc_busy, 1),
+            (EngineRegisters.NMC_STARVED_CYCLES, self.nmc_starved, 1),
+            (EngineRegisters.NMC_BLOCKED_CYCLES, self.nmc_blocked, 1),
+        ):
+            with m.If(happens):
+                m.d.sync += self._file[counter].eq(self._file[counter] + amount)
