@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Module, Mux, Signal
+from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -28,6 +28,7 @@ from rtl.nic.records import Port, Records, counts, withdraw_when_taken
 from rtl.spec.layout import size_in_bytes
 
 _SHORTEST_FRAME = size_in_bytes(ARP_FRAME)  # some links do not pad
+_LENGTH_AT = byte_range(ROCE_FRAME, "ip", "length").start
 _TRAILER_BYTES = 4  # lets a MAC leave the FCS on
 
 
@@ -90,9 +91,8 @@ class Ingress(wiring.Component):
         # The header's registers run one stage behind, so they are whole at the last beat.
         header = capture(m, valid, beat.number, beat.data, _SHORTEST_FRAME)
         packet_last = Signal(17, reset_less=True)
-        length_at = byte_range(ROCE_FRAME, "ip", "length").start
-        with m.If(valid & (beat.number == length_at // width)):
-            ip_length = swap_bytes(beat.data.bit_select(8 * (length_at % width), 16))
+        with m.If(valid & (beat.number == _LENGTH_AT // width)):
+            ip_length = swap_bytes(beat.data.bit_select(8 * (_LENGTH_AT % width), 16))
             m.d.sync += packet_last.eq(ip_length + (ETHERNET_BYTES - 1))
         valid, beat = delayed(m, valid, beat)
 
@@ -110,13 +110,7 @@ class Ingress(wiring.Component):
         shortest_beat, shortest_lane = divmod(_SHORTEST_FRAME - 1, self._config.width)
         overhead = ICRC_BYTES - ETHERNET_BYTES
         m.d.sync += [
-            sort.runt.eq(
-                Mux(
-                    beat.keep[shortest_lane],
-                    beat.number < shortest_beat,
-                    beat.number <= shortest_beat,
-                )
-            ),
+            sort.runt.eq(Cat(beat.keep[shortest_lane], beat.number) <= 2 * shortest_beat),
             sort.to_our_mac.eq(ethernet.destination == self.port.mac),
             sort.to_our_ip.eq(ip.destination == self.port.ip),
             sort.roce.eq(
@@ -157,7 +151,7 @@ class Ingress(wiring.Component):
         marked = Signal(data.StructLayout(fields | {"inside": 1, "ends": 1}))
         ended = Signal()
         # Until then, `packet_last` is that of the frame before.
-        knows_length = beat.number >= byte_range(ROCE_FRAME, "ip", "length").start // width
+        knows_length = beat.number >= _LENGTH_AT // width if width <= _LENGTH_AT else 1
         m.d.comb += [
             marked.data.eq(beat.data),
             marked.keep.eq(beat.keep),
