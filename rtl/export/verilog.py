@@ -19,6 +19,7 @@ LINT_WAIVERS = {
     "WIDTHTRUNC": "Yosys leaves results to Verilog's own truncation rules",
     "CASEINCOMPLETE": "each process assigns its defaults before its case statements",
     "CASEOVERLAP": "an If chain becomes a casez, whose first match wins",
+    "SYMRSVDWORD": "`interrupt` is a word only to some C++ compilers, and Verilator renames it",
 }
 """The Verilator warnings that generated Verilog trips by its nature, and why each is harmless."""
 
