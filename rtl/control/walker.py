@@ -48,6 +48,7 @@ class Walker(wiring.Component):
         subgraphs = Signal(32, reset_less=True)
         number = Signal(32, reset_less=True)
         bad = Signal()
+        status = Signal(Status)
         engines_busy = self._track_engines(m)
         m.d.sync += self.offered.eq(self.offered & ~self.taken)
         with m.If(entries.ready):
@@ -56,14 +57,14 @@ class Walker(wiring.Component):
         def check_entry(then: str) -> None:
             m.next = "idle"
             with m.If(entry.failed):
-                m.d.comb += self.fault.status.eq(Status.MEMORY_ERROR)
+                m.d.comb += status.eq(Status.MEMORY_ERROR)
             with m.Elif(bad):
-                m.d.comb += self.fault.status.eq(Status.BAD_PACKET)
+                m.d.comb += status.eq(Status.BAD_PACKET)
             with m.Else():
                 m.d.comb += entries.ready.eq(1)
                 m.next = then
 
-        with m.FSM():
+        with m.FSM() as fsm:
             with m.State("idle"), m.If(self.start):
                 m.d.sync += [entries_left.eq(self.length >> entry_bits), self.packet.eq(0)]
                 m.next = "packet"
@@ -87,7 +88,6 @@ class Walker(wiring.Component):
                 with m.Elif(entries.valid & ~self.offered.any()):
                     m.next = "descriptor"
             with m.State("descriptor"):
-                m.d.comb += [self.fault.has_subgraph.eq(1), self.fault.subgraph.eq(number)]
                 check_entry(then="subgraph")
                 with m.If(entries.ready):
                     self._offer(m, number)
@@ -98,6 +98,11 @@ class Walker(wiring.Component):
                 with m.Elif(~engines_busy & ~self.offered.any()):
                     m.d.sync += self.packet.eq(self.packet + 1)
                     m.next = "packet"
+        m.d.comb += [
+            self.fault.status.eq(status),
+            self.fault.has_subgraph.eq(fsm.ongoing("descriptor")),
+            self.fault.subgraph.eq(number),
+        ]
         return m
 
     def _is_bad_descriptor(self) -> Signal:

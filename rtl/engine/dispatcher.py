@@ -222,13 +222,15 @@ class Dispatcher(wiring.Component):
         wqe, entry, route = self._wqe, self._entry, self._route
         request, reduction = self.requests.p.request, self.reductions.payload
         read = self.reads.payload
+        verb = Signal(Verb)
         with m.Switch(wqe.opcode):
             for opcode in (Opcode.SEND, Opcode.RECV, Opcode.WRITE, Opcode.WRITE_IMM):
                 with m.Case(opcode):
-                    m.d.comb += request.verb.eq(Verb[opcode.name])
+                    m.d.comb += verb.eq(Verb[opcode.name])
         m.d.comb += [
             self.requests.valid.eq(route.nic),
             self.requests.p.nic.eq(wqe.nic),
+            request.verb.eq(verb),
             request.qp.eq(wqe.qp),
             request.tag.entry.eq(entry),
             request.length.eq(wqe.length),
