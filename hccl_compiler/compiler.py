@@ -103,7 +103,8 @@ def explain_choice(
         f"  {'algorithm':<17}{'time (us)':>12}  {'bound by':<10}"
         f"{'lanes':>5}{'waves':>7}{'chunk (B)':>14}{'WQEs':>12}",
     ]
-    for tuning in sorted((x for x in found.values() if isinstance(x, Tuning)), key=_score):
+    tunings = [tuning for tuning in found.values() if isinstance(tuning, Tuning)]
+    for tuning in sorted(tunings, key=lambda tuning: (tuning is not best, tuning.score)):
         lines.append(
             f"  {tuning.algorithm.name:<17}{tuning.estimate.time / 1000:>12,.1f}  "
             f"{tuning.estimate.limit:<10}{len(tuning.lanes):>5}{tuning.waves:>7}"
@@ -111,10 +112,6 @@ def explain_choice(
         )
     lines += [f"  {name:<17}left out: {why}" for name, why in found.items() if isinstance(why, str)]
     return "\n".join(lines)
-
-
-def _score(tuning: Tuning) -> float:
-    return tuning.score
 
 
 def _check(collective: Collective, memory: str, chunk_bytes: int | None) -> None:

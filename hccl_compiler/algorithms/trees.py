@@ -13,7 +13,7 @@ Tree = list[tuple[Ints, Ints]]
 
 def star(n: int) -> Tree:
     children = _column(1, n)
-    return [(children, np.zeros_like(children))]
+    return [(children, np.zeros_like(children))] if n > 1 else []
 
 
 def chain(n: int) -> Tree:

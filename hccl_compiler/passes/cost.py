@@ -12,6 +12,7 @@ from hccl_compiler.columns import Floats
 from hccl_compiler.passes.chunking import Problem
 from hccl_compiler.passes.lanes import Lane
 from hccl_compiler.passes.schedule import Timeline
+from hccl_compiler.passes.storage import Staging
 from hccl_compiler.passes.survey import Load, Survey
 from hccl_compiler.system import System
 
@@ -22,6 +23,7 @@ _NIC_CYCLES = 200
 _LAUNCH_CYCLES = 600
 _WRITE_WIRE_BYTES = 150  # a first packet's longer header, a part-filled last packet and an ACK
 _NMC_EFFICIENCY = 0.75  # when all engines contend for memory
+_NEGLIGIBLE = 0.002
 _PACE = 0.75  # waves are issued early, so that a NIC has a queue when a step runs late
 
 
@@ -30,8 +32,7 @@ class Estimate:
     time: float
     limit: str
     """What takes the most time."""
-    eager: bool
-    """Whether it is quicker to receive into scratch and copy than to ask if a peer is ready."""
+    staging: Staging
     timeline: Timeline
 
 
@@ -62,57 +63,77 @@ def estimate(
 ) -> Estimate:
     costs, steps = Costs(problem.system), survey.steps
     work = _Work(costs, lanes, waves, dealt)
-    wire, issue, nmc = work.wire(steps), work.issue(steps), work.nmc(steps.reduced)
-    uses_scale_out = any(not problem.system.network.is_scale_up(lane.nic) for lane in lanes)
-    hop = np.where((steps.remote > 0) | uses_scale_out, costs.far, costs.near) * (steps.writes > 0)
-    # The scale-out NICs' shares already allow for their latency at the start and the end.
-    last_hop = float(np.where(steps.remote > 0, costs.far, costs.near)[-1])
+    moves = steps.writes > 0
+    last = int(np.flatnonzero(moves).max(initial=0))
+    hop = np.where(steps.remote > 0, costs.far, costs.near) * moves
+    last_hop = float(hop[last])  # the scale-out NICs' shares allow for theirs being longer
+    if any(not problem.system.network.is_scale_up(lane.nic) for lane in lanes):
+        hop = costs.far * moves
 
+    wire, nmc = work.wire(steps), work.nmc(steps.reduced)
     sending = np.maximum(wire, work.wqes * steps.writes * costs.issue)
-    waiting = work.wqes * steps.waits * costs.wait
     reducing = np.maximum(nmc, work.wqes * steps.reductions * costs.issue)
-    flight, reduction = sending + hop, waiting + reducing + survey.levels * costs.reduce
-    slowest = float(np.max([wire, issue, nmc]))
-    total = survey.total
-    busy = {
-        "links": work.wire(total).item(),
-        "firmware": work.issue(total).item(),
-        "reduction": work.nmc(total.reduced).item(),
-    }
-    fill = (
-        max(0, sending.sum() - max(busy.values()))
+    flight = sending + hop
+    reduction = work.wqes * steps.waits * costs.wait + reducing + survey.levels * costs.reduce
+    slowest = float(np.max([wire, work.issue(steps), nmc]))
+    last_reduction = float(reduction[last]) * bool(survey.levels[last])
+
+    links = work.wire(survey.total).item()
+    # A NIC takes turns among QPs, so one wave's long step holds up another's short ones.
+    local = wire[moves & (steps.remote == 0)]
+    convoy = float(np.ptp(local)) if len(local) and waves > 1 else 0
+    filling = max(0, float(wire.sum()) - links) + convoy
+    bounds = {
+        "links": waves * links + filling + last_hop + last_reduction,
+        "firmware": waves * work.issue(survey.total).item() + last_hop,
+        "reduction": waves * work.nmc(survey.total.reduced).item() + float(flight[0]),
+        "latency": float((flight + reduction)[:last].sum() + sending[last])
+        + (waves - 1) * slowest
         + last_hop
-        + reduction[-1] * survey.levels[-1].clip(0, 1)
-    )
-    bounds = {name: waves * time + fill for name, time in busy.items()}
-    bounds["latency"] = float((flight + reduction).sum()) + (waves - 1) * slowest
+        + last_reduction,
+    }
     limit = max(bounds, key=bounds.__getitem__)
 
-    copy = costs.reduce + work.nmc(np.maximum(steps.local, steps.remote))[-1]
-    ask = last_hop + waiting[0]
-    eager = needs_ready(problem) and bool(waves * copy < ask)
-    ending = last_hop - reduction[-1] * (survey.levels[-1] > 0)  # the last ACK's way back
-    if eager or problem.collective.in_place:
-        ending = max(ending, copy)
-    start = costs.launch + (ask if needs_ready(problem) and not eager else 0)
+    staging, delay = _choose_staging(problem, survey, work, costs, bounds[limit])
+    ending = max(0, last_hop - last_reduction)  # the last ACK's way back
+    if staging == Staging.ALL or (problem.collective.in_place and not needs_ready(problem)):
+        copy = work.nmc(np.maximum(steps.local, steps.remote))[last]
+        ending = max(ending, costs.reduce + float(copy))
     return Estimate(
-        time=float(start + bounds[limit] + max(ending, 0)),
+        time=costs.launch + delay + bounds[limit] + ending,
         limit=limit,
-        eager=eager,
+        staging=staging,
         timeline=Timeline(
-            flight=flight,
-            reduction=reduction,
-            levels=survey.levels,
-            pace=_PACE * slowest,
+            flight=flight, reduction=reduction, levels=survey.levels, pace=_PACE * slowest
         ),
     )
+
+
+def _choose_staging(
+    problem: Problem, survey: Survey, work: "_Work", costs: Costs, duration: float
+) -> tuple[Staging, float]:
+    """How to spend the wait for peers to be ready, and how long the links then stand idle."""
+    if not needs_ready(problem):
+        return Staging.NONE, 0
+    steps = survey.steps
+    ready = (costs.far if steps.remote[0] else costs.near) + float(steps.waits[0]) * costs.issue
+    if costs.reduce + work.waves * work.nmc(np.array([survey.received])).item() < ready:
+        return Staging.ALL, 0
+    peers = max(1.0, float(steps.waits[0]))
+    first_wave = float(work.wire(steps)[0])
+    copy = costs.reduce + float(work.nmc(steps.local + steps.remote)[0]) / peers
+    time_to_copy = duration - first_wave - ready + min(first_wave, ready * peers) * (1 - 1 / peers)
+    is_worthwhile = ready > _NEGLIGIBLE * duration and first_wave / peers < duration / 4
+    if is_worthwhile and copy < time_to_copy:
+        return Staging.FIRST, max(0, ready - first_wave / peers)
+    return Staging.NONE, ready
 
 
 class _Work:
     """The time that one wave keeps the busiest NIC, core or NMC busy."""
 
     def __init__(self, costs: Costs, lanes: tuple[Lane, ...], waves: int, dealt: bool) -> None:
-        self._costs, self._waves = costs, waves
+        self._costs, self.waves = costs, waves
         share = [lane.share for lane in lanes]
         nic, bridge = [lane.nic for lane in lanes], [lane.bridge for lane in lanes]
         engine = [lane.engine for lane in lanes]
@@ -126,11 +147,11 @@ class _Work:
     def wire(self, load: Load) -> Floats:
         payload = np.outer(self._local, load.local) + np.outer(self._remote, load.remote)
         overhead = np.outer(self._lanes_on_nic, load.writes) * _WRITE_WIRE_BYTES
-        return (payload / self._waves + overhead).max(axis=0) / self._costs.link_rate
+        return (payload / self.waves + overhead).max(axis=0) / self._costs.link_rate
 
     def issue(self, load: Load) -> Floats:
         costs = self._costs
         return self.wqes * ((load.writes + load.reductions) * costs.issue + load.waits * costs.wait)
 
     def nmc(self, size: Floats) -> Floats:
-        return size * self._engine_share / self._waves / self._costs.nmc_rate
+        return size * self._engine_share / self.waves / self._costs.nmc_rate

@@ -125,7 +125,10 @@ def _arrival_flags(schedule: Schedule, members: int, at: _Key) -> _Flags:
 
     first_user = np.full(len(last_row), count)
     user, write = schedule.remote_needs
-    np.minimum.at(first_user, batch[write], user)
+    # A batch waits as a whole. Parts that left early would take the link from more urgent WRITEs.
+    leader = np.arange(count)
+    leader[writes] = writes[starts][batch[writes]]
+    np.minimum.at(first_user, batch[write], leader[user])
     is_read = first_user < count
     is_flagged = is_read.copy()
     _, from_end = np.unique(link[starts][::-1], return_index=True)

@@ -62,7 +62,7 @@ class Lowering:
             trace_values(steps, chunks, problem.members),
             inputs=inputs,
             outputs=outputs,
-            eager=tuning.estimate.eager,
+            staging=tuning.estimate.staging,
             allocate_scratch=lambda size: self._scratch(f"scratch{number}", size),
         )
         schedule = order_operations(placed, chunks, tuning.estimate.timeline, problem.members)

@@ -4,6 +4,7 @@ A value that ends up in an output is made there when that is safe. Any other lan
 space that nothing else uses, so a sender never has to ask for room.
 """
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,14 @@ from hccl_compiler.passes.dataflow import INPUT, UNUSED, Action, Dataflow, Opera
 
 LAST_LEVEL = 14
 """The level of a COPY that ends its step: above the reduction tree of 4,096 ranks."""
+
+
+class Staging(enum.Enum):
+    """Which WRITEs go through scratch space, so as not to wait for their target to be ready."""
+
+    NONE = enum.auto()
+    FIRST = enum.auto()  # each member's first batch, which fills its link while the others wait
+    ALL = enum.auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,24 +48,22 @@ def place_values(
     *,
     inputs: Ints,
     outputs: Ints,
-    eager: bool,
+    staging: Staging,
     allocate_scratch: Callable[[int], int],
 ) -> Placed:
-    """With `eager`, peers never write to an output; the member copies into it from scratch."""
     ops, spans, members = flow.operations, chunks.spans, problem.members
     chunk, member, value = flow.result_chunk, flow.result_member, flow.result_value
     reducing = problem.collective.kind in REDUCING
     output = outputs[member] + spans.output_offset[chunk]
     has_input = (spans.source[chunk] == EVERYONE) | (spans.source[chunk] == member)
     aliased = has_input & (output == inputs[member] + spans.input_offset[chunk])
-    action = np.append(ops.action, Action.COPY)[value]  # the last is that of INPUT
 
     # A reduction's result depends on the member's input, so it comes after that input's only
     # REDUCE. It need not come after a WRITE, which may read its source again until it is ACKed.
     reader, result = _input_readers(ops, chunk * members + member, aliased, members)
     hold = np.bincount(result, np.where(ops.action[reader] == Action.WRITE, 2, 1), len(chunk))
     copied = np.where(value == INPUT, ~aliased, aliased & ((hold > 1) | (not reducing)))
-    copied |= eager & (action == Action.WRITE)
+    copied |= np.append(_staged(ops, chunks, members, staging), False)[value]
     copied &= spans.bytes[chunk] > 0
     direct = ~copied & (value != INPUT)
 
@@ -85,6 +92,16 @@ def place_values(
         overwriter=overwriter[result[copied[result]]],
         reader=reader[copied[result]],
     )
+
+
+def _staged(ops: Operations, chunks: Chunks, members: int, staging: Staging) -> Mask:
+    staged = (ops.action == Action.WRITE) & (staging != Staging.NONE)
+    if staging == Staging.FIRST:
+        staged &= (ops.step == 0) & (chunks.wave[ops.chunk] == 0)
+        turn, first_turn = (ops.holder - ops.member) % members, np.full(members, members)
+        np.minimum.at(first_turn, ops.member[staged], turn[staged])
+        staged &= turn == first_turn[ops.member]
+    return staged
 
 
 def _input_readers(ops: Operations, places: Ints, wanted: Mask, members: int) -> tuple[Ints, Ints]:

@@ -16,7 +16,8 @@ from hccl_compiler.passes.survey import Survey, survey
 from hccl_compiler.plan import Algorithm
 from hccl_compiler.program import MAX_WQES
 
-_WQES_WORTH_DOUBLE = 100 << 20  # so a million more WQEs must save 1% of the time
+_WQES_WORTH_DOUBLE = 50 << 20  # so a million more WQEs must save 2% of the time
+_AS_GOOD = 1.002  # nearer than the cost model can tell apart
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
 _LARGE_CHUNK_BYTES = 4 << 20  # larger ones gain nothing, and go long without a sign of progress
 _ALL_ENGINES_FROM_BYTES = 1 << 18  # for each lane of a block
@@ -57,7 +58,8 @@ def best_of(found: dict[str, Tuning | str]) -> Tuning:
     if not tunings:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in found.items())
         raise HcclError(f"no algorithm fits:{reasons}")
-    return min(tunings, key=lambda tuning: tuning.score)
+    least = min(tuning.score for tuning in tunings)
+    return next(tuning for tuning in tunings if tuning.score <= _AS_GOOD * least)
 
 
 def tune(
@@ -160,7 +162,6 @@ def _options(
 def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tuple[Lane, ...]]:
     system, costs = problem.system, Costs(problem.system)
     network, total = system.network, measured.total
-    exposed_hops = 2 + needs_ready(problem)  # the last WRITE, its ACK, and the ready flag
     counts = {1, 2, 4, network.scale_up_nics, network.nics} if block else {1}
     for nics in sorted(count for count in counts if 0 < count <= network.nics):
         is_large = block >= _ALL_ENGINES_FROM_BYTES * nics and nics >= network.scale_up_nics
@@ -171,7 +172,7 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
             nics,
             local=total.local.item(),
             remote=total.remote.item() or float(problem.racks > 1),
-            handicap=exposed_hops * (costs.far - costs.near) * costs.link_rate,
+            handicap=2 * (costs.far - costs.near) * costs.link_rate,  # the last WRITE and its ACK
             all_engines=is_large and is_small_group,
         )
 
