@@ -98,7 +98,7 @@ def _field_types(section: type, prefix: _Key) -> Iterator[tuple[_Key, type]]:
             yield from _field_types(cast(type, kind), (*prefix, name))
 
 
-def _checked(key: _Key, value: Any, types: Mapping[_Key, type]) -> Any:
+def _checked(key: _Key, value: Any, types: Mapping[_Key, Any]) -> Any:
     name, kind = ".".join(key), types.get(key)
     if kind is None:
         elsewhere = [".".join(known) for known in types if known[-1] == key[-1]]
@@ -112,14 +112,14 @@ def _checked(key: _Key, value: Any, types: Mapping[_Key, type]) -> Any:
         if value != {}:
             raise _FieldError(key, f"{name} must be a table, not {value!r}")
         return value
+    adapter, expected = TypeAdapter[Any](kind), _EXPECTED.get(kind, kind.__name__)
     if kind is int and isinstance(value, float) and value.is_integer():
         value = int(value)  # clock_hz = 1.9e9
     if isinstance(value, int) and abs(value) > _MAX_NUMBER:
         raise _FieldError(key, f"{name} is too large")
     try:
-        return TypeAdapter[Any](kind).validate_python(value, strict=True)
+        return adapter.validate_python(value, strict=True)
     except ValidationError:
-        expected = _EXPECTED.get(kind, kind.__name__)
         raise _FieldError(key, f"{name} must be {expected}, not {value!r}") from None
 
 

@@ -106,7 +106,7 @@ class Deadlock:
         unfinished = self.run.time[self.events.subgraph_end] == NONE
         rivals = unfinished & (ints(table["rank"]) == rank) & (ints(table["engine"]) == engine)
         text = (
-            f"rank {rank}, subgraph {blocked} cannot start, as earlier ones hold engine {engine}'s "
-            f"{chip.engine.subgraph_slots} slots or {chip.engine_credits} credits"
+            f"{self.wqes.subgraph_name(blocked)} cannot start, as earlier ones hold engine "
+            f"{engine}'s {chip.engine.subgraph_slots} slots or {chip.engine_credits} credits"
         )
         return _Stall(int(self.events.subgraph_end[rivals.argmax()]), text, rank)

@@ -60,7 +60,9 @@ def _require(holds: object, problem: str) -> None:
 def _require_rows(name: str, table: Array, holds: Array, problem: str) -> None:
     if (row := first(~holds)) is not None:
         rank = int(table["rank"][row])
-        raise VerificationError(f"bad program: rank {rank}, {name} {row}: {problem}", rank)
+        raise VerificationError(
+            f"bad program: row {row} of the {name} table, for rank {rank}: {problem}", rank
+        )
 
 
 def _within(value: object, low: int, high: int) -> bool:

@@ -42,10 +42,13 @@ class Wqes:
 
     def name(self, wqe: int) -> str:
         opcode = next((f" ({op.name})" for op in Opcode if op == self._opcode[wqe]), "")
-        return (
-            f"rank {self.rank[wqe]}, subgraph {self.subgraph[wqe]}, "
-            f"WQE {self.position[wqe]}{opcode}"
-        )
+        return f"{self.subgraph_name(self.subgraph[wqe])}, WQE {self.position[wqe]}{opcode}"
+
+    def subgraph_name(self, subgraph: int) -> str:
+        """Each rank numbers its own from zero, as in a listing."""
+        ranks = self.program.subgraphs["rank"]
+        rank = ranks[subgraph]
+        return f"rank {rank}, subgraph {subgraph - np.searchsorted(ranks, rank)}"
 
     def error(self, wqe: int, check: str, problem: str) -> VerificationError:
         message = f"{check}: {self.name(wqe)} {problem}"
@@ -70,22 +73,23 @@ def check_wqes(wqes: Wqes) -> None:
     for spare in ("spare0", "spare1", "spare2"):
         refuse(raw[spare] != 0, "has a spare field that is not zero")
     refuse(wqes["wqe_sync"] > wqes.position, "has a wqe_sync that reaches before the first WQE")
-    # These three are checked whether or not the opcode uses them, which is stricter than need be.
-    refuse(element_bytes(wqes["dtype"]) == 0, "has an unknown type")
-    refuse(~np.isin(wqes["op"], list(ReduceOp)), "has an unknown op")
-    refuse(~np.isin(wqes["compare"], list(Compare)), "has an unknown comparison")
 
     source, operand, target, length = (wqes[f] for f in ("source", "operand", "target", "length"))
-    refuse(length > MAX_LENGTH, f"is longer than {MAX_LENGTH} bytes")
+    waits, local = wqes.are(Opcode.WAIT), wqes.are(Opcode.REDUCE)
+    moves_data = ~wqes.are(Opcode.SET, Opcode.WAIT, Opcode.NOP)
+    refuse(moves_data & (length > MAX_LENGTH), f"is longer than {MAX_LENGTH} bytes")
     refuse(wqes.are(Opcode.SET) & (target % FLAG_BYTES != 0), "has a misaligned flag address")
-    refuse(wqes.are(Opcode.WAIT) & (source % FLAG_BYTES != 0), "has a misaligned flag address")
+    refuse(waits & (source % FLAG_BYTES != 0), "has a misaligned flag address")
+    refuse(waits & ~np.isin(wqes["compare"], list(Compare)), "has an unknown comparison")
 
-    local = wqes.are(Opcode.REDUCE)
-    reduces = local & (wqes["op"] != ReduceOp.COPY)
     element = element_bytes(wqes["dtype"])
+    refuse(local & (element == 0), "has an unknown type")
+    refuse(local & ~np.isin(wqes["op"], list(ReduceOp)), "has an unknown op")
+    reduces = local & (wqes["op"] != ReduceOp.COPY)
     refuse(reduces & (wqes["dtype"] == DType.UINT8), "reduces UINT8")
-    refuse(reduces & (length % element != 0), "has a length that is not whole elements")
-    refuse(reduces & ((source | operand | target) % element != 0), "has a misaligned address")
+    refuse(reduces & (length & element - 1 != 0), "has a length that is not whole elements")
+    addresses = source | operand | target
+    refuse(reduces & (addresses & element - 1 != 0), "has a misaligned address")
     for reads, address in ((local, source), (reduces, operand)):
         partly = (address != target) & (np.abs(address - target) < length)
         refuse(reads & partly & (address >= 0) & (target >= 0), "overlaps its own input in part")

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from hccl_compiler.program import Program
 from rtl.spec.config import MAX_WINDOW
 from rtl.spec.wqe import FLAG_BYTES, Compare, DType, Flow, Opcode, ReduceOp
+from sim.errors import SimulationError
 from sim.reference._decode import NETWORK_OPCODES, Fields, why_bad
 from sim.reference._schedule import Schedule
 from sim.reference._state import QueuePair, Rank, Subgraph, Work
@@ -26,7 +27,7 @@ _HOLDS: dict[int, Callable[[int, int], bool]] = {
 _STALLS_SHOWN = 8
 
 
-class ProgramFaultError(RuntimeError):
+class ProgramFaultError(SimulationError):
     """The program would fault or hang on the device. The message names rank, engine and WQE."""
 
 
@@ -41,8 +42,8 @@ class Machine:
         self._regions = {region.rkey: region for region in program.regions}
         self._qps = _connect(program)
         columns = ["rank", "packet", "engine", "window", "count", "first"]
-        for number, row in enumerate(program.subgraphs[columns].tolist()):
-            subgraph = Subgraph(number, *row)
+        for row in program.subgraphs[columns].tolist():
+            subgraph = Subgraph(len(self._ranks[row[0]].waiting), *row)
             if subgraph.engine >= self._chip.engines or not 1 <= subgraph.window <= MAX_WINDOW:
                 raise ProgramFaultError(f"{subgraph}: bad engine or window in its descriptor")
             self._ranks[subgraph.rank].waiting.append(subgraph)

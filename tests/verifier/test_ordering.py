@@ -30,7 +30,7 @@ def test_only_flow_control_orders_a_copy_after_a_receive(on_receive, on_copy, wi
         assert p.verdict() == "right"
     else:
         assert p.verdict().startswith("data race")
-        for part in ("rank 1, subgraph 1, WQE 0 (RECV)", "WQE 2 (REDUCE)", "1 bytes at scratch+3"):
+        for part in ("rank 1, subgraph 0, WQE 0 (RECV)", "WQE 2 (REDUCE)", "1 bytes at scratch+3"):
             assert part in p.verdict()
 
 
@@ -161,7 +161,7 @@ def test_a_flag_of_unknown_value_is_refused(length):
     p = Pair()
     p.first.write(p.near, p.data, p.flag, length, p.flag_region)
     p.second.wait(p.flag, 1)
-    assert p.verdict().startswith("cannot prove: rank 1, subgraph 1, WQE 0 (WAIT)")
+    assert p.verdict().startswith("cannot prove: rank 1, subgraph 0, WQE 0 (WAIT)")
 
 
 @pytest.mark.parametrize("announced", [True, False])
@@ -184,8 +184,8 @@ def test_a_deadlock_names_its_cycle():
         wqes.recv(end, p.out, 4, after=wqes.send(end, p.data, 4))
     assert p.verdict().split(";\n  ") == [
         "deadlock: rank 0, subgraph 0, WQE 0 (SEND) waits for "
-        "rank 1, subgraph 1, WQE 1 (RECV), which is never issued",
-        "rank 1, subgraph 1, WQE 0 (SEND) waits for "
+        "rank 1, subgraph 0, WQE 1 (RECV), which is never issued",
+        "rank 1, subgraph 0, WQE 0 (SEND) waits for "
         "rank 0, subgraph 0, WQE 1 (RECV), which is never issued",
     ]
 
