@@ -2,7 +2,7 @@
 
 A sum of two fp16 or bf16 numbers is rounded once, straight to its own format. That gives the same
 bits as computing in fp32 and rounding again, because fp32 has at least 2p + 2 bits of precision
-for both (Figueroa, "When is double rounding innocuous?", 1995).
+for both, where p is their own precision.
 """
 
 from collections.abc import Callable
