@@ -57,7 +57,7 @@ class Waiting:
     oldest: InFlight | None = None
     """The oldest WQE in flight."""
     awaited: InFlight | None = None
-    """The one WQE that it waits for, if held by its window, `wqe_sync`, a fence or a WAIT."""
+    """The WQE that it waits for, if that is one in particular."""
 
     def __str__(self) -> str:
         text = f"packet {self.packet}, subgraph {self.subgraph} {_REASONS[self.reason]}"

@@ -22,7 +22,7 @@ from rtl.spec.wqe import WQE_BYTES, Flow, Opcode, Wqe
 _FOLDER = Path(__file__).parent
 _FLAGS = (
     *("-target", "riscv32-freestanding", "-mcpu=generic_rv32", "-std=c11", "-O2", "-g0"),
-    *("-ffreestanding", "-nostdlib", "-fno-jump-tables", "-fomit-frame-pointer"),
+    *("-ffreestanding", "-nostdlib", "-fno-jump-tables", "-fomit-frame-pointer", "-fno-strict-aliasing"),
     *("-Wall", "-Wextra", "-Werror"),
 )
 
