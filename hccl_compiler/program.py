@@ -1,5 +1,6 @@
 """A compiled program: encoded WQEs for every rank, and all that a host needs to run them."""
 
+import builtins
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +39,7 @@ class Buffer:
     name: str
     address: int
     bytes: int
-    initial: bytes | None = None
+    initial: builtins.bytes | None = None  # the field above hides the plain name
     """If given, the host stores this at the start of the buffer, and zeros in the rest, before
     each launch. Otherwise what it holds outside the inputs is undefined."""
 

@@ -13,7 +13,7 @@ from hccl_compiler.text import read_text
 MAX_FILE_BYTES = 256 << 20
 _MAX_DIGITS = 18
 
-_COMMENT = re.compile(r"(#|//).*")
+_COMMENT = re.compile(r"(#(?![A-Z/0]+[!?]|N/A)|//).*")  # but not a spreadsheet's #REF! or #N/A
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' ][0-9]{3})+")
 
@@ -31,7 +31,7 @@ def load_splits(path: str | PathLike[str]) -> tuple[tuple[int, ...], ...]:
     """
     text = read_text(path, max_bytes=MAX_FILE_BYTES)
     try:
-        return _matrix(_without_labels(_rows(text)))
+        return _matrix(_without_empty_columns(_without_labels(_rows(text))))
     except HcclError as error:
         raise HcclError(f"{path}: {error}") from None
 
@@ -78,6 +78,14 @@ def _without_labels(rows: list[_Row]) -> list[_Row]:
     if not has_numbers([row.cells[0] for row in body]):
         return [_Row(row.line, row.cells[1:]) for row in body]
     return body
+
+
+def _without_empty_columns(rows: list[_Row]) -> list[_Row]:
+    empty = {column for row in rows[:1] for column, cell in enumerate(row.cells) if not cell}
+    empty = {i for i in empty if not any("".join(row.cells[i : i + 1]) for row in rows)}
+    if not empty:
+        return rows
+    return [_Row(line, [c for i, c in enumerate(cells) if i not in empty]) for line, cells in rows]
 
 
 def _matrix(rows: list[_Row]) -> tuple[tuple[int, ...], ...]:

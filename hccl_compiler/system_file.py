@@ -44,6 +44,8 @@ def load_system(name_or_path: str | PathLike[str]) -> System:
         overrides = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise HcclError(f"{path} is not valid TOML: {error}") from None
+    if not overrides:
+        raise HcclError(f'{path} sets nothing; it needs at least a line such as base = "slice"')
     try:
         base = overrides.pop("base", "slice")
         if not isinstance(base, str) or base.lower() not in PRESETS:

@@ -8,7 +8,7 @@ import enum
 import numpy as np
 
 from hccl_compiler.program import Operation
-from hccl_compiler.verifier._arrays import NONE, Array, first, ints
+from hccl_compiler.verifier._arrays import NONE, Array, Int, first, ints
 from hccl_compiler.verifier._error import VerificationError
 from hccl_compiler.verifier._events import Events
 from hccl_compiler.verifier._memory import Memory
@@ -65,7 +65,7 @@ class Accesses:
         """The place that a MOVE or a REDUCE reads."""
         self.operand: Array = columns["operand"]
 
-    def name(self, access: int) -> str:
+    def name(self, access: Int) -> str:
         role = Role(int(self.role[access]))
         if role in _USER_ACTIONS:
             return _USER_ACTIONS[role]

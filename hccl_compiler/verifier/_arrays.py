@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 """Of int64, or of bool where it is a mask."""
 
+Int = Any
+"""An integer that may be an element of an array, which NumPy's types cannot tell from a slice."""
+
 NONE = -1
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hccl_compiler.verifier._accesses import Accesses
-from hccl_compiler.verifier._arrays import NONE, ints
+from hccl_compiler.verifier._arrays import NONE, Int, ints
 from hccl_compiler.verifier._error import VerificationError
 from hccl_compiler.verifier._events import Events
 from hccl_compiler.verifier._flags import Flags
@@ -75,7 +75,7 @@ class Deadlock:
             else _Stall(int(events.issue[send]))
         )
 
-    def _at(self, wqe: int, awaited: int, text: str) -> _Stall:
+    def _at(self, wqe: Int, awaited: Int, text: str) -> _Stall:
         return _Stall(int(awaited), f"{self.wqes.name(wqe)} {text}", int(self.wqes.rank[wqe]), wqe)
 
     def _no_partner(self, wqe: int, partner: int, verb: str = "waits for") -> _Stall:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hccl_compiler.program import Program
-from hccl_compiler.verifier._arrays import NONE, Array, ints, offsets
+from hccl_compiler.verifier._arrays import NONE, Array, Int, ints, offsets
 from rtl.spec.wqe import FLAG_BYTES
 
 
@@ -27,10 +27,10 @@ class Memory:
     def place(self, rank: int, address: int) -> int:
         return int(self.places(ints([rank]), ints([address]), 0)[0])
 
-    def rank(self, place: int) -> int:
+    def rank(self, place: Int) -> int:
         return int(place) // self._rank_bytes
 
-    def name(self, place: int) -> str:
+    def name(self, place: Int) -> str:
         buffer, offset = self._locate(int(place) % self._rank_bytes)
         return f"{self._buffers[buffer].name}+{offset} of rank {self.rank(place)}"
 

@@ -12,6 +12,7 @@ import numpy as np
 from hccl_compiler.verifier._arrays import (
     NONE,
     Array,
+    Int,
     kernel,
     least_from_here,
     run_starts,
@@ -99,7 +100,7 @@ class Order:
 
 
 @kernel
-def _lower_bound(values: Array, low: int, high: int, value: int) -> int:
+def _lower_bound(values: Array, low: Int, high: Int, value: Int) -> int:
     while low < high:
         middle = (low + high) // 2
         if values[middle] < value:
@@ -110,7 +111,7 @@ def _lower_bound(values: Array, low: int, high: int, value: int) -> int:
 
 
 @kernel
-def _cross(links: _Links, link: int, event: int) -> int:
+def _cross(links: _Links, link: Int, event: Int) -> int:
     high = links.first_edge[link + 1]
     edge = _lower_bound(links.departure, links.first_edge[link], high, event)
     return links.arrival[edge] if edge < high else _NEVER
@@ -118,7 +119,7 @@ def _cross(links: _Links, link: int, event: int) -> int:
 
 @kernel
 def _explore(
-    links: _Links, search: _Search, time: Array, home: int, start: int, goal_chain: int, goal: int
+    links: _Links, search: _Search, time: Array, home: Int, start: Int, goal_chain: Int, goal: Int
 ) -> int:
     """Search breadth first, until `goal` is reached if it is not NONE. Returns chains touched."""
     size = len(search.queue)

@@ -4,7 +4,7 @@ import numpy as np
 
 from hccl_compiler.collective import Kind
 from hccl_compiler.verifier._accesses import AFTER_ALL, BEFORE_ALL, Accesses, Role, user_events
-from hccl_compiler.verifier._arrays import NONE, Array, expand, first, ints
+from hccl_compiler.verifier._arrays import NONE, Array, Int, expand, first, ints
 from hccl_compiler.verifier._error import VerificationError
 from hccl_compiler.verifier._events import Events, joined
 from hccl_compiler.verifier._flags import Flags
@@ -104,7 +104,7 @@ class RaceChecker:
         )
         return rows[np.bincount(which[missed], minlength=len(rows)) == (high - low)[rows]][:1]
 
-    def _race(self, earlier: int, later: int) -> VerificationError:
+    def _race(self, earlier: Int, later: Int) -> VerificationError:
         accesses = self._accesses
         place = max(accesses.start[earlier], accesses.start[later])
         size = min(accesses.stop[earlier], accesses.stop[later]) - place

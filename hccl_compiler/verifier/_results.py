@@ -121,7 +121,7 @@ class ResultChecker:
 
     def _check_inputs_kept(self, number: int) -> None:
         contents = self.contents
-        terms = np.arange(*contents.first_input[number : number + 2])
+        terms = ints(range(contents.first_input[number], contents.first_input[number + 1]))
         terms = terms[self.inputs[terms, 0] < self.inputs[terms, 1]]
         start, stop = self.inputs[terms].T
         block, piece, place = self._pieces(start, stop)

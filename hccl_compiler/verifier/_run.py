@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hccl_compiler.verifier._accesses import Accesses
-from hccl_compiler.verifier._arrays import NONE, Array, ints, kernel, offsets
+from hccl_compiler.verifier._arrays import NONE, Array, Int, ints, kernel, offsets
 from hccl_compiler.verifier._events import Events, joined
 from hccl_compiler.verifier._flags import Flags
 from hccl_compiler.verifier._wqes import Wqes
@@ -120,7 +120,7 @@ def run_once(wqes: Wqes, events: Events, accesses: Accesses, flags: Flags) -> Ru
 
 
 @kernel
-def holds(word: int, compare: int, value: int) -> bool:
+def holds(word: Int, compare: Int, value: Int) -> bool:
     """Whether a WAIT surely passes. It may not if the word is undefined."""
     if word == NONE:
         return False
@@ -132,7 +132,7 @@ def holds(word: int, compare: int, value: int) -> bool:
 
 
 @kernel
-def _meet(agenda: _Agenda, event: int) -> None:
+def _meet(agenda: _Agenda, event: Int) -> None:
     agenda.unmet[event] -= 1
     if agenda.unmet[event] == 0:
         agenda.queue[agenda.length[0]] = event
@@ -140,7 +140,7 @@ def _meet(agenda: _Agenda, event: int) -> None:
 
 
 @kernel
-def _start_subgraphs(agenda: _Agenda, subgraphs: _Subgraphs, rank: int) -> None:
+def _start_subgraphs(agenda: _Agenda, subgraphs: _Subgraphs, rank: Int) -> None:
     """One of the next packet may take its slot early: all before it have theirs by then."""
     index = subgraphs.next[rank]
     while index < len(subgraphs.rank) and subgraphs.rank[index] == rank:
@@ -155,7 +155,7 @@ def _start_subgraphs(agenda: _Agenda, subgraphs: _Subgraphs, rank: int) -> None:
 
 
 @kernel
-def _poll(agenda: _Agenda, words: _Words, waits: _Waits, wait: int) -> None:
+def _poll(agenda: _Agenda, words: _Words, waits: _Waits, wait: Int) -> None:
     word = waits.word[wait]
     if holds(words.value[word], waits.compare[wait], waits.value[wait]):
         waits.stores_seen[wait] = words.stores[word]

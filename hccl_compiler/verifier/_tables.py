@@ -152,9 +152,8 @@ def _check_memory(program: Program) -> None:
     _require(program.code_address % WQE_BYTES == 0, "its code is misaligned")
     _require(sum(size for _, size, _ in spans) < _MAX_BUFFER_BYTES, "its buffers are too large")
     for buffer in program.buffers:
-        initial: object = buffer.initial or b""
         _require(
-            type(initial) is bytes and len(initial) <= buffer.bytes,
+            len(buffer.initial or b"") <= buffer.bytes,
             f"buffer {buffer.name} cannot hold its initial contents",
         )
     most = program.system.chip.nic.regions

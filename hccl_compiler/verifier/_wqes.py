@@ -3,7 +3,7 @@
 import numpy as np
 
 from hccl_compiler.program import Program
-from hccl_compiler.verifier._arrays import Array, first, ints
+from hccl_compiler.verifier._arrays import Array, Int, first, ints
 from hccl_compiler.verifier._error import VerificationError
 from rtl.spec.wqe import (
     ELEMENT_BYTES,
@@ -40,17 +40,17 @@ class Wqes:
         chosen[list(opcodes)] = True
         return chosen[self._opcode]
 
-    def name(self, wqe: int) -> str:
+    def name(self, wqe: Int) -> str:
         opcode = next((f" ({op.name})" for op in Opcode if op == self._opcode[wqe]), "")
         return f"{self.subgraph_name(self.subgraph[wqe])}, WQE {self.position[wqe]}{opcode}"
 
-    def subgraph_name(self, subgraph: int) -> str:
+    def subgraph_name(self, subgraph: Int) -> str:
         """Each rank numbers its own from zero, as in a listing."""
         ranks = self.program.subgraphs["rank"]
         rank = ranks[subgraph]
         return f"rank {rank}, subgraph {subgraph - np.searchsorted(ranks, rank)}"
 
-    def error(self, wqe: int, check: str, problem: str) -> VerificationError:
+    def error(self, wqe: Int, check: str, problem: str) -> VerificationError:
         message = f"{check}: {self.name(wqe)} {problem}"
         return VerificationError(message, int(self.rank[wqe]), int(wqe))
 

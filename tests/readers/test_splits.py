@@ -18,6 +18,7 @@ def test_the_encoding_and_line_ends_do_not_matter(tmp_path, save):
     "text",
     [
         "0,1200\n3, 45",
+        "0,,1200\n3,,45",
         "sep=;\n0;1200;\n;;\n3;45;",
         "  0\t1200 # to rank 1\n// next\n3\t45",
         '"0","1200"\n"3","45"',
@@ -35,6 +36,7 @@ def test_common_layouts_read_the_same(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("#REF!,2\n3,4", "line 1: '#REF!' is not a count"),
         ("# nothing", "no counts"),
         ("1 2\n\n3", "line 3 has 1 counts"),
         ("1 2\n3 -4", "line 2: '-4' is not a count"),

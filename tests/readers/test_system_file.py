@@ -43,6 +43,7 @@ def test_overrides_that_are_valid_only_together_apply_together():
         ("[chip.nic]\n\nmtu = 1000", r"line 3: in \[chip.nic\], nic.mtu must be a power of two"),
         ("[memory.hbm]\nlatency_ns = nan", r"line 2: in \[memory.hbm\], .* must be positive"),
         ("network.scale_up_nics = 3", "uses 3 NICs, but the chip has 1"),
+        ("# empty", "sets nothing"),
         ("chip = 3", "line 1: chip must be a table"),
         ("base = 'slise'", "line 1: unknown system .*did you mean slice"),
         ("name = 'x'\n[chip", "not valid TOML"),
