@@ -40,12 +40,12 @@ class Devices(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        bus, address = self.bus, CoreAddress(self.bus.address)
+        bus, address = self.bus, data.View(CoreAddress, self.bus.address)
         headers = self._config.subgraph_slots * self._config.prefetch_wqes
         is_store = bus.write_mask.any()
         m.d.comb += [
             self.headers.enable.eq(bus.ahead_valid),
-            self.headers.address.eq(CoreAddress(bus.ahead).word),
+            self.headers.address.eq(data.View(CoreAddress, bus.ahead).word),
         ]
         m.submodules.next_event = events = SkidBuffer(Event)
         m.submodules.command_queue = commands = Fifo(Command, depth=_QUEUED_COMMANDS)

@@ -131,7 +131,7 @@ class Dispatcher(wiring.Component):
             with m.State("look up"):
                 m.next = "fail"
             with m.State("fail"):
-                failure = Failure(self._argument[: 8 * size_in_bytes(Failure)])
+                failure = data.View(Failure, self._argument[: 8 * size_in_bytes(Failure)])
                 has_qp = destination.on_nic & failure.posted.any()
                 self._report(m, failure.status, number, has_qp, destination)
                 m.next = "idle"

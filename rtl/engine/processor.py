@@ -66,10 +66,10 @@ class Processor(wiring.Component):
         m.d.comb += [
             self.pc.eq(core.pc),
             self.fault.eq(core.fault),
-            code_read.addr.eq(CoreAddress(core.fetch.address).word),
+            code_read.addr.eq(data.View(CoreAddress, core.fetch.address).word),
             code_read.en.eq(core.fetch.enable),
             core.fetch.instruction.eq(code_read.data),
-            data_read.addr.eq(CoreAddress(core.bus.ahead).word),
+            data_read.addr.eq(data.View(CoreAddress, core.bus.ahead).word),
             data_read.en.eq(core.bus.ahead_valid),
         ]
         self._serve_core(m, core.bus, data_read, data_write)
@@ -110,7 +110,7 @@ class Processor(wiring.Component):
     def _serve_core(
         self, m: Module, bus: wiring.PureInterface, read: memory.ReadPort, write: memory.WritePort
     ) -> None:
-        address = CoreAddress(bus.address)
+        address = data.View(CoreAddress, bus.address)
         for name in ("ahead_valid", "ahead", "address", "write_mask", "write_data"):
             m.d.comb += getattr(self.devices, name).eq(getattr(bus, name))
         m.d.comb += [write.addr.eq(address.word), write.data.eq(bus.write_data)]

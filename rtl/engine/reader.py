@@ -88,7 +88,7 @@ class Reader(wiring.Component):
         m.d.comb += [
             waiting.ready.eq(bursts.i.ready & in_flight.ready),
             bursts.i.valid.eq(waiting.valid & in_flight.ready),
-            FlagAddress(bursts.i.p.addr).beat.eq(read.address.beat),
+            data.View(FlagAddress, bursts.i.p.addr).beat.eq(read.address.beat),
             bursts.i.p.len.eq(Mux(read.is_fetch, read.argument.fetch.count * BEATS_PER_WQE - 1, 0)),
             in_flight.valid.eq(waiting.valid & bursts.i.ready),
             in_flight.payload.eq(read),

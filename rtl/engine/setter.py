@@ -40,7 +40,7 @@ class Setter(wiring.Component):
             self.i.ready.eq(~aw.valid & ~w.valid & in_flight.i.ready),
             in_flight.i.valid.eq(fires(self.i)),
             in_flight.i.payload.eq(self.i.p.entry),
-            FlagAddress(aw.p.addr).beat.eq(held.address.beat),
+            data.View(FlagAddress, aw.p.addr).beat.eq(held.address.beat),
             w.p.data.eq(held.value.replicate(CONTROL_WIDTH // FLAG_BYTES)),
             w.p.strb.word_select(held.address.lane, FLAG_BYTES).eq(-1),
             w.p.last.eq(1),

@@ -212,7 +212,7 @@ class Rig:
         return await self.finish()
 
     async def settle(self, cycles=400):
-        """Waits until WQEs have begun to issue, and then none has issued or completed for a while."""
+        """Waits for the first WQE, and then until none has issued or completed for a while."""
         await self.bench.until(lambda: self.issued)
         counts = None
         while counts != (counts := (len(self.issued), len(self.completed))):

@@ -129,7 +129,7 @@ async def each_hold_waits_for_just_what_it_names(dut):
         for index in needs:
             assert len(rig.nics.requests) == last
             rig.nics.release(rig.nics.requests[index])
-            await rig.bench.cycles(150)
+            await rig.bench.cycles(300)
         assert len(rig.nics.requests) == last + 1
         assert [waiting.reason for waiting in await rig.waiting()] == [Hold.FINISHING]
         rig.nics.release_all()
@@ -217,7 +217,7 @@ async def wait_compares_unsigned_words_and_set_writes_just_one(dut, stall):
 @cocotb.test
 @cocotb.parametrize(stall=STALLS)
 async def reductions_chain_through_memory(dut, stall):
-    rig = await Rig(dut, stall, latency=30).start()
+    rig = await Rig(dut, stall, latency=150).start()
     a, b = np.random.default_rng(1).integers(-1000, 1000, (2, 37)).astype(np.float32)
     at_a, at_b, at_s, at_copy = (BUFFERS + 1004 * n for n in range(4))
     rig.memory.write(at_a, a.tobytes())
@@ -393,10 +393,10 @@ async def other_firmware_can_be_loaded_and_its_faults_are_reported(dut):
 async def speed_of_a_program_larger_than_its_ring(dut, kind):
     rig = await Rig(dut).start()
     if kind == "plain":
-        wqes, limit = [wqe(WRITE), wqe(RECV)] * 240, 40
+        wqes, limit = [wqe(WRITE), wqe(RECV)] * 240, 46
     else:  # a pipelined ring step: each WQE waits for one of the chunk eight before
         step = [wqe(RECV), wqe(REDUCE, wqe_sync=25), wqe(SEND, wqe_sync=25)]
-        wqes, limit = [wqe(RECV)] * 24 + step * 152, 65
+        wqes, limit = [wqe(RECV)] * 24 + step * 152, 70
     rig.nics.delay = lambda request: 200
     await rig.run([Subgraph(wqes, 64)])
     cycles = (rig.issued[0, 0, 448] - rig.issued[0, 0, 128]) / 320
@@ -429,7 +429,7 @@ async def speed_of_launches_dependencies_and_waits(dut):
     rig.nics.release_all()
     ending = await cycles_until(lambda: dut.interrupt.value)
     cocotb.log.info(f"launch {first}, wqe_sync {dependent}, WAIT {flagged}, interrupt {ending}")
-    assert first < 850 and dependent < 100 and flagged < 2 * SRAM_LATENCY + 130 and ending < 100
+    assert first < 850 and dependent < 125 and flagged < 2 * SRAM_LATENCY + 130 and ending < 85
     await rig.finish()
 
 

@@ -22,7 +22,13 @@ from rtl.spec.wqe import WQE_BYTES, Flow, Opcode, Wqe
 _FOLDER = Path(__file__).parent
 _FLAGS = (
     *("-target", "riscv32-freestanding", "-mcpu=generic_rv32", "-std=c11", "-O2", "-g0"),
-    *("-ffreestanding", "-nostdlib", "-fno-jump-tables", "-fomit-frame-pointer", "-fno-strict-aliasing"),
+    *(
+        "-ffreestanding",
+        "-nostdlib",
+        "-fno-jump-tables",
+        "-fomit-frame-pointer",
+        "-fno-strict-aliasing",
+    ),
     *("-Wall", "-Wextra", "-Werror"),
 )
 
@@ -83,7 +89,7 @@ def _compile(source: str, header: str, script: str) -> Firmware:
     command = ["cc", *_FLAGS, "-Wl,-T,link.ld", "start.S", "main.c", "-o", "firmware.elf"]
     with tempfile.TemporaryDirectory(prefix="mtia-firmware-") as folder:
         for name, text in files.items():
-            (Path(folder) / name).write_text(text)
+            _ = (Path(folder) / name).write_text(text)
         caches = {
             "ZIG_GLOBAL_CACHE_DIR": str(platformdirs.user_cache_path("open-mtia") / "zig"),
             "ZIG_LOCAL_CACHE_DIR": folder,

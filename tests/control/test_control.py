@@ -1,0 +1,274 @@
+"""The control block, with models of its engines."""
+
+import dataclasses
+
+import cocotb
+import pytest
+
+from rtl.control.control import Control
+from rtl.engine.link import Subgraph
+from rtl.spec.config import SLICE
+from rtl.spec.control_registers import ABORT_WAIT_CYCLES, ControlRegisters, FaultReport, RunState
+from rtl.spec.layout import pack, unpack
+from rtl.spec.packet import PACKET_ENTRY_BYTES, PACKET_MAGIC, PacketHeader, SubgraphDescriptor
+from rtl.spec.work import Status
+from sim.host import control
+from sim.host.bus import Block
+from sim.host.control import Fault
+from sim.testbench.bench import Bench, Driven
+from sim.testbench.launcher import run_testbench
+from sim.testbench.memory import Memory, Tier
+from sim.testbench.registers import RegisterPort
+from sim.testbench.streams import ChannelSink
+
+CONFIG = dataclasses.replace(
+    SLICE, engines=3, nic=dataclasses.replace(SLICE.nic, work_requests=300)
+)
+RUN = 0x3_FFFF_FE30  # so that runs cross a page, and a multiple of 4 GiB
+
+
+def header(subgraphs, magic=PACKET_MAGIC):
+    bits = pack(PacketHeader, magic=magic, subgraphs=subgraphs)
+    return bits.to_bytes(PACKET_ENTRY_BYTES, "little")
+
+
+def descriptor(**fields):
+    bits = pack(SubgraphDescriptor, **{"window": 1} | fields)
+    return bits.to_bytes(PACKET_ENTRY_BYTES, "little")
+
+
+def packet(*descriptors):
+    return header(len(descriptors)) + b"".join(descriptors)
+
+
+class Engine:
+    """Holds four subgraphs, and finishes one in each cycle with probability `pace`."""
+
+    def __init__(self, rig, number, stall):
+        self.pace = 0.2
+        self.can_drain = True
+        self.held = []
+        self._rig, self._number = rig, number
+        dut, prefix = rig.bench.dut, f"engines{number}_"
+        self.fault, self.progress, self._finished, self._drained = (
+            Driven(dut[prefix + name]) for name in ("fault", "progress", "finished", "drained")
+        )
+        self._abort = dut[prefix + "abort"]
+        ChannelSink(
+            rig.bench,
+            prefix + "subgraphs_",
+            ["payload"],
+            self._take,
+            has_room=lambda: len(self.held) < 4,
+            stall=stall,
+        )
+        rig.bench.each_cycle(self._step)
+
+    def _take(self, bits):
+        subgraph = unpack(Subgraph, bits) | {"engine": self._number}
+        running = [other for engine in self._rig.engines for other in engine.held]
+        assert all(other["packet"] == subgraph["packet"] for other in running)
+        self.held.append(subgraph)
+        self._rig.started.append(subgraph)
+
+    def _step(self):
+        if self._abort.value:
+            self.held.clear()
+            self.fault.set(0)
+        self._drained.set(bool(self._abort.value) and self.can_drain)
+        self._finished.set(bool(self.held) and self._rig.bench.chance(self.pace))
+        if self._finished.value:
+            self.held.pop()
+
+
+class Rig:
+    def __init__(self, dut, stall=0.0, latency=20):
+        self.bench = Bench(dut)
+        self.interrupt = dut.interrupt
+        self.memory = Memory(self.bench, [Tier(latency=latency)], stall=stall)
+        self.port = self.memory.attach_read("read")
+        self.block = Block(RegisterPort(self.bench))
+        self.engines = [Engine(self, number, stall) for number in range(CONFIG.engines)]
+        self.started = []
+
+    async def start(self):
+        await self.bench.start()
+        return self
+
+    async def launch(self, run, watchdog=2000):
+        self.started.clear()
+        self.memory.write(RUN, run)
+        await self.block.apply(control.prepare(RUN, len(run), watchdog) + control.launch())
+
+    async def result(self):
+        await self.bench.until(lambda: self.interrupt.value)
+        return await control.read_result(self.block)
+
+    async def run(self, run):
+        await self.launch(run)
+        return await self.result()
+
+    async def abort_and_run_again(self):
+        await self.block.apply(control.abort())
+        assert not self.interrupt.value
+        for engine in self.engines:
+            engine.pace = 0.5
+        result = await self.run(packet(*(descriptor(engine=n, count=n) for n in (2, 0, 1))))
+        assert (result.state, result.fault, result.draining) == (RunState.DONE, None, False)
+        assert [subgraph["count"] for subgraph in self.started] == [2, 0, 1]
+
+
+@cocotb.test
+@cocotb.parametrize(stall=[0.0, 0.5])
+async def packets_run_in_order_and_subgraphs_reach_their_engines(dut, stall):
+    rig = await Rig(dut, stall).start()
+    rng = rig.bench.random
+    rig.engines[1].pace = 0.03
+    run, expected = b"", []
+    for index, size in enumerate([0, 1, 320, 0, 0, 7, 2, 1, 1, 0]):
+        run += header(size)
+        for number in range(size):
+            fields = {
+                "address": rng.getrandbits(58) << 6,
+                "count": rng.getrandbits(32),
+                "window": rng.choice([1, 37, CONFIG.engine_credits]),
+                "engine": rng.randrange(CONFIG.engines),
+            }
+            run += descriptor(**fields)
+            expected.append(fields | {"packet": index, "number": number})
+    await rig.launch(run)
+    await rig.bench.until(lambda: rig.interrupt.value)
+    assert not any(engine.held for engine in rig.engines)
+    assert (await rig.result()).state == RunState.DONE
+    assert rig.started == expected
+    assert rig.port.bytes_read == len(run)
+
+
+@cocotb.test
+async def the_interrupt_stays_until_acknowledged_and_cycles_count_up_to_it(dut):
+    rig = await Rig(dut, latency=285).start()
+    overheads = set()
+    for run in (b"", packet(), packet(descriptor()) * 50):
+        await rig.launch(run)
+        began = rig.bench.cycle
+        await rig.bench.until(lambda: rig.interrupt.value)
+        taken = rig.bench.cycle - began
+        await rig.bench.cycles(20)
+        result = await rig.result()
+        assert result.state == RunState.DONE
+        if run:  # the empty run is over before the write to LAUNCH is answered
+            overheads.add(result.cycles - taken)
+        await rig.block.apply(control.acknowledge())
+        assert not rig.interrupt.value
+    assert len(overheads) == 1 and 0 <= overheads.pop() < 6
+    assert taken < 285 + 50 * 20  # memory's latency is paid once, not for each packet
+
+
+@cocotb.test
+async def a_bad_packet_is_a_fault_once_the_packets_before_it_have_run(dut):
+    rig = await Rig(dut).start()
+    good = descriptor()
+    for bad, subgraph in [
+        (header(0, magic=PACKET_MAGIC ^ 1 << 31), None),
+        (header(2) + good, None),  # runs past the end
+        (header(1 << 31), None),
+        (packet(good, descriptor(window=0)), 1),
+        (packet(good, descriptor(window=CONFIG.engine_credits + 1)), 1),
+        (packet(good, descriptor(window=0x201)), 1),
+        (packet(good, descriptor(engine=CONFIG.engines), good), 1),
+        (packet(descriptor(address=32), *[good] * 400), 0),
+    ]:
+        result = await rig.run(packet(good) + bad)
+        assert result.fault == Fault(Status.BAD_PACKET, packet=1, subgraph=subgraph)
+        assert len(rig.started) == 1 + (subgraph or 0)
+        await rig.abort_and_run_again()
+
+    for register in (ControlRegisters.RUN_ADDRESS, ControlRegisters.RUN_BYTES):
+        await rig.block.apply(register.writes(8) + control.launch())
+        assert (await rig.result()).fault == Fault(Status.BAD_PACKET, packet=0)
+        await rig.abort_and_run_again()
+
+
+@cocotb.test
+async def a_memory_error_is_a_fault_at_the_entry_that_it_spoils(dut):
+    rig = await Rig(dut).start()
+    rig.memory.broken = [range(0x4_0000_0000, 0x4_0000_0001)]
+    first = (0x4_0000_0000 - RUN) // PACKET_ENTRY_BYTES - 1
+    result = await rig.run(packet(*[descriptor()] * 60))
+    assert result.fault == Fault(Status.MEMORY_ERROR, packet=0, subgraph=first)
+    await rig.abort_and_run_again()
+
+
+@cocotb.test
+async def the_first_fault_is_kept_until_an_abort(dut):
+    rig = await Rig(dut).start()
+    rig.engines[2].pace = 0
+    await rig.launch(packet() + packet(*[descriptor(engine=2)] * 9))
+    await rig.bench.cycles(100)
+    flags = {"has_subgraph": 1, "has_wqe": 1, "has_qp": 1}
+    place = {"subgraph": 3, "nic": 5, "qp": 77}
+    rig.engines[2].fault.set(pack(FaultReport, status=12, wqe_or_pc=1 << 31, **flags, **place))
+    await rig.bench.cycles(3)
+    rig.engines[0].fault.set(pack(FaultReport, status=Status.FLUSHED))
+    expected = Fault(Status.RETRY_EXCEEDED, packet=1, engine=2, wqe=1 << 31, **place)
+    assert (await rig.result()).fault == expected
+    await rig.block.apply(control.acknowledge() + control.launch())
+    assert (await rig.result()).fault == expected
+    await rig.abort_and_run_again()
+
+
+@cocotb.test
+async def the_watchdog_counts_cycles_without_progress(dut):
+    rig = await Rig(dut).start()
+    rig.engines[0].pace = 0
+    await rig.launch(packet(descriptor()), watchdog=0)
+    await rig.bench.cycles(500)
+    await rig.block.apply(control.launch())  # ignored
+    result = await control.read_result(rig.block)
+    assert result.state == RunState.RUNNING and result.cycles > 500
+    await rig.block.apply(control.abort())
+
+    await rig.launch(packet(descriptor()), watchdog=100)
+    for _ in range(5):
+        await rig.bench.cycles(90)
+        rig.engines[1].progress.set(1)
+        await rig.bench.cycles(1)
+        rig.engines[1].progress.set(0)
+    await rig.bench.cycles(99)
+    assert not rig.interrupt.value
+    await rig.bench.cycles(10)
+    assert (await control.read_result(rig.block)).fault == Fault(Status.TIMED_OUT, packet=0)
+    await rig.abort_and_run_again()
+
+
+@cocotb.test
+@cocotb.parametrize(stall=[0.0, 0.5])
+async def an_abort_works_at_any_moment(dut, stall):
+    rig = await Rig(dut, stall).start()
+    for delay in range(0, 60, 5):
+        await rig.launch(packet(*(descriptor(engine=n % 3) for n in range(40))))
+        await rig.bench.cycles(delay + delay // 5)
+        await rig.abort_and_run_again()
+
+
+@cocotb.test
+async def an_abort_that_cannot_drain_frees_the_bus_and_holds_back_the_next_run(dut):
+    rig = await Rig(dut).start()
+    rig.engines[1].can_drain = False
+    await rig.block.apply(control.abort())
+    assert ABORT_WAIT_CYCLES < rig.bench.cycle < ABORT_WAIT_CYCLES + 20
+    await rig.launch(packet(descriptor()))
+    await rig.bench.cycles(100)
+    assert (await control.read_result(rig.block)).draining and not rig.started
+    rig.engines[1].can_drain = True
+    assert (await rig.result()).state == RunState.DONE and len(rig.started) == 1
+
+
+def test_control():
+    run_testbench(Control(CONFIG), __name__, name="control")
+
+
+@pytest.mark.parametrize(("address", "length"), [(8, 16), (16, 20), (0, 1 << 32), (-16, 16)])
+def test_the_driver_refuses_a_run_that_the_registers_cannot_name(address, length):
+    with pytest.raises(ValueError):
+        control.prepare(address, length)
