@@ -102,6 +102,7 @@ async def instructions_take_the_documented_cycles(dut):
         ([rv.load(2, 1, 2, 0), NOP], 2),
         ([rv.load(2, 1, 2, 0), rv.addi(1, 1, 1)], 3),
         ([rv.store(2, 1, 2, 0), rv.load(2, 3, 2, 4), NOP], 3),
+        ([rv.store(2, 1, 2, 0), rv.load(2, 3, 2, 0), NOP], 7),
     ]:
         *_, taken = await rig.run([*setup, *code * 10, rv.EBREAK])
         assert taken - overhead == 10 * cycles
