@@ -4,6 +4,7 @@ import enum
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
@@ -47,6 +48,11 @@ class Collective:
     splits: tuple[tuple[int, ...], ...] | None = None
     """Elements that each member (the row) sends to each member (the column)."""
     in_place: bool = False
+
+    def __post_init__(self) -> None:
+        # Lists and arrays would not compare or hash, and NumPy's integers would overflow.
+        for name in ("group", "count", "root", "splits"):
+            object.__setattr__(self, name, _plain(getattr(self, name)))
 
     @property
     def members(self) -> int:
@@ -117,6 +123,7 @@ def agreed_splits(
 
     Raises `HcclError`, naming the pair, if a sender and a receiver disagree.
     """
+    sends, receives = _plain(sends), _plain(receives)
     _require_matrix("send splits", sends, len(sends))
     _require_matrix("receive splits", receives, len(sends))
     for sender, receiver in np.argwhere(np.array(sends) != np.array(receives).T)[:1]:
@@ -124,7 +131,16 @@ def agreed_splits(
             f"the splits disagree: member {sender} sends {sends[sender][receiver]} elements to "
             f"member {receiver}, which expects {receives[receiver][sender]}"
         )
-    return tuple(tuple(map(int, row)) for row in sends)
+    return tuple(map(tuple, sends))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple | range):
+        return value
+    items = tuple(cast(Sequence[object], value))
+    return items if set(map(type, items)) <= {int} else tuple(map(_plain, items))
 
 
 def _require_member(name: str, value: object, choices: type[enum.Enum]) -> None:
@@ -134,7 +150,7 @@ def _require_member(name: str, value: object, choices: type[enum.Enum]) -> None:
 
 
 def _require_whole(name: str, value: object, most: int) -> None:
-    if not isinstance(value, int | np.integer) or not 0 <= value <= most:
+    if not isinstance(value, int) or not 0 <= value <= most:
         raise HcclError(f"{name} must be a whole number from 0 to {most:,}, not {value!r}")
 
 

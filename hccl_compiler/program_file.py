@@ -149,8 +149,9 @@ def _read(file: BinaryIO) -> Program:
     raw = [np.fromfile(file, np.uint8, size) for size in sizes]
     if file.read() != _digest([preamble, header, *raw]):
         raise HcclError("the file is corrupt: its checksum is wrong")
-    tables = {name: data.view(_TABLES[name]) for name, data in zip(_TABLES, raw, strict=True)}
-    program = Program(**vars(_parse(header)), **tables)
+    fields = vars(_parse(header))
+    fields |= {name: data.view(_TABLES[name]) for name, data in zip(_TABLES, raw, strict=True)}
+    program = Program(**fields)
     _check_structure(program)
     return program
 
@@ -172,9 +173,8 @@ def _check_structure(program: Program) -> None:
         raise HcclError(f"a program has 1 to {MAX_RANKS} ranks, not {program.ranks}")
     subgraphs, connections = program.subgraphs, program.connections
     ends: NDArray[np.uint64] = np.cumsum(subgraphs["count"], dtype=np.uint64)
-    if (subgraphs["first"] != ends - subgraphs["count"]).any() or ends[-1:].sum() != len(
-        program.wqes
-    ):
+    total = ends[-1:].sum()
+    if total != len(program.wqes) or (subgraphs["first"] + subgraphs["count"] != ends).any():
         raise HcclError("its subgraphs do not tile its WQEs")
     if (np.diff(subgraphs["rank"].astype(np.int64)) < 0).any():
         raise HcclError("its subgraphs are not in order of rank")

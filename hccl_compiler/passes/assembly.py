@@ -86,7 +86,7 @@ class Assembly:
         wqes = np.zeros(count.sum(), _RAW_WQE)
         for section, firsts in zip(sections, np.split(first, np.cumsum(sizes)), strict=False):
             shift = firsts - (np.cumsum(section.counts) - section.counts)
-            rows = np.repeat(shift, section.counts) + np.arange(section.counts.sum())
+            rows = np.repeat(shift, section.counts) + np.arange(int(section.counts.sum()))
             wqes[rows] = self._wqes.pop(0).view(_RAW_WQE)  # frees as it goes
         for start, end in self._open.values():
             self.allocator.region(start, end - start)

@@ -110,7 +110,7 @@ def _moments(wave: Ints, step: Ints, level: Ints, timeline: Timeline) -> Ints:
 
     stage = step * len(height) + level
     used = np.bincount(stage, minlength=len(begins)) > 0
-    waves = np.arange(wave.max(initial=0) + 1)[:, None]
+    waves = np.arange(int(wave.max(initial=0)) + 1)[:, None]
     times = waves * timeline.pace + begins[used]
     ranks = positions(np.argsort(times.ravel(), kind="stable")).reshape(times.shape)
     return ranks[wave, run_numbers(used)[stage]]

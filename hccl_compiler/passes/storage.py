@@ -62,7 +62,8 @@ def place_values(
     # REDUCE. It need not come after a WRITE, which may read its source again until it is ACKed.
     reader, result = _input_readers(ops, chunk * members + member, aliased, members)
     hold = np.bincount(result, np.where(ops.action[reader] == Action.WRITE, 2, 1), len(chunk))
-    copied = np.where(value == INPUT, ~aliased, aliased & ((hold > 1) | (not reducing)))
+    clobbers: Mask = aliased & (hold > 1) if reducing else aliased
+    copied = np.where(value == INPUT, ~aliased, clobbers)
     copied |= np.append(_staged(ops, chunks, members, staging), False)[value]
     copied &= spans.bytes[chunk] > 0
     direct = ~copied & (value != INPUT)

@@ -1,15 +1,15 @@
 """Measures an algorithm by routing a few stripes of a collective, without compiling them."""
 
-from dataclasses import dataclass, replace
+import enum
+from dataclasses import dataclass
 
 import numpy as np
 
-from hccl_compiler.collective import Kind
 from hccl_compiler.columns import Floats, Ints
 from hccl_compiler.passes.chunking import Chunks, Problem, chunks_in_block, route, slice_blocks
 from hccl_compiler.plan import Algorithm, Step
 
-_SAMPLE_TRANSFERS = 1 << 18
+_SAMPLE_TRANSFERS = 1 << 20
 _MOST_SAMPLES = 12
 
 
@@ -44,24 +44,42 @@ class Survey:
     """About how many WQEs one stripe takes, over all members."""
 
 
+class _Row(enum.IntEnum):
+    LOCAL_OUT = 0
+    REMOTE_OUT = 1
+    LOCAL_IN = 2
+    REMOTE_IN = 3
+    REDUCED = 4
+    WRITES = 5
+    WAITS = 6
+    REDUCTIONS = 7
+
+
 def survey(problem: Problem, algorithm: Algorithm, limit: int) -> Survey:
     """Raises `HcclError` if one stripe needs more than `limit` transfers."""
     n, parts = problem.members, chunks_in_block(problem, algorithm)
-    chunks, samples = _sample(problem, parts)
-    steps = route(problem, algorithm, chunks, parts, limit * samples)
+    chunks = slice_blocks(problem, parts, np.array([0.0, 1.0]), np.array([0]), 1)
+    steps, samples = route(problem, algorithm, chunks, parts, limit), 1
+    transfers = sum(len(step.chunk) for step in steps)
+    if problem.racks > 1 and 0 < transfers <= _SAMPLE_TRANSFERS // 2:
+        # Routes between racks may differ from stripe to stripe, to even out load.
+        samples = min(_MOST_SAMPLES, _SAMPLE_TRANSFERS // transfers)
+        chunks = _repeated(chunks, samples)
+        steps = route(problem, algorithm, chunks, parts, limit * samples)
+
     size = chunks.spans.bytes / samples
     per_step: list[Floats] = []
     levels: list[int] = []
-    total = np.zeros((8, n))
+    total = np.zeros((len(_Row), n))
     talks = np.zeros((n, n), bool)
-    for step in steps or [Step(*np.zeros((3, 0), np.int32), reduces=False)]:
+    nobody = np.zeros(0, np.int32)
+    for step in steps or [Step(nobody, nobody, nobody, reduces=False)]:
         load = _load(step, size[step.chunk], problem.rack, samples)
         per_step.append(load.max(axis=1))
         total += load
-        talks[step.source, step.target] = True
+        talks[step.source, step.target] = talks[step.target, step.source] = True
         arrivals = np.bincount(step.chunk[step.target == load[_Row.REDUCTIONS].argmax()])
         levels.append(int(arrivals.max(initial=0)).bit_length() * step.reduces)
-    talks |= talks.T
     same_rack = problem.rack == problem.rack[:, None]
     return Survey(
         parts=parts,
@@ -75,33 +93,22 @@ def survey(problem: Problem, algorithm: Algorithm, limit: int) -> Survey:
     )
 
 
-class _Row:
-    LOCAL_OUT, REMOTE_OUT, LOCAL_IN, REMOTE_IN, REDUCED, WRITES, WAITS, REDUCTIONS = range(8)
-
-
-def _sample(problem: Problem, parts: int) -> tuple[Chunks, int]:
-    """Several copies of the whole as one stripe, since routes may differ from stripe to stripe."""
-    whole = slice_blocks(problem, parts, np.array([0.0, 1.0]), np.array([0]), 1)
-    count = len(whole.wave)
-    samples = min(_MOST_SAMPLES, _SAMPLE_TRANSFERS // max(count * problem.members, 1))
-    if samples <= 1 or problem.racks == 1 or problem.collective.kind == Kind.BARRIER:
-        return whole, 1
-    rows, stripe = np.tile(np.arange(count), samples), np.repeat(np.arange(samples), count)
-    copies = replace(whole, spans=whole.spans.take(rows), number=whole.number[rows])
-    return replace(copies, wave=stripe, stripe=stripe), samples
+def _repeated(chunks: Chunks, times: int) -> Chunks:
+    count = len(chunks.wave)
+    rows, stripe = np.tile(np.arange(count), times), np.repeat(np.arange(times), count)
+    return Chunks(
+        spans=chunks.spans.take(rows), wave=stripe, stripe=stripe, number=chunks.number[rows]
+    )
 
 
 def _load(step: Step, size: Floats, rack: Ints, samples: int) -> Floats:
     """A row for each `_Row`, and a column for each member."""
     n = len(rack)
-    load = np.zeros((8, n))
+    load = np.zeros((len(_Row), n))
     tier = n * (rack[step.source] != rack[step.target])
-    load[[_Row.LOCAL_OUT, _Row.REMOTE_OUT]] = np.bincount(tier + step.source, size, 2 * n).reshape(
-        2, n
-    )
-    load[[_Row.LOCAL_IN, _Row.REMOTE_IN]] = np.bincount(tier + step.target, size, 2 * n).reshape(
-        2, n
-    )
+    sizes_out, sizes_in = (np.bincount(tier + x, size, 2 * n) for x in (step.source, step.target))
+    load[_Row.LOCAL_OUT], load[_Row.REMOTE_OUT] = sizes_out.reshape(2, n)
+    load[_Row.LOCAL_IN], load[_Row.REMOTE_IN] = sizes_in.reshape(2, n)
     sent = np.bincount(step.source, minlength=n) / samples
     received = np.bincount(step.target, minlength=n) / samples
     # There is one flag for each peer, and the busiest member stands for all.

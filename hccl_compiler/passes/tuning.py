@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hccl_compiler.algorithms import BUILT_IN, algorithms_for
-from hccl_compiler.collective import Kind
+from hccl_compiler.collective import REDUCING, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.passes.chunking import EVERYONE, Problem, buffer_bytes, chunks_in_block
 from hccl_compiler.passes.cost import Costs, Estimate, estimate, needs_ready
@@ -17,6 +17,7 @@ from hccl_compiler.plan import Algorithm
 from hccl_compiler.program import MAX_WQES
 
 _WQES_WORTH_DOUBLE = 50 << 20  # so a million more WQEs must save 2% of the time
+_MODEST_TRANSFERS = 1 << 21
 _AS_GOOD = 1.002  # nearer than the cost model can tell apart
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
 _LARGE_CHUNK_BYTES = 4 << 20  # larger ones gain nothing, and go long without a sign of progress
@@ -43,13 +44,17 @@ class Tuning:
 
 def tune_all(problem: Problem, chunk_bytes: int | None, room: int) -> dict[str, Tuning | str]:
     """The best tuning of each built-in algorithm, or why it has none."""
-    limit = min(MAX_WQES, max(_budget(problem), 6 * _least_transfers(problem, 1)))
     found: dict[str, Tuning | str] = {}
-    for name in algorithms_for(problem.collective.kind):
-        try:
-            found[name] = tune(problem, BUILT_IN[name], chunk_bytes, room, limit)
-        except HcclError as error:
-            found[name] = str(error)
+    # Even to measure an algorithm with many transfers is slow, so those are a last resort.
+    modest = min(MAX_WQES, max(_MODEST_TRANSFERS, 2 * _least_transfers(problem, 1)))
+    for limit in sorted({modest, MAX_WQES}):
+        for name in algorithms_for(problem.collective.kind):
+            try:
+                found[name] = tune(problem, BUILT_IN[name], chunk_bytes, room, limit)
+            except HcclError as error:
+                found[name] = str(error)
+        if any(isinstance(tuning, Tuning) for tuning in found.values()):
+            break
     return found
 
 
@@ -71,8 +76,12 @@ def tune(
 ) -> Tuning:
     """`room` is the memory left for scratch space, and `limit` caps a stripe's transfers."""
     parts = chunks_in_block(problem, algorithm)
-    if algorithm in BUILT_IN.values() and _least_transfers(problem, parts) > limit:
-        raise HcclError(f"it needs more than {limit:,} transfers")
+    if algorithm in BUILT_IN.values():  # each of these spans the group with every chunk
+        transfers = _least_transfers(problem, parts)
+        if transfers * (2 if problem.collective.kind in REDUCING else 1) > MAX_WQES:
+            raise HcclError(f"it needs more than the limit of {MAX_WQES:,} WQEs")
+        if transfers > limit:
+            raise HcclError(f"it needs more than {limit:,} transfers")
     measured = survey(problem, algorithm, limit)
     _require_room(problem, measured, room)
     options = list(_options(problem, algorithm, measured, chunk_bytes))
