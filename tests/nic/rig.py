@@ -156,8 +156,10 @@ async def settle(nic, duration=None):
 class Traffic:
     """Messages between QPs of a looped-back NIC, and a scoreboard that knows only the verbs."""
 
-    def __init__(self, nic):
+    def __init__(self, nic, *, receives_after=0):
         self.nic = nic
+        self._receives_after = receives_after
+        self._receives = []
         self._offset = 0
         self._queues = {}
         self._contents = {}
@@ -175,18 +177,29 @@ class Traffic:
         immediate = rng.getrandbits(32)
         if verb != Verb.WRITE:
             room = 0 if writes else length + rng.choice([0, 1, 5000])
-            tag = nic.post(Verb.RECV, receiver, INBOX - 64 if writes else target, room)
             carried = immediate if verb in (Verb.SEND_IMM, Verb.WRITE_IMM) else None
-            self._queues.setdefault((receiver, True), []).append((tag, Verb.RECV, length, carried))
+            self._receives.append(
+                (receiver, INBOX - 64 if writes else target, room, length, carried)
+            )
         fields = {"remote_address": target, "rkey": RKEY, "immediate": immediate}
         self._sends.append((verb, sender, source, length, fields))
+
+    def _post_receives(self):
+        for qp, address, room, length, immediate in self._receives:
+            tag = self.nic.post(Verb.RECV, qp, address, room)
+            self._queues.setdefault((qp, True), []).append((tag, Verb.RECV, length, immediate))
 
     async def check(self, timeout=100_000):
         """Sends the messages; each must complete once, in order, and write its bytes once."""
         nic = self.nic
+        if not self._receives_after:
+            self._post_receives()
         for verb, sender, source, length, fields in self._sends:
             tag = nic.post(verb, sender, source, length, **fields)
             self._queues.setdefault((sender, False), []).append((tag, verb, length, None))
+        if self._receives_after:
+            await nic.bench.cycles(self._receives_after)
+            self._post_receives()
         seen = {}
         for done in await nic.poll(sum(map(len, self._queues.values())), timeout=timeout):
             assert done.status == Status.SUCCESS, done
