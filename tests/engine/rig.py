@@ -14,7 +14,7 @@ from rtl.control.control import Control
 from rtl.engine.dispatcher import Issued
 from rtl.engine.engine import MessageEngine
 from rtl.engine.sequencer import Completed
-from rtl.spec.config import CONTROL_WIDTH, FPGA, SLICE
+from rtl.spec.config import CONTROL_WIDTH, FPGA, SLICE, EngineConfig, NmcConfig
 from rtl.spec.control_registers import RunState
 from rtl.spec.layout import unpack
 from rtl.spec.packet import DESCRIPTOR_DTYPE, PACKET_HEADER_DTYPE, PACKET_MAGIC
@@ -33,6 +33,11 @@ CONFIGS = {
     # The NMC has tests of its own, and a wide one takes long to build.
     "slice": dataclasses.replace(
         SLICE, nics_per_chiplet=3, nmc=dataclasses.replace(FPGA.nmc, width=8, queue_depth=16)
+    ),
+    "one_slot": dataclasses.replace(
+        FPGA,
+        engine=EngineConfig(subgraph_slots=1),
+        nmc=NmcConfig(width=8, read_buffer_beats=32, queue_depth=2),
     ),
 }
 FLAGS = 0x1000  # in SRAM

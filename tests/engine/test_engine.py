@@ -31,6 +31,7 @@ from tests.engine.rig import (
 
 SEND, RECV, WRITE, WRITE_IMM, REDUCE, SET, WAIT, NOP = Opcode
 STALLS = [0.0, 0.4]
+FLOW_RATES = {Flow.FENCE: 0.05, Flow.SYNC: 0.05, Flow.RX_SYNC: 0.2}
 QUICK = 4  # a memory latency, for tests that are not about time
 
 
@@ -87,7 +88,7 @@ def random_wqe(rng, index):
             wqe(WAIT, source=FLAGS),
         ]
     )
-    fields["flow"] = sum(flag for flag in Flow if rng.random() < 0.06)
+    fields["flow"] = sum(flag for flag, rate in FLOW_RATES.items() if rng.random() < rate)
     fields["wqe_sync"] = min(index, rng.choice([0, 0, 0, 1, 2, rng.randrange(40)]))
     return fields
 
@@ -97,7 +98,7 @@ def random_wqe(rng, index):
 async def random_programs_keep_every_ordering_rule(dut, stall):
     rig = await Rig(dut, stall, latency=20).start()
     rng = rig.random
-    rig.nics.delay = lambda request: rng.choice([0, 20, rng.randrange(500)])
+    rig.nics.delay = lambda request: rng.choice([0, rng.randrange(100), rng.randrange(1200)])
 
     def subgraph():
         wqes = [random_wqe(rng, index) for index in range(rng.choice([0, 1, 3, 17, 40]))]
@@ -435,7 +436,11 @@ async def speed_of_launches_dependencies_and_waits(dut):
 
 @pytest.mark.parametrize(
     ("config", "tests"),
-    [("fpga", "^(?!.*speed_of)"), ("slice", "speed_of|slot|work_request|full_nmc|random.*0.4")],
+    [
+        ("fpga", "^(?!.*speed_of)"),
+        ("slice", "speed_of|slot|work_request|full_nmc|random.*0.4"),
+        ("one_slot", "random.*0.0"),
+    ],
 )
 def test_engine(config, tests):
     design = EngineUnderControl(CONFIGS[config])
