@@ -89,7 +89,7 @@ def random_wqe(rng, index):
         ]
     )
     fields["flow"] = sum(flag for flag, rate in FLOW_RATES.items() if rng.random() < rate)
-    fields["wqe_sync"] = min(index, rng.choice([0, 0, 0, 1, 2, rng.randrange(40)]))
+    fields["wqe_sync"] = min(index, rng.choice([0, 0, 0, 0, 0, 1, 2, rng.randrange(40)]))
     return fields
 
 
@@ -101,8 +101,8 @@ async def random_programs_keep_every_ordering_rule(dut, stall):
     rig.nics.delay = lambda request: rng.choice([0, rng.randrange(100), rng.randrange(1200)])
 
     def subgraph():
-        wqes = [random_wqe(rng, index) for index in range(rng.choice([0, 1, 3, 17, 40]))]
-        return Subgraph(wqes, window=rng.choice([1, 2, 5, 16, 33]))
+        wqes = [random_wqe(rng, index) for index in range(rng.choice([0, 1, 17, 40, 70]))]
+        return Subgraph(wqes, window=rng.choice([1, 2, 5, 16, 33, 33]))
 
     await rig.run([subgraph() for _ in range(12)], [], [subgraph() for _ in range(3)])
     assert await rig.waiting() == []
