@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rtl.spec.registers import Register, RegisterWrite
+from sim.errors import SimulationError
 
 
-class BusError(RuntimeError):
+class BusError(SimulationError):
     """The chip refused a register access."""
 
 

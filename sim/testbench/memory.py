@@ -70,6 +70,7 @@ class Memory:
         self.stall = stall
         self.jitter = jitter
         self.broken: list[range] = []
+        self.last_write = 0
         self.pages: dict[int, bytearray] = {}
 
     def attach_read(self, name: str) -> "ReadPort":
@@ -211,6 +212,7 @@ class WritePort:
             burst = self._landing.popleft()
             if burst.response is AxiResponse.OKAY:
                 self._store(burst)
+            self._memory.last_write = cycle
             self._b.queue.append((burst.response.value,))
 
     def _store(self, burst: _Burst) -> None:

@@ -6,10 +6,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from sim.errors import SimulationError
+
 _LOG_LINES_SHOWN = 30
 
 
-class ToolError(RuntimeError):
+class ToolError(SimulationError):
     """An outside tool is missing or has failed."""
 
 

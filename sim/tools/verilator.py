@@ -23,6 +23,8 @@ class Verilator:
     program: Path
     version: str
     env: Mapping[str, str]
+    library_flags: str = "-shared"
+    """Link flags for a library that this process can load."""
 
 
 def _version(program: Path | str, env: Mapping[str, str]) -> str:
@@ -50,7 +52,9 @@ def find_verilator() -> Verilator:
     env["PATH"] = f"{programs}{os.pathsep}{env.get('PATH', os.defpath)}"
     env["CXXFLAGS"] = f"-isystem {prefix / 'include'}"
     env["LDFLAGS"] = f"-L{prefix / 'lib'} -Wl,-rpath,{prefix / 'lib'}"
-    return Verilator(programs / "verilator", _version(programs / "verilator", env), env)
+    # Python may have loaded the system's C++ library already, which is older than this one.
+    flags = "-shared -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
+    return Verilator(programs / "verilator", _version(programs / "verilator", env), env, flags)
 
 
 def control_file(*directives: str) -> str:

@@ -1,0 +1,46 @@
+# `make help` lists the targets. Each installs what it needs.
+
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+# cocotb gives WAVES a meaning of its own, and the rest are nobody else's business.
+SIM_VARIABLES := COLLECTIVE PROGRAM ALGORITHM SYSTEM RANKS SIZE DTYPE OP SEED WAVES
+unexport $(SIM_VARIABLES)
+option = $(if $($(1)),--$(2) '$($(1))')
+
+.DEFAULT_GOAL := help
+.PHONY: help setup sim sim-nmc sim-engine sim-nic test lint clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z -]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 30
+
+setup: $(READY) ## Create .venv, which holds the `mtia` command
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"open-mtia needs Python 3.11 or newer: name one with PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+sim: $(READY) ## Run a collective under cocotb: RANKS= SIZE= DTYPE= SEED= WAVES=1 ...
+	@$(BIN)/python -m sim.testbench.make_sim $(COLLECTIVE) $(call option,PROGRAM,program) \
+		$(call option,ALGORITHM,algorithm) $(call option,SYSTEM,system) $(call option,RANKS,ranks) \
+		$(call option,SIZE,size) $(call option,DTYPE,dtype) $(call option,OP,op) \
+		$(call option,SEED,seed) $(if $(filter-out 0,$(WAVES)),--waves build/sim.fst)
+
+sim-nmc sim-engine sim-nic: sim-%: $(READY) ## Run one block's cocotb tests
+	$(BIN)/python -m pytest --quiet --capture=no tests/$*/test_$*.py
+
+test: $(READY) ## Run every test
+	$(BIN)/python -m pytest --numprocesses=auto --dist=loadfile --durations=15
+
+lint: $(READY) ## Check style, types and import directions
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+	$(BIN)/lint-imports
+
+clean: ## Remove .venv and build/; the cache of tools and simulators stays
+	rm -rf .venv build dist *.egg-info .hypothesis .import_linter_cache .pytest_cache .ruff_cache

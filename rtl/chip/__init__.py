@@ -1,0 +1,1 @@
+"""The chip: control, engines and network chiplets, and the on-chip network between them."""

@@ -1,0 +1,93 @@
+"""The whole chip, but for its compute grid. docs/architecture.md describes it."""
+
+from amaranth import Module
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.chip.chiplet import Chiplet, expose, nic_ports
+from rtl.chip.host_port import HostPort, RegisterRouter
+from rtl.chip.network import Network, chiplet_nics
+from rtl.common.buses import AxiLite, AxiRead, AxiWrite
+from rtl.common.replicate import replicated
+from rtl.common.streams import chain
+from rtl.control.control import Control
+from rtl.engine.dispatcher import Issued
+from rtl.engine.engine import MessageEngine
+from rtl.engine.sequencer import Completed
+from rtl.spec.config import CONTROL_WIDTH, ChipConfig
+from rtl.spec.registers import CONTROL_BASE, engine_base, nic_base
+
+ENGINE_MODULE = "mtia_engine"
+
+
+def engine_ports(config: ChipConfig) -> wiring.Signature:
+    """What one message engine shows outside the chip."""
+    return wiring.Signature(
+        {
+            "read": Out(AxiRead(CONTROL_WIDTH)),
+            "write": Out(AxiWrite(CONTROL_WIDTH)),
+            "a": Out(AxiRead(config.nmc.width)),
+            "b": Out(AxiRead(config.nmc.width)),
+            "s": Out(AxiWrite(config.nmc.width)),
+            "issued": Out(Issued),
+            "completed": Out(Completed),
+        }
+    )
+
+
+def chip_ports(config: ChipConfig) -> wiring.Signature:
+    return wiring.Signature(
+        {
+            "host": In(AxiLite()),
+            "irq": Out(1),
+            "control": Out(AxiRead(CONTROL_WIDTH)),
+            "engine": Out(engine_ports(config)).array(config.engines),
+            "nic": Out(nic_ports(config)).array(config.nics),
+        }
+    )
+
+
+class Chip(wiring.Component):
+    def __init__(self, config: ChipConfig) -> None:
+        self._config = config
+        super().__init__(chip_ports(config))
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        config = self._config
+        nics = [chiplet_nics(config, index) for index in range(config.chiplets)]
+        m.submodules.host_port = host_port = HostPort()
+        m.submodules.router = router = RegisterRouter(
+            [
+                [CONTROL_BASE],
+                *([engine_base(index)] for index in range(config.engines)),
+                *([nic_base(number) for number in numbers] for numbers in nics),
+            ]
+        )
+        wiring.connect(m, wiring.flipped(self.host), host_port.host)
+        wiring.connect(m, host_port.bus, router.i)
+        buses = iter(router.o)
+
+        m.submodules.network = network = Network(config)
+        m.submodules.control = control = Control(config)
+        wiring.connect(m, next(buses), control.registers)
+        wiring.connect(m, control.read, wiring.flipped(self.control))
+        m.d.comb += self.irq.eq(control.interrupt)
+
+        for index in range(config.engines):
+            engine = MessageEngine(config)
+            m.submodules[f"engine{index}"] = replicated(platform, ENGINE_MODULE, engine)
+            wiring.connect(m, next(buses), engine.registers)
+            wiring.connect(m, control.engines[index], engine.link)
+            chain(m, engine.requests, network.from_engines[index])
+            chain(m, network.to_engines[index], engine.completions)
+            expose(m, engine, self.engine[index])
+
+        for index, numbers in enumerate(nics):
+            m.submodules[f"chiplet{index}"] = chiplet = Chiplet(config, index=index)
+            wiring.connect(m, next(buses), chiplet.registers)
+            chain(m, network.to_chiplets[index], chiplet.requests)
+            chain(m, chiplet.completions, network.from_chiplets[index])
+            for inside, number in zip(chiplet.nic, numbers, strict=True):
+                expose(m, inside, self.nic[number])
+        return m

@@ -1,0 +1,55 @@
+"""The options that several commands share. All are text here, and `request` gives them meaning."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False, **limits)
+
+
+Collective = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="COLLECTIVE",
+        help="all_reduce, reduce_scatter, all_gather, all_to_all, all_to_all_v, broadcast, "
+        "reduce, gather, scatter, send_recv or barrier.",
+        show_default=False,
+    ),
+]
+Ranks = Annotated[int | None, option("N", "Chips that take part. [default: 4]")]
+Size = Annotated[
+    str | None, option("BYTES", "As in nccl-tests: 4M is binary, 4MB decimal. [default: 1M]")
+]
+DType = Annotated[
+    str | None, option("TYPE", "fp32, bf16, fp16 or int32. [default: fp32]", "--dtype", "-d")
+]
+Op = Annotated[str | None, option("OP", "sum, min or max. [default: sum]", "--op")]
+Root = Annotated[int | None, option("RANK", "For broadcast, reduce, gather and scatter.")]
+Splits = Annotated[
+    Path | None, option("FILE", "For all_to_all_v: a matrix of element counts, row = sender.")
+]
+Algorithm = Annotated[str | None, option("NAME", "ring, direct, ... [default: auto]")]
+System = Annotated[
+    str | None, option("NAME|FILE", "slice, mtia300, fpga, or a TOML file. [default: slice]")
+]
+RackSize = Annotated[int | None, option("N", "Ranks in a rack, in place of the system's.")]
+Memory = Annotated[str | None, option("hbm|sram", "Where the buffers are. [default: hbm]")]
+Chunk = Annotated[str | None, option("BYTES", "The size of a pipeline step. [default: auto]")]
+InPlace = Annotated[bool, typer.Option("--in-place", help="Input and output share a buffer.")]
+Triggered = Annotated[
+    bool, typer.Option("--triggered", help="Wait for a word in device memory, and set another.")
+]
+Msccl = Annotated[Path | None, option("F.xml", "Take the algorithm from an MSCCL file.")]
+Program = Annotated[Path | None, option("F.hccl", "Run a compiled program.")]
+Engine = Annotated[str, option("NAME", "rtl or reference. [default: rtl]")]
+Seed = Annotated[
+    int, option("S", "Seeds the data, and what the network loses. [default: 1]", min=0, max=2**63)
+]
+Loss = Annotated[float, option("P", "The probability that the network drops a frame.")]
+Threads = Annotated[
+    int | None, option("N", "Results do not depend on it. [default: all cores]", min=1, max=1024)
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, not text.")]

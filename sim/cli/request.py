@@ -1,0 +1,242 @@
+"""Turns what a user typed into a program."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hccl_compiler.allocator import Tier
+from hccl_compiler.collective import REDUCING, Collective, Kind
+from hccl_compiler.compiler import compile_program
+from hccl_compiler.errors import HcclError
+from hccl_compiler.msccl import import_msccl
+from hccl_compiler.program import Program
+from hccl_compiler.program_file import load_program
+from hccl_compiler.splits import load_splits
+from hccl_compiler.system import MAX_RANKS, System
+from hccl_compiler.system_file import load_system, override_system
+from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
+from sim.sizes import count_for_size, parse_size
+from sim.tensors import load_rows
+
+T = TypeVar("T")
+
+_DEFAULT_RANKS = 4
+_DEFAULT_SIZE = "1M"
+_KINDS = {kind.value: kind for kind in Kind}
+_DTYPES = {dtype.name.lower(): dtype for dtype in DType}
+_DTYPE_ALIASES = {
+    "float": DType.FP32,
+    "float32": DType.FP32,
+    "bfloat16": DType.BF16,
+    "half": DType.FP16,
+    "float16": DType.FP16,
+    "int": DType.INT32,
+}
+_OPS = {op.name.lower(): op for op in (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX)}
+_TIERS: dict[str, Tier] = {"hbm": "hbm", "sram": "sram"}
+_ROOTED = (Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER)
+_DIVIDED_INPUT = (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL, Kind.SCATTER)
+
+
+def choose(what: str, text: str, choices: Mapping[str, T], aliases: Mapping[str, T] = {}) -> T:
+    """Case, hyphens and underscores do not matter."""
+
+    def plain(name: str) -> str:
+        return re.sub("[-_]", "", name.lower())
+
+    for name, choice in {**choices, **aliases}.items():
+        if plain(name) == plain(text):
+            return choice
+    close = difflib.get_close_matches(text.lower(), list(choices), n=1)
+    hint = f" (did you mean {close[0]}?)" if close else ""
+    raise HcclError(f"unknown {what} {text!r}{hint}; choose from {', '.join(choices)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Each field is the option of that name, or None if it was not given."""
+
+    collective: str | None = None
+    program: Path | None = None
+    msccl: Path | None = None
+    input: Path | None = None
+    ranks: int | None = None
+    size: str | None = None
+    dtype: str | None = None
+    op: str | None = None
+    root: int | None = None
+    splits: Path | None = None
+    algorithm: str | None = None
+    system: str | None = None
+    rack_size: int | None = None
+    memory: str | None = None
+    chunk: str | None = None
+    in_place: bool = False
+    triggered: bool = False
+
+    def build(self, seed: int = 1) -> tuple[Program, NDArray[Any] | None]:
+        """The program, and the rows of --input."""
+        if sum(source is not None for source in (self.collective, self.program, self.msccl)) != 1:
+            raise HcclError("name one thing to run: a collective, --program or --msccl")
+        if self.input is not None:
+            self._refuse(["size"], "--input, which is taken whole")
+        if self.program is not None:
+            return self._load(self.program)
+        rows, dtype = self._rows()
+        if self.msccl is not None:
+            return self._import(self.msccl, rows, dtype), rows
+        program = compile_program(
+            self.make_collective(rows, dtype, seed),
+            self.make_system(),
+            algorithm=self.algorithm or "auto",
+            memory=self._tier(),
+            chunk_bytes=self.chunk_bytes,
+            triggered=self.triggered,
+        )
+        return program, rows
+
+    @property
+    def chunk_bytes(self) -> int | None:
+        return None if self.chunk is None else parse_size(self.chunk)
+
+    def make_system(self) -> System:
+        system = load_system("slice" if self.system is None else self.system)
+        if self.rack_size is None:
+            return system
+        return override_system(system, {"network.rack_size": self.rack_size})
+
+    def make_collective(self, rows: NDArray[Any] | None, dtype: DType, seed: int) -> Collective:
+        kind = choose("collective", self.collective or "", _KINDS)
+        op = self._op()
+        self._refuse([] if kind in _ROOTED else ["root"], kind)
+        self._refuse([] if kind is Kind.ALL_TO_ALL_V else ["splits"], kind)
+        splits = None if self.splits is None else load_splits(self.splits)
+        self._refuse([] if splits is None else ["size"], "--splits, which gives the sizes")
+        members = self._members(rows, splits)
+
+        if rows is None:
+            count = count_for_size(kind, members, self._size(), ELEMENT_BYTES[dtype])
+        else:
+            count = _count_of(kind, rows)
+        if kind is Kind.ALL_TO_ALL_V and splits is None:
+            if rows is not None:
+                raise HcclError("all_to_all_v with --input needs --splits")
+            splits = _seeded_splits(members, count, seed)
+        return Collective(
+            kind=kind,
+            group=tuple(range(members)),
+            count=0 if kind in (Kind.ALL_TO_ALL_V, Kind.BARRIER) else count,
+            dtype=dtype,
+            op=op if kind in REDUCING else ReduceOp.SUM,
+            root=self.root or 0,
+            splits=splits,
+            in_place=self.in_place,
+        )
+
+    def _members(self, rows: NDArray[Any] | None, splits: tuple[Any, ...] | None) -> int:
+        claims = {
+            "--ranks": self.ranks,
+            "--input": None if rows is None else len(rows),
+            "--splits": None if splits is None else len(splits),
+        }
+        given = {name: count for name, count in claims.items() if count is not None}
+        if len(set(given.values())) > 1:
+            detail = ", ".join(f"{name} gives {count}" for name, count in given.items())
+            raise HcclError(f"the numbers of ranks disagree: {detail}")
+        members = next(iter(given.values()), _DEFAULT_RANKS)
+        if not 1 <= members <= MAX_RANKS:
+            raise HcclError(f"there must be 1 to {MAX_RANKS} ranks, not {members}")
+        return members
+
+    def _load(self, path: Path) -> tuple[Program, NDArray[Any] | None]:
+        free = {"program", "input", "system", "dtype", "ranks"}
+        self._refuse((f.name for f in fields(self) if f.name not in free), "a compiled --program")
+        program = load_program(path, system=None if self.system is None else self.make_system())
+        self._require_ranks(program, path)
+        dtypes = {operation.collective.dtype for operation in program.operations}
+        if (dtype := self._dtype()) is not None and dtypes != {dtype}:
+            raise HcclError(f"{path} was not compiled for {dtype.name.lower()}")
+        if self.input is None:
+            return program, None
+        return program, load_rows(self.input, only_collective(program, "--input").dtype)[0]
+
+    def _import(self, path: Path, rows: NDArray[Any] | None, dtype: DType) -> Program:
+        self._refuse(["algorithm", "splits", "chunk", "triggered"], "--msccl")
+
+        def program_for(**amount: Any) -> Program:
+            return import_msccl(
+                path,
+                self.make_system(),
+                dtype=dtype,
+                op=self._op(),
+                root=self.root or 0,
+                in_place=self.in_place or None,
+                memory=self._tier(),
+                **amount,
+            )
+
+        if rows is None:
+            program = program_for(size=self._size())
+        else:  # what a row holds depends on the collective, which only the file knows
+            kind = program_for(count=0, verify=False).operations[0].collective.kind
+            program = program_for(count=_count_of(kind, rows))
+        self._require_ranks(program, path)
+        return program
+
+    def _require_ranks(self, program: Program, path: Path) -> None:
+        if self.ranks not in (None, program.ranks):
+            raise HcclError(f"{path} is for {program.ranks} ranks, not {self.ranks}")
+
+    def _rows(self) -> tuple[NDArray[Any] | None, DType]:
+        dtype = self._dtype()
+        if self.input is not None:
+            return load_rows(self.input, dtype)
+        return None, DType.FP32 if dtype is None else dtype
+
+    def _dtype(self) -> DType | None:
+        return None if self.dtype is None else choose("type", self.dtype, _DTYPES, _DTYPE_ALIASES)
+
+    def _op(self) -> ReduceOp:
+        return choose("reduction", "sum" if self.op is None else self.op, _OPS)
+
+    def _tier(self) -> Tier:
+        return choose("memory", "hbm" if self.memory is None else self.memory, _TIERS)
+
+    def _size(self) -> int:
+        return parse_size(_DEFAULT_SIZE if self.size is None else self.size)
+
+    def _refuse(self, names: Iterable[str], beside: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and value is not False:
+                raise HcclError(f"--{name.replace('_', '-')} has no meaning with {beside}")
+
+
+def only_collective(program: Program, option: str) -> Collective:
+    if len(program.operations) != 1:
+        raise HcclError(
+            f"{option} needs a program of one collective, not {len(program.operations)}"
+        )
+    return program.operations[0].collective
+
+
+def _count_of(kind: Kind, rows: NDArray[Any]) -> int:
+    members, length = rows.shape
+    if kind not in _DIVIDED_INPUT:
+        return length
+    if length % members:
+        raise HcclError(f"{kind} cannot share rows of {length} elements among {members} ranks")
+    return length // members
+
+
+def _seeded_splits(members: int, share: int, seed: int) -> tuple[tuple[int, ...], ...]:
+    """From none to twice the nominal share for each pair."""
+    limit = min(2 * share, 1 << 62)
+    counts = np.random.default_rng(seed).integers(0, limit, (members, members), endpoint=True)
+    return tuple(map(tuple, counts.tolist()))

@@ -1,0 +1,67 @@
+"""How a system's NICs are cabled to switches. Both harnesses build their network from this."""
+
+from dataclasses import dataclass
+
+from hccl_compiler.errors import HcclError
+from hccl_compiler.system import System
+from sim.host.addresses import mac_address
+
+_SPARE_FRAMES = 8  # for frames under way at both ends when a pause is sent, and the NIC's reaction
+_HEADER_BYTES = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwitchPort:
+    rank: int
+    nic: int
+    mac_address: int
+    switch_id: int
+    buffer_bytes: int
+    pause_above: int
+    resume_below: int
+    cable_cycles: float
+    """One way between NIC and switch. Storing a frame in the switch takes time on top of this."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Impairments:
+    """The probability of each mishap, for every frame but PFC's."""
+
+    loss: float = 0
+    duplication: float = 0
+    reordering: float = 0
+    corruption: float = 0
+
+    def __post_init__(self) -> None:
+        for name, probability in vars(self).items():
+            if not 0 <= probability <= 1:
+                raise HcclError(f"{name} is a probability from 0 to 1, not {probability}")
+
+
+def link_bytes_per_cycle(system: System) -> float:
+    return system.network.link_gbit_per_s * 1e9 / 8 / system.chip.clock_hz
+
+
+def switch_ports(system: System, ranks: int) -> list[SwitchPort]:
+    """One for each NIC in use, by rank and then NIC."""
+    return [_port(system, rank, nic) for rank in range(ranks) for nic in range(system.network.nics)]
+
+
+def _port(system: System, rank: int, nic: int) -> SwitchPort:
+    network = system.network
+    rack = rank // network.rack_size if network.is_scale_up(nic) else 0
+    round_trip_bytes = round(network.latency_ns(nic) * network.link_gbit_per_s / 8)
+    frame_bytes = system.chip.nic.mtu + _HEADER_BYTES
+    headroom = round_trip_bytes + _SPARE_FRAMES * frame_bytes
+    # A buffer too small for its headroom still works, but overflows under incast.
+    pause_above = max(network.switch_buffer_bytes - headroom, network.switch_buffer_bytes // 4)
+    return SwitchPort(
+        rank=rank,
+        nic=nic,
+        mac_address=mac_address(rank, nic),
+        switch_id=rack * network.nics + nic,
+        buffer_bytes=network.switch_buffer_bytes,
+        pause_above=pause_above,
+        resume_below=pause_above * 7 // 8,
+        cable_cycles=network.latency_ns(nic) / 2 * system.chip.clock_hz / 1e9,
+    )

@@ -1,0 +1,243 @@
+"""Loads a program onto a cluster, launches it, and recovers from its faults."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hccl_compiler.errors import HcclError
+from hccl_compiler.image import image
+from hccl_compiler.program import GUARD_BYTES, Operation, Program
+from rtl.spec.registers import CONTROL_BASE, RegisterWrite, engine_base, nic_base, relocate
+from rtl.spec.wqe import FLAG_BYTES
+from sim.errors import SimulationError
+from sim.fabric import link_bytes_per_cycle
+from sim.host import control, engine, nic, setup
+from sim.host.bus import Block
+from sim.host.cluster import Cluster
+from sim.host.diagnosis import diagnose
+from sim.reference.dtypes import NUMPY_DTYPE
+
+Tensors = Sequence[Sequence[NDArray[Any]]]
+"""For each operation of a program, one flat array for each member."""
+
+_GUARD = bytes(range(0xC0, 0xC0 + GUARD_BYTES))
+_WATCHDOG_LIMIT = (1 << 32) - 1
+
+
+class MemoryDamage(SimulationError):
+    """A run changed memory that it had no business with."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Cycles on the cluster's clock."""
+
+    started: int
+    interrupts: Mapping[int, int]
+
+    @property
+    def cycles(self) -> int:
+        return max(self.interrupts.values()) - self.started
+
+
+class Driver:
+    """One host for each chip. `run` does it all; or `load`, `write_inputs`, `launch`, and read.
+
+    Programs may follow one another, and a fault, with no reset. A run that writes no memory for
+    `patience_cycles` is stuck; by default that is longer than the NICs go on retrying.
+    """
+
+    def __init__(self, cluster: Cluster, *, patience_cycles: int | None = None) -> None:
+        self.cluster = cluster
+        self.patience_cycles = patience_cycles or setup.patience_cycles(cluster.system)
+        self._ranks = range(cluster.ranks)
+        self._program: Program | None = None
+        self._connected = False
+        self._generation = 0
+
+    async def run(self, program: Program, inputs: Tensors = ()) -> tuple[Tensors, Launch]:
+        """Raises `DeviceFault` or `MemoryDamage` if the run goes wrong."""
+        await self.load(program)
+        self.write_inputs(inputs)
+        launch = await self.launch()
+        self.check_memory(inputs)
+        return self.read_outputs(), launch
+
+    async def load(self, program: Program) -> None:
+        """Stores the program and its buffers' initial contents, and sets up QPs and regions."""
+        cluster, old = self.cluster, self._program
+        if (program.system, program.ranks) != (cluster.system, cluster.ranks):
+            raise HcclError(
+                f"the program is for {program.ranks} ranks of {program.system.name}, "
+                f"which is not this cluster: {cluster.ranks} ranks of {cluster.system.name}"
+            )
+        reconnect = not (
+            self._connected and old and np.array_equal(old.connections, program.connections)
+        )
+        self._generation += reconnect
+        watchdog = self._watchdog_cycles(program)
+        plans = []
+        for rank in self._ranks:
+            code = image(program, rank)
+            cluster.store(rank, code.address, code.data)
+            for _, address in _guards(program):
+                cluster.store(rank, address, _GUARD)
+            for buffer in program.buffers:
+                if buffer.initial is not None:
+                    cluster.store(rank, buffer.address, buffer.initial.ljust(buffer.bytes, b"\0"))
+
+            writes = setup.region_writes(old, withdraw=True) if old else []
+            writes += [] if old else setup.port_writes(cluster.system, rank)
+            writes += setup.region_writes(program)
+            if reconnect:
+                writes += setup.disconnection_writes(old, rank) if old and self._connected else []
+                writes += setup.connection_writes(program, rank, self._generation - 1)
+            prepare = control.prepare(code.address, code.packet_bytes, watchdog)
+            plans.append(writes + relocate(CONTROL_BASE, prepare))
+        await self._apply(dict(enumerate(plans)))
+        self._program, self._connected = program, True
+
+    def write_inputs(self, inputs: Tensors, *, trigger: bool = True) -> None:
+        """With `trigger`, also sets the word that a triggered operation waits for."""
+        for operation, rank, address, data in _inputs(self._loaded, inputs):
+            self.cluster.store(rank, address, data)
+            if trigger and operation.trigger is not None:
+                self.cluster.store(rank, operation.trigger, (1).to_bytes(FLAG_BYTES, "little"))
+
+    async def launch(self) -> Launch:
+        """Starts every rank in the same cycle, and waits for all."""
+        started = self.cluster.cycle
+        await self.start(self._ranks)
+        return Launch(started, await self.wait())
+
+    async def start(self, ranks: Sequence[int]) -> None:
+        """One register write to each of `ranks`."""
+        await self._apply(dict.fromkeys(ranks, relocate(CONTROL_BASE, control.launch())))
+
+    async def wait(self) -> dict[int, int]:
+        """The cycle of each rank's interrupt. No rank is touched before its own."""
+        cluster = self.cluster
+        ended: dict[int, int] = {}
+        while running := set(self._ranks) - set(ended):
+            raised = await cluster.interrupts(running, self.patience_cycles)
+            results = await cluster.together(self._collect(rank) for rank in raised)
+            faults = {
+                r: result.fault for r, result in zip(raised, results, strict=True) if result.fault
+            }
+            if faults or not raised:
+                error = await diagnose(cluster, self._loaded, faults, running - set(raised))
+                await self._recover()
+                raise error
+            ended |= raised
+        return ended
+
+    def read_outputs(self) -> Tensors:
+        def read(operation: Operation, member: int) -> NDArray[Any]:
+            collective = operation.collective
+            length = collective.output_count(member) * collective.element_bytes
+            data = self.cluster.load(collective.group[member], operation.outputs[member], length)
+            return data.view(NUMPY_DTYPE[collective.dtype])
+
+        return [
+            [read(operation, member) for member in range(operation.collective.members)]
+            for operation in self._loaded.operations
+        ]
+
+    def check_memory(self, inputs: Tensors) -> None:
+        """Checks the guard bytes round every buffer, out-of-place inputs, and signal words."""
+        load = self.cluster.load
+        for rank in self._ranks:
+            for name, address in _guards(self._loaded):
+                if load(rank, address, GUARD_BYTES).tobytes() != _GUARD:
+                    raise MemoryDamage(f"rank {rank} wrote just outside its buffer {name}")
+        for operation, rank, address, data in _inputs(self._loaded, inputs):
+            kept = operation.collective.in_place or np.array_equal(
+                load(rank, address, len(data)), data
+            )
+            if not kept:
+                raise MemoryDamage(f"rank {rank} changed the input of {operation.collective.kind}")
+            if operation.signal is not None and not load(rank, operation.signal, FLAG_BYTES).any():
+                raise MemoryDamage(f"rank {rank} did not signal {operation.collective.kind}'s end")
+
+    async def read_counters(self) -> dict[tuple[int, str, int], Counter[str]]:
+        """Totals since reset, by rank, kind of block ("engine" or "nic") and its number."""
+        system, found = self.cluster.system, dict[tuple[int, str, int], Counter[str]]()
+
+        async def read(rank: int) -> None:
+            bus = self.cluster.bus(rank)
+            for n in range(system.chip.engines):
+                found[rank, "engine", n] = Counter(
+                    await engine.read_counters(Block(bus, engine_base(n)))
+                )
+            for n in range(system.network.nics):
+                found[rank, "nic", n] = Counter(await nic.read_counters(Block(bus, nic_base(n))))
+
+        await self.cluster.together(read(rank) for rank in self._ranks)
+        return found
+
+    @property
+    def _loaded(self) -> Program:
+        if self._program is None:
+            raise ValueError("no program is loaded")
+        return self._program
+
+    def _watchdog_cycles(self, program: Program) -> int:
+        """A rank may rightly wait while all the others' bytes cross one link."""
+        total = int(program.wqes["length"].sum(dtype=np.uint64))
+        cycles = 4 * self.patience_cycles + int(total / link_bytes_per_cycle(program.system))
+        waits_for_outside = any(operation.trigger is not None for operation in program.operations)
+        return 0 if waits_for_outside else min(cycles, _WATCHDOG_LIMIT)
+
+    async def _collect(self, rank: int) -> control.Result:
+        block = Block(self.cluster.bus(rank), CONTROL_BASE)
+        result = await control.read_result(block)
+        await block.apply(control.acknowledge())
+        return result
+
+    async def _recover(self) -> None:
+        abort = relocate(CONTROL_BASE, control.abort())
+        await self._apply(
+            {r: setup.disconnection_writes(self._loaded, r) + abort for r in self._ranks}
+        )
+        self._connected = False
+
+    async def _apply(self, plans: Mapping[int, list[RegisterWrite]]) -> None:
+        cluster = self.cluster
+        await cluster.together(Block(cluster.bus(rank)).apply(plans[rank]) for rank in plans)
+
+
+def _guards(program: Program) -> Iterator[tuple[str, int]]:
+    """The name of a buffer, and the address of a guard beside it that no other buffer covers."""
+    for buffer in program.buffers:
+        for address in (buffer.address - GUARD_BYTES, buffer.address + buffer.bytes):
+            if address >= 0 and not any(
+                address < other.address + other.bytes and other.address < address + GUARD_BYTES
+                for other in program.buffers
+            ):
+                yield buffer.name, address
+
+
+def _inputs(
+    program: Program, inputs: Tensors
+) -> Iterator[tuple[Operation, int, int, NDArray[np.uint8]]]:
+    if len(inputs) != len(program.operations):
+        raise HcclError(f"{len(program.operations)} operations got {len(inputs)} sets of inputs")
+    for operation, arrays in zip(program.operations, inputs, strict=True):
+        collective, dtype = operation.collective, NUMPY_DTYPE[operation.collective.dtype]
+        if len(arrays) != collective.members:
+            raise HcclError(
+                f"{collective.kind} needs {collective.members} inputs, not {len(arrays)}"
+            )
+        for member, array in enumerate(arrays):
+            count = collective.input_count(member)
+            if array.shape != (count,) or (count and array.dtype != dtype):
+                raise HcclError(
+                    f"member {member} of {collective.kind} needs {count} elements of {dtype}, "
+                    f"not shape {array.shape} of {array.dtype}"
+                )
+            data = np.ascontiguousarray(array).view(np.uint8)
+            yield operation, collective.group[member], operation.inputs[member], data

@@ -1,0 +1,96 @@
+"""The register writes that ready one chip for a program. Any host can replay them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hccl_compiler.errors import HcclError
+from hccl_compiler.program import Program
+from hccl_compiler.system import System
+from rtl.spec.registers import RegisterWrite, nic_base, relocate
+from sim.host import nic as nic_driver
+from sim.host.addresses import ip_address, mac_address
+
+RETRIES = 7
+_TIMEOUT_UNIT_NS = 4096
+_LEAST_TIMEOUT_CODE = 3  # 33 us
+_PSN_STRIDE = 0x9E_3779  # of 2^24: no two nearby generations start anywhere near each other
+
+
+def _timeout_code(system: System) -> int:
+    """The ACK timeout must outlast a round trip through full switch buffers, with room to spare."""
+    network = system.network
+    latency_ns = max(network.latency_ns(nic) for nic in range(network.nics))
+    queue_ns = network.switch_buffer_bytes * 8 / network.link_gbit_per_s
+    code = _LEAST_TIMEOUT_CODE
+    while _TIMEOUT_UNIT_NS << code < 4 * latency_ns + 2 * queue_ns:
+        code += 1
+    return code
+
+
+def patience_cycles(system: System) -> int:
+    """Longer than a NIC goes on retrying, so that a dead link is reported as just that."""
+    return system.cycles((_TIMEOUT_UNIT_NS << _timeout_code(system)) * (RETRIES + 1) * 1.5)
+
+
+def connections_of(program: Program, rank: int) -> NDArray[np.void]:
+    return program.connections[program.connections["rank"] == rank]
+
+
+def port_writes(system: System, rank: int) -> list[RegisterWrite]:
+    writes: list[RegisterWrite] = []
+    for nic in range(system.network.nics):
+        try:
+            port = nic_driver.configure_port(
+                system.chip.nic,
+                clock_hz=system.chip.clock_hz,
+                mac=mac_address(rank, nic),
+                ipv4=int(ip_address(rank, nic)),
+                link_gbit_per_s=system.network.link_gbit_per_s,
+                pause_round_trip_ns=system.network.latency_ns(nic),
+            )
+        except ValueError as error:
+            raise HcclError(f"system {system.name}: {error}") from None
+        writes += relocate(nic_base(nic), port)
+    return writes
+
+
+def region_writes(program: Program, *, withdraw: bool = False) -> list[RegisterWrite]:
+    return [
+        write
+        for nic in range(program.system.network.nics)
+        for region in program.regions
+        for write in relocate(
+            nic_base(nic),
+            nic_driver.register_region(
+                region.rkey, region.address, 0 if withdraw else region.bytes
+            ),
+        )
+    ]
+
+
+def connection_writes(program: Program, rank: int, generation: int = 0) -> list[RegisterWrite]:
+    """All ranks use one `generation`, and a new one each time, so stale packets are refused."""
+    psn = generation * _PSN_STRIDE % (1 << 24)
+    writes: list[RegisterWrite] = []
+    for _, peer, nic, qp, peer_qp in connections_of(program, rank).tolist():
+        connect = nic_driver.connect_qp(
+            qp,
+            peer_mac=mac_address(peer, nic),
+            peer_ipv4=int(ip_address(peer, nic)),
+            peer_qpn=nic_driver.DEFAULT_QPN_BASE + peer_qp,
+            send_psn=psn,
+            receive_psn=psn,
+            timeout=_timeout_code(program.system),
+            retries=RETRIES,
+        )
+        writes += relocate(nic_base(nic), connect)
+    return writes
+
+
+def disconnection_writes(program: Program, rank: int) -> list[RegisterWrite]:
+    """Flushes whatever the program's QPs still hold."""
+    return [
+        write
+        for _, _, nic, qp, _ in connections_of(program, rank).tolist()
+        for write in relocate(nic_base(nic), nic_driver.reset_qp(qp))
+    ]

@@ -1,0 +1,191 @@
+// Runs the ranks side by side, and gives Python a C interface to them.
+//
+// Chips touch each other only through the fabric, between spans no longer than its lookahead. So
+// they can run on any number of threads with the same result.
+#include <atomic>
+#include <exception>
+#include <thread>
+
+#include "fabric.h"
+#include "node.h"
+#include "pcap.h"
+
+double sc_time_stamp() { return 0; }  // Verilator's runtime asks for it; nothing here uses $time
+
+struct ClusterSpec {
+    uint64_t ranks, threads, seed, memory_jitter;
+    double clock_hz, link_bytes_per_cycle;
+    TierSpec tiers[2];
+};
+
+struct Cluster {
+    explicit Cluster(const ClusterSpec& spec)
+        : spec{spec}, fabric{spec.link_bytes_per_cycle, spec.seed} {
+        for (uint64_t rank = 0; rank < spec.ranks; rank++) {
+            Memory memory{spec.tiers, std::size(spec.tiers), unsigned(spec.memory_jitter),
+                          spec.seed + 1 + rank};
+            nodes.push_back(std::make_unique<Node>(std::move(memory), spec.link_bytes_per_cycle));
+        }
+    }
+
+    void advance(Cycle cycles) {
+        for (const Cycle end = now + cycles; now < end;) {
+            const Cycle span = std::clamp<double>(fabric.lookahead(), 1, end - now);
+            run_nodes(now, now + span);
+            now += span;
+            if (pcap) capture();
+            fabric.exchange(now);
+        }
+    }
+
+    void run_nodes(Cycle from, Cycle until) {
+        std::atomic<size_t> next{0};
+        std::vector<std::string> failures(nodes.size());
+        const auto work = [&] {
+            for (size_t rank; (rank = next++) < nodes.size();) {
+                try {
+                    nodes[rank]->run(from, until);
+                } catch (const std::exception& failure) {
+                    failures[rank] = "rank " + std::to_string(rank) + ": " + failure.what();
+                }
+            }
+        };
+        std::vector<std::thread> helpers;
+        const bool worth_threads = (until - from) * nodes[0]->macs.size() >= 64;
+        for (uint64_t n = 1; worth_threads && n < std::min(spec.threads, spec.ranks); n++)
+            helpers.emplace_back(work);
+        work();
+        for (std::thread& helper : helpers) helper.join();
+        for (const std::string& failure : failures)
+            if (!failure.empty()) throw std::runtime_error(failure);
+    }
+
+    void capture() {
+        for (const auto& node : nodes)
+            for (const Mac& mac : node->macs)
+                for (const Frame& frame : mac.leaving) pcap->add(frame);
+        pcap->flush_until(now);
+    }
+
+    ClusterSpec spec;
+    std::vector<std::unique_ptr<Node>> nodes;
+    Fabric fabric;
+    std::unique_ptr<Pcap> pcap;
+    Cycle now = 0;
+};
+
+namespace {
+
+thread_local std::string last_error;
+
+// An exception must not reach Python. A failed call returns -1, and `mtia_error` says why.
+template <typename Action>
+int64_t guarded(Action action) {
+    try {
+        action();
+        return 0;
+    } catch (const std::exception& error) {
+        last_error = error.what();
+        return -1;
+    }
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+const char* mtia_error() { return last_error.c_str(); }
+
+int64_t mtia_create(const ClusterSpec* spec, const PortSpec* ports, uint64_t count, Cluster** out) {
+    return guarded([&] {
+        auto cluster = std::make_unique<Cluster>(*spec);
+        for (const PortSpec* port = ports; port < ports + count; port++)
+            cluster->fabric.attach(*port, cluster->nodes.at(port->rank)->macs.at(port->nic));
+        *out = cluster.release();
+    });
+}
+
+int64_t mtia_destroy(Cluster* cluster) {
+    const std::unique_ptr<Cluster> owned{cluster};
+    return guarded([&] {
+        if (owned->pcap) owned->pcap->flush_until(INFINITY);
+    });
+}
+
+int64_t mtia_advance(Cluster* cluster, uint64_t cycles) {
+    return guarded([&] { cluster->advance(cycles); });
+}
+
+int64_t mtia_copy(Cluster* cluster, uint64_t rank, uint64_t address, uint8_t* host, uint64_t length,
+                  uint64_t to_host) {
+    return guarded([&] { cluster->nodes.at(rank)->memory.copy(address, host, length, to_host); });
+}
+
+int64_t mtia_access(Cluster* cluster, uint64_t rank, uint64_t address, uint64_t data, uint64_t write) {
+    return guarded([&] {
+        cluster->nodes.at(rank)->host.queue.push_back({uint32_t(address), uint32_t(data), write != 0});
+    });
+}
+
+struct NodeStatus {
+    int64_t pending_accesses, last_read, refused, interrupted_at, last_write, probe_events;
+    int64_t bytes_read[2], bytes_written[2];
+};
+
+// Fills one status for each rank. A refused access is reported once.
+int64_t mtia_status(Cluster* cluster, NodeStatus* status) {
+    for (const auto& node : cluster->nodes) {
+        const auto& tiers = node->memory.tiers;
+        *status++ = {int64_t(node->host.queue.size()),
+                     node->host.last_read,
+                     node->host.refused,
+                     int64_t(node->interrupted_at),
+                     int64_t(node->memory.last_write),
+                     int64_t(node->probe_events.size()),
+                     {int64_t(tiers[0].bytes_read), int64_t(tiers[1].bytes_read)},
+                     {int64_t(tiers[0].bytes_written), int64_t(tiers[1].bytes_written)}};
+        node->host.refused = -1;
+    }
+    return 0;
+}
+
+int64_t mtia_impair(Cluster* cluster, const Impairments* impairments) {
+    cluster->fabric.impairments = *impairments;
+    return 0;
+}
+
+int64_t mtia_set_link(Cluster* cluster, uint64_t port, uint64_t up) {
+    return guarded([&] { cluster->fabric.set_link(port, up); });
+}
+
+int64_t mtia_port_counters(Cluster* cluster, uint64_t port, PortCounters* out) {
+    return guarded([&] { *out = cluster->fabric.counters(port); });
+}
+
+int64_t mtia_record_frames(Cluster* cluster, const char* path) {
+    return guarded([&] { cluster->pcap = std::make_unique<Pcap>(path, cluster->spec.clock_hz); });
+}
+
+int64_t mtia_record_waves(Cluster* cluster, uint64_t rank, const char* path, uint64_t from,
+                          uint64_t until) {
+    return guarded(
+        [&] { cluster->nodes.at(rank)->record_waves(path, from, until, cluster->spec.clock_hz); });
+}
+
+int64_t mtia_record_probes(Cluster* cluster) {
+    for (const auto& node : cluster->nodes) node->probing = true;
+    return 0;
+}
+
+// Moves all of a rank's probe events to `out`.
+int64_t mtia_take_probe_events(Cluster* cluster, uint64_t rank, ProbeEvent* out) {
+    return guarded([&] {
+        auto& events = cluster->nodes.at(rank)->probe_events;
+        std::copy(events.begin(), events.end(), out);
+        events.clear();
+    });
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

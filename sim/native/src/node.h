@@ -1,0 +1,133 @@
+// One rank: a Verilated chip with its host, memory and MACs.
+#pragma once
+
+#include <verilated.h>
+#if VM_TRACE
+#include <verilated_fst_c.h>
+#endif
+
+#include "Vtop.h"
+#include "axi.h"
+#include "host.h"
+#include "mac.h"
+
+// An output of the chip that is logged whenever its lowest bit is set.
+struct ProbePins {
+    const void* payload;
+    size_t bytes;
+};
+
+struct ProbeEvent {
+    uint64_t cycle, probe, payload[2];
+};
+
+struct Pins {
+    HostPins host;
+    std::vector<ReadPins> reads;
+    std::vector<WritePins> writes;
+    std::vector<MacPins> macs;
+    std::vector<ProbePins> probes;
+};
+
+#include "pins.h"  // generated: Pins find_pins(Vtop&)
+
+class Node {
+public:
+    static constexpr Cycle NEVER = ~Cycle{0};
+
+    Node(Memory own_memory, double link_bytes_per_cycle) : memory{std::move(own_memory)} {
+        context_.threads(1);
+        context_.traceEverOn(VM_TRACE);
+        Verilated::threadContextp(&context_);
+        chip_ = std::make_unique<Vtop>(&context_, "");
+        pins_ = find_pins(*chip_);
+        for (auto& pins : pins_.reads) ports_.push_back(std::make_unique<ReadPort>(pins, memory));
+        for (auto& pins : pins_.writes) ports_.push_back(std::make_unique<WritePort>(pins, memory));
+        for (auto& pins : pins_.macs) macs.emplace_back(pins, link_bytes_per_cycle);
+
+        chip_->rst = 1;
+        for (int edge = 0; edge < 2 * RESET_CYCLES; edge++) chip_->clk = edge % 2, chip_->eval();
+        chip_->rst = 0;
+    }
+
+    ~Node() {
+        Verilated::threadContextp(&context_);
+        chip_->final();
+    }
+
+    void run(Cycle from, Cycle until) {
+        Verilated::threadContextp(&context_);
+        for (Cycle now = from; now < until; now++) {
+            drive(now);
+            set_clock(now, 0);
+            sample(now);
+            set_clock(now, 1);
+        }
+    }
+
+    void record_waves(const char* path, Cycle from, Cycle until, double clock_hz) {
+#if VM_TRACE
+        Verilated::threadContextp(&context_);
+        waves_ = std::make_unique<VerilatedFstC>();
+        chip_->trace(waves_.get(), 99);
+        waves_->open(path);
+        waves_from_ = from, waves_until_ = until, ps_per_edge_ = 1e12 / clock_hz / 2;
+#else
+        throw std::runtime_error("this build cannot record waves");
+#endif
+    }
+
+    Memory memory;
+    Host host;
+    std::vector<Mac> macs;
+    Cycle interrupted_at = NEVER;  // when the interrupt rose, while it is high
+    bool probing = false;
+    std::vector<ProbeEvent> probe_events;
+
+private:
+    static constexpr int RESET_CYCLES = 4;
+
+    void drive(Cycle now) {
+        host.drive(pins_.host);
+        for (Mac& mac : macs) mac.drive(now);
+        // The first port to go without bandwidth is the first to be served next time.
+        bool refused = false;
+        for (size_t turn = 0, index = first_port_; turn < ports_.size(); turn++) {
+            if (!ports_[index]->serve(now) && !refused) refused = true, first_port_ = index;
+            if (++index == ports_.size()) index = 0;
+        }
+    }
+
+    void sample(Cycle now) {
+        host.sample(pins_.host);
+        for (Mac& mac : macs) mac.sample(now);
+        for (auto& port : ports_) port->sample(now);
+        interrupted_at = chip_->irq ? std::min(interrupted_at, now) : NEVER;
+        for (size_t index = 0; probing && index < pins_.probes.size(); index++) {
+            const ProbePins& probe = pins_.probes[index];
+            if (!(*static_cast<const uint8_t*>(probe.payload) & 1)) continue;
+            ProbeEvent& event = probe_events.emplace_back(ProbeEvent{now, index, {}});
+            std::memcpy(&event.payload, probe.payload, probe.bytes);
+        }
+    }
+
+    void set_clock([[maybe_unused]] Cycle now, int level) {
+        chip_->clk = level;
+        chip_->eval();
+#if VM_TRACE
+        if (waves_ && now >= waves_from_ && now < waves_until_)
+            waves_->dump(uint64_t((2 * now + level) * ps_per_edge_));
+#endif
+    }
+
+    VerilatedContext context_;
+    std::unique_ptr<Vtop> chip_;
+    Pins pins_;
+    std::vector<std::unique_ptr<MemoryPort>> ports_;
+    size_t first_port_ = 0;
+#if VM_TRACE
+    std::unique_ptr<VerilatedFstC> waves_;
+    Cycle waves_from_, waves_until_;
+    double ps_per_edge_;
+#endif
+};

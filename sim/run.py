@@ -1,0 +1,65 @@
+"""Runs a program on one of the engines. docs/python-api.md is the manual."""
+
+import os
+import time
+from dataclasses import replace
+
+from hccl_compiler.errors import HcclError
+from hccl_compiler.program import Program
+from sim.host.driver import Tensors
+from sim.reference.engine import run_reference
+from sim.result import Result
+from sim.scoreboard import count_wrong, seeded_inputs
+from sim.session import RtlOptions, RtlSession
+
+ENGINES = ("rtl", "reference")
+
+
+def run_program(
+    program: Program,
+    inputs: Tensors | None = None,
+    *,
+    engine: str = "rtl",
+    seed: int = 1,
+    options: RtlOptions | None = None,
+) -> Result:
+    """Runs `program` on `inputs`, or on seeded data, and checks what comes out.
+
+    Raises `HcclError` for bad input, and `SimulationError` if the run cannot finish.
+    """
+    if engine not in ENGINES:
+        raise HcclError(f"unknown engine {engine!r}; choose from {', '.join(ENGINES)}")
+    began = time.monotonic()
+    require_room(program, engine)
+    inputs = seeded_inputs(program, seed) if inputs is None else inputs
+    if engine == "rtl":
+        # The chips' memory is freed before the check, which needs as much again.
+        with RtlSession(program.system, program.ranks, seed=seed, options=options) as session:
+            result = session.run(program, inputs, check=False)
+    else:
+        outputs = run_reference(program, inputs)
+        result = Result(program=program, engine=engine, wall_s=0, outputs=outputs)
+    wrong = count_wrong(program, inputs, result.outputs or [], against_reference=engine == "rtl")
+    return replace(result, wrong=wrong, wall_s=time.monotonic() - began)
+
+
+def require_room(program: Program, engine: str) -> None:
+    """Refuses a run that this machine's memory cannot hold, before it starts to swap."""
+    needed = program.ranks * sum(buffer.bytes for buffer in program.buffers)
+    if engine == "rtl":
+        chip = program.system.chip
+        nic_bytes = chip.nic.rx_buffer_bytes + 64 * chip.nic.work_requests
+        state = chip.engines * 4 * chip.engine.context_ram_bytes + chip.nics * 2 * nic_bytes
+        needed += program.ranks * state
+        for collective in (operation.collective for operation in program.operations):
+            counts = (
+                collective.input_count(member) + collective.output_count(member)
+                for member in range(collective.members)
+            )
+            needed += sum(counts) * collective.element_bytes
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise HcclError(
+            f"this run needs about {needed / 1e9:,.0f} GB of memory, and this machine has "
+            f"{present / 1e9:,.0f} GB; use a smaller size or fewer ranks"
+        )

@@ -1,0 +1,32 @@
+"""Judges the outputs of a run."""
+
+import numpy as np
+
+from hccl_compiler.program import Program
+from sim.host.driver import Tensors
+from sim.reference.dtypes import bits_of
+from sim.reference.engine import run_reference
+from sim.reference.oracle import random_inputs, wrong_elements
+
+
+def seeded_inputs(program: Program, seed: int) -> Tensors:
+    """Data that differs at every operation, rank and index."""
+    return [
+        random_inputs(operation.collective, seed + (index << 32))
+        for index, operation in enumerate(program.operations)
+    ]
+
+
+def count_wrong(
+    program: Program, inputs: Tensors, outputs: Tensors, *, against_reference: bool = True
+) -> int:
+    """Elements that plain NumPy rejects, or that differ by a bit from the reference engine's."""
+    if not program.operations:
+        return 0
+    references = run_reference(program, inputs) if against_reference else outputs
+    wrong = 0
+    for index, operation in enumerate(program.operations):
+        masks = wrong_elements(operation.collective, inputs[index], outputs[index])
+        for mask, output, reference in zip(masks, outputs[index], references[index], strict=True):
+            wrong += int(np.count_nonzero(mask | (bits_of(output) != bits_of(reference))))
+    return wrong

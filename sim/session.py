@@ -1,0 +1,139 @@
+"""Runs programs on the RTL, and measures them."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from hccl_compiler.program import Program
+from hccl_compiler.system import System
+from sim.fabric import Impairments, link_bytes_per_cycle
+from sim.host.driver import Driver, Tensors
+from sim.native.cluster import NativeCluster, Waves
+from sim.result import Result
+from sim.scoreboard import count_wrong, seeded_inputs
+
+Progress = Callable[[int, int], object]
+"""Takes the cycles simulated so far, and the bytes that all NICs have put on the wire."""
+
+_Counters = dict[tuple[int, str, int], Counter[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RtlOptions:
+    """`NativeCluster` says what most of these mean."""
+
+    impairments: Impairments = Impairments()  # noqa: RUF009 - it is frozen
+    threads: int | None = None
+    memory_jitter: int = 0
+    patience_cycles: int | None = None
+    pcap: Path | None = None
+    waves: Waves | None = None
+    progress: Progress | None = None
+
+
+class RtlSession:
+    """A cluster of chips that runs one program after another, with no reset between.
+
+    Use it in a `with` block. `cluster` and `driver` are there for finer control.
+    """
+
+    def __init__(
+        self, system: System, ranks: int, *, seed: int = 1, options: RtlOptions | None = None
+    ) -> None:
+        options = options or RtlOptions()
+        self.cluster = cluster = NativeCluster(
+            system,
+            ranks,
+            seed=seed,
+            threads=options.threads,
+            memory_jitter=options.memory_jitter,
+            pcap=options.pcap,
+            waves=options.waves,
+        )
+        self.driver = Driver(cluster, patience_cycles=options.patience_cycles)
+        self._seed = seed
+        self._counters: _Counters | None = {}
+        cluster.impair(options.impairments)
+        if progress := options.progress:
+            cluster.on_progress = lambda: progress(cluster.cycle, sum(self._wire_bytes().values()))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cluster.close()
+
+    def run(self, program: Program, inputs: Tensors | None = None, *, check: bool = True) -> Result:
+        """Runs on `inputs`, or on seeded data. Without `check`, `Result.wrong` is None."""
+        began = time.monotonic()
+        cluster, driver = self.cluster, self.driver
+        self._seed += 1
+        inputs = seeded_inputs(program, self._seed) if inputs is None else inputs
+        # After a fault, what the counters gained in that run must not count in this one.
+        before = cluster.run(driver.read_counters()) if self._counters is None else self._counters
+        self._counters = None
+        wire, memory = self._wire_bytes(), self._memory_bytes()
+        outputs, launch = cluster.run(driver.run(program, inputs))
+        self._counters = after = cluster.run(driver.read_counters())
+
+        gained = {block: _gain(before.get(block, Counter()), after[block]) for block in after}
+        totals: Counter[str] = Counter()
+        for (_, kind, _), counters in gained.items():
+            totals.update({f"{kind}.{name}": value for name, value in counters.items()})
+        busy = self._busy_cycles(gained, self._wire_bytes() - wire, self._memory_bytes() - memory)
+        result = Result(
+            program=program,
+            engine="rtl",
+            wall_s=0,
+            outputs=outputs,
+            wrong=count_wrong(program, inputs, outputs) if check else None,
+            cycles=launch.cycles,
+            counters=dict(sorted(totals.items())),
+            utilisation={name: cycles / launch.cycles for name, cycles in busy.items()},
+        )
+        return replace(result, wall_s=time.monotonic() - began)
+
+    def _wire_bytes(self) -> Counter[tuple[int, int]]:
+        cluster = self.cluster
+        nics = range(cluster.system.network.nics)
+        links = [(rank, nic) for rank in range(cluster.ranks) for nic in nics]
+        return Counter({link: cluster.link_counters(*link)["wire_bytes"] for link in links})
+
+    def _memory_bytes(self) -> Counter[tuple[int, str, int]]:
+        """By rank, tier and direction."""
+        return Counter(
+            {
+                (rank, tier, direction): count
+                for rank in range(self.cluster.ranks)
+                for tier, counts in self.cluster.memory_traffic(rank).items()
+                for direction, count in enumerate(counts)
+            }
+        )
+
+    def _busy_cycles(
+        self,
+        gained: _Counters,
+        wire: Counter[tuple[int, int]],
+        memory: Counter[tuple[int, str, int]],
+    ) -> dict[str, float]:
+        """For each kind of resource, the cycles of work that its busiest one did."""
+        system, ranks = self.cluster.system, range(self.cluster.ranks)
+        network, busy = system.network, dict[str, float]()
+        for nic in range(network.nics):
+            name = "scale-up links" if network.is_scale_up(nic) else "scale-out links"
+            cycles = max(wire[rank, nic] for rank in ranks) / link_bytes_per_cycle(system)
+            busy[name] = max(busy.get(name, 0), cycles)
+        for name, counter in (("NMC", "nmc_busy_cycles"), ("firmware", "core_busy_cycles")):
+            busy[name] = max(counters[counter] for counters in gained.values())
+        for name, tier in (("sram", system.memory.sram), ("hbm", system.memory.hbm)):
+            combine = max if tier.duplex else sum
+            most = max(combine((memory[r, name, 0], memory[r, name, 1])) for r in ranks)
+            busy[name.upper()] = most * system.chip.clock_hz / (tier.gb_per_s * 1e9)
+        return busy
+
+
+def _gain(before: Counter[str], after: Counter[str]) -> Counter[str]:
+    return Counter({name: value - before[name] for name, value in after.items()})

@@ -1,0 +1,138 @@
+"""A few chips in one cocotb simulation, with their memories and a switch."""
+
+from collections.abc import Collection, Coroutine, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cocotb
+import numpy as np
+from amaranth import Module
+from amaranth.lib import wiring
+from amaranth.lib.wiring import Out
+from numpy.typing import NDArray
+
+from hccl_compiler.system import System
+from rtl.chip.chip import Chip, chip_ports
+from rtl.common.replicate import replicated
+from rtl.spec.config import ChipConfig
+from sim.fabric import link_bytes_per_cycle, switch_ports
+from sim.host.cluster import Bytes
+from sim.testbench.bench import Bench
+from sim.testbench.ethernet import FrameSink, FrameSource
+from sim.testbench.launcher import build_testbench
+from sim.testbench.memory import Memory, tiers_of
+from sim.testbench.registers import AxiLitePort
+from sim.testbench.switch import Switch
+
+T = TypeVar("T")
+
+_CHIP_MODULE = "mtia_chip"
+
+
+class Chips(wiring.Component):
+    """Chips side by side, with nothing between them. Rank 0's ports are named `rank0_...`."""
+
+    def __init__(self, config: ChipConfig, ranks: int) -> None:
+        self._config = config
+        super().__init__({"rank": Out(chip_ports(config)).array(ranks)})
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        for index, ports in enumerate(self.rank):  # pyright: ignore[reportAttributeAccessIssue]
+            chip = Chip(self._config)
+            m.submodules[f"rank{index}"] = replicated(platform, _CHIP_MODULE, chip)
+            wiring.connect(m, chip, wiring.flipped(ports))
+        return m
+
+
+def build_cluster(system: System, ranks: int, *, waves: bool = False) -> Path:
+    """The simulator to give to `run_testbench`, for tests that use a `BenchCluster`."""
+    chips = Chips(system.chip, ranks)
+    return build_testbench(chips, "mtia_cluster", waves=waves, hierarchical=[_CHIP_MODULE])
+
+
+class BenchCluster:
+    """A `sim.host.cluster.Cluster` on cocotb. Make it, then `await cluster.bench.start()`.
+
+    `links[rank, nic]` has every frame that a NIC has sent. `stall` and `memory_jitter` apply to
+    every memory port, and `stall` also to the host's.
+    """
+
+    def __init__(
+        self, dut: Any, system: System, ranks: int, *, stall: float = 0, memory_jitter: int = 0
+    ) -> None:
+        self.system = system
+        self.ranks = ranks
+        self.bench = bench = Bench(dut, clock_hz=system.chip.clock_hz)
+        self.hosts = [AxiLitePort(bench, f"rank{rank}_host", stall=stall) for rank in range(ranks)]
+        self.memories = [
+            Memory(bench, tiers_of(system), stall=stall, jitter=memory_jitter) for _ in range(ranks)
+        ]
+        for rank, memory in enumerate(self.memories):
+            _attach_memory(memory, f"rank{rank}", system.chip)
+
+        self.switch = Switch(bench, bytes_per_cycle=link_bytes_per_cycle(system))
+        self.links: dict[tuple[int, int], FrameSink] = {}
+        for port in switch_ports(system, ranks):
+            nic = f"rank{port.rank}_nic{port.nic}"
+            sink = FrameSink(bench, f"{nic}_tx", gbit_per_s=system.network.link_gbit_per_s)
+            self.links[port.rank, port.nic] = sink
+            self.switch.attach(port, sink, FrameSource(bench, f"{nic}_rx"))
+
+        self._interrupt_pins = [dut[f"rank{rank}_irq"] for rank in range(ranks)]
+        self._interrupted: dict[int, int] = {}
+        bench.each_cycle(self._watch_interrupts)
+
+    @property
+    def cycle(self) -> int:
+        return self.bench.cycle
+
+    @property
+    def interrupted(self) -> Mapping[int, int]:
+        """For each rank whose interrupt is high, the cycle in which it rose."""
+        return self._interrupted
+
+    def bus(self, rank: int) -> AxiLitePort:
+        return self.hosts[rank]
+
+    def store(self, rank: int, address: int, data: Bytes) -> None:
+        self.memories[rank].write(address, bytes(data))
+
+    def load(self, rank: int, address: int, length: int) -> NDArray[np.uint8]:
+        return np.frombuffer(self.memories[rank].read(address, length), np.uint8)
+
+    async def together(self, jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+        return [await task for task in [cocotb.start_soon(job) for job in jobs]]
+
+    async def idle(self, cycles: int) -> None:
+        await self.bench.cycles(cycles)
+
+    async def interrupts(self, ranks: Collection[int], quiet_cycles: int) -> dict[int, int]:
+        start = self.cycle
+
+        def ended() -> bool:
+            last_write = max(start, *(memory.last_write for memory in self.memories))
+            quiet = self.cycle - last_write > quiet_cycles
+            return quiet or any(rank in ranks for rank in self._interrupted)
+
+        await self.bench.until(ended, timeout=1 << 62)
+        return {rank: cycle for rank, cycle in self._interrupted.items() if rank in ranks}
+
+    def _watch_interrupts(self) -> None:
+        for rank, pin in enumerate(self._interrupt_pins):
+            if pin.value:
+                self._interrupted.setdefault(rank, self.cycle)
+            else:
+                self._interrupted.pop(rank, None)
+
+
+def _attach_memory(memory: Memory, chip: str, config: ChipConfig) -> None:
+    memory.attach_read(f"{chip}_control")
+    engines = [f"{chip}_engine{index}" for index in range(config.engines)]
+    for block in (*engines, *(f"{chip}_nic{index}" for index in range(config.nics))):
+        memory.attach_read(f"{block}_read")
+        memory.attach_write(f"{block}_write")
+    for engine in engines:
+        memory.attach_read(f"{engine}_a")
+        memory.attach_read(f"{engine}_b")
+        memory.attach_write(f"{engine}_s")

@@ -1,0 +1,114 @@
+"""`make sim`: compiles a collective, runs it under cocotb, and sums it up."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hccl_compiler.collective import Kind
+from hccl_compiler.errors import HcclError
+from hccl_compiler.program import Program
+from hccl_compiler.program_file import save_program
+from hccl_compiler.system import SLICE
+from sim.cli import main
+from sim.cli import options as o
+from sim.cli.request import Request
+from sim.result import Result
+from sim.run import require_room
+from sim.sizes import size_of
+from sim.testbench.cluster import build_cluster
+from sim.testbench.launcher import BenchFailure, run_testbench
+
+LINE_RATE_GB_PER_S = 94
+_MOST_RANKS = 16
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.command()
+def simulate(
+    collective: o.Collective = None,
+    program: o.Program = None,
+    algorithm: o.Algorithm = None,
+    system: o.System = None,
+    ranks: o.Ranks = None,
+    size: o.Size = None,
+    dtype: o.DType = None,
+    op: o.Op = None,
+    seed: o.Seed = 1,
+    waves: Annotated[Path | None, o.option("F.fst", "Save every signal.")] = None,
+) -> None:
+    began = time.monotonic()
+    compiled, _ = Request(
+        collective=collective or (None if program else Kind.ALL_REDUCE),
+        program=program,
+        algorithm=algorithm,
+        system=system,
+        ranks=ranks,
+        size=size,
+        dtype=dtype,
+        op=op,
+    ).build(seed)
+    if compiled.ranks > _MOST_RANKS:
+        raise HcclError(f"cocotb suits up to {_MOST_RANKS} ranks; use `mtia run` for more")
+    require_room(compiled, "rtl")
+    asserted = not program and not algorithm and _must_fill_links(compiled)
+    simulator = build_cluster(compiled.system, compiled.ranks, waves=waves is not None)
+    if waves:
+        waves.parent.mkdir(parents=True, exist_ok=True)
+
+    with tempfile.TemporaryDirectory(prefix="mtia-") as folder:
+        saved, report = Path(folder, "program.hccl"), Path(folder, "report.json")
+        save_program(compiled, saved)
+        parameters = {
+            "program": str(saved),
+            "report": str(report),
+            "seed": seed,
+            "least_gb_per_s": LINE_RATE_GB_PER_S if asserted else None,
+        }
+        verdict, module = "PASS", "sim.testbench.collective_test"
+        try:
+            run_testbench(simulator, module, seed=seed, parameters=parameters, waves=waves)
+        except BenchFailure:
+            verdict = "FAIL"
+        if report.exists():
+            found = json.loads(report.read_text())
+            result = Result(
+                program=compiled,
+                engine="rtl",
+                wall_s=time.monotonic() - began,
+                wrong=found["wrong"],
+                cycles=found["cycles"],
+            )
+            print(f"\n{result.summary()}\n{_links(compiled, found['rates'], asserted)}")
+    print(f"{'waves':<15}{waves}\n{verdict}" if waves else verdict)
+    raise typer.Exit(verdict != "PASS")
+
+
+def _must_fill_links(program: Program) -> bool:
+    """Less than 1 MiB ends before the links have settled, and other collectives leave some idle."""
+    collective = program.operations[0].collective
+    return (
+        program.system == SLICE
+        and program.ranks > 1
+        and collective.kind is Kind.ALL_REDUCE
+        and size_of(collective) >= 1 << 20
+    )
+
+
+def _links(program: Program, rates: list[float | None], asserted: bool) -> str:
+    measured = [rate for rate in rates if rate is not None]
+    if not measured:
+        return f"{'links':<15}too few packets to measure"
+    check = f"at least {LINE_RATE_GB_PER_S} required" if asserted else "not checked for this run"
+    return (
+        f"{'links':<15}{min(measured):.2f} to {max(measured):.2f} GB/s of payload over the middle "
+        f"half of their bytes\n{'':<15}(ceiling {program.system.link_payload_gb_per_s:.2f}; {check})"
+    )
+
+
+if __name__ == "__main__":
+    main(app)
