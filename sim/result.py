@@ -7,6 +7,7 @@ from typing import Any
 from hccl_compiler.program import Program
 from sim.host.driver import Tensors
 from sim.sizes import bus_factor, format_size, size_of
+from sim.trace import Timeline
 
 _LEAST_BOTTLENECK = 0.5
 
@@ -27,6 +28,8 @@ class Result:
     """The hardware's counters over this run, summed over all blocks and ranks."""
     utilisation: Mapping[str, float] = field(default_factory=dict[str, float])
     """For each kind of resource, the share of the run for which the busiest one was in use."""
+    timeline: Timeline | None = None
+    """Only if the run was traced."""
 
     @property
     def bytes(self) -> int:

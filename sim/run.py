@@ -21,6 +21,7 @@ def run_program(
     *,
     engine: str = "rtl",
     seed: int = 1,
+    trace: bool = False,
     options: RtlOptions | None = None,
 ) -> Result:
     """Runs `program` on `inputs`, or on seeded data, and checks what comes out.
@@ -35,7 +36,7 @@ def run_program(
     if engine == "rtl":
         # The chips' memory is freed before the check, which needs as much again.
         with RtlSession(program.system, program.ranks, seed=seed, options=options) as session:
-            result = session.run(program, inputs, check=False)
+            result = session.run(program, inputs, check=False, trace=trace)
     else:
         outputs = run_reference(program, inputs)
         result = Result(program=program, engine=engine, wall_s=0, outputs=outputs)

@@ -12,6 +12,7 @@ from hccl_compiler.system import System
 from sim.fabric import Impairments, link_bytes_per_cycle
 from sim.host.driver import Driver, Tensors
 from sim.native.cluster import NativeCluster, Waves
+from sim.native.timeline import take_timeline
 from sim.result import Result
 from sim.scoreboard import count_wrong, seeded_inputs
 
@@ -66,7 +67,14 @@ class RtlSession:
     def __exit__(self, *_: object) -> None:
         self.cluster.close()
 
-    def run(self, program: Program, inputs: Tensors | None = None, *, check: bool = True) -> Result:
+    def run(
+        self,
+        program: Program,
+        inputs: Tensors | None = None,
+        *,
+        check: bool = True,
+        trace: bool = False,
+    ) -> Result:
         """Runs on `inputs`, or on seeded data. Without `check`, `Result.wrong` is None."""
         began = time.monotonic()
         cluster, driver = self.cluster, self.driver
@@ -76,6 +84,8 @@ class RtlSession:
         before = cluster.run(driver.read_counters()) if self._counters is None else self._counters
         self._counters = None
         wire, memory = self._wire_bytes(), self._memory_bytes()
+        if trace:
+            cluster.record_probes()
         outputs, launch = cluster.run(driver.run(program, inputs))
         self._counters = after = cluster.run(driver.read_counters())
 
@@ -93,6 +103,7 @@ class RtlSession:
             cycles=launch.cycles,
             counters=dict(sorted(totals.items())),
             utilisation={name: cycles / launch.cycles for name, cycles in busy.items()},
+            timeline=take_timeline(cluster, program, launch.started) if trace else None,
         )
         return replace(result, wall_s=time.monotonic() - began)
 

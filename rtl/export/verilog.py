@@ -11,7 +11,7 @@ from amaranth.hdl import Fragment
 from amaranth.hdl._ir import PortDirection
 from amaranth.lib import wiring
 
-from rtl.export import memories
+from rtl.export import clocked, memories
 from rtl.export.ports import Port, standard_ports
 
 LINT_WAIVERS = {
@@ -32,7 +32,7 @@ def rtlil_to_verilog(text: str) -> str:
     source = verilog._convert_rtlil_text(text, strip_internal_attrs=True)  # pyright: ignore
     for module in re.findall(r"^module (\\\S+ )", source, re.MULTILINE):
         source = source.replace(module, re.sub(r"\W", "__", module[1:-1]) + " ")
-    return memories.fill_with_zeros(source)
+    return memories.fill_with_zeros(clocked.fold_registers(source))
 
 
 def convert(

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from sim.cli import programs, run
+from sim.cli import bench, programs, run
 
 EXIT_WRONG = 1
 EXIT_BAD_INPUT = 2
@@ -21,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("run")(run.run)
+app.command("bench")(bench.bench)
 app.command("compile")(programs.compile_)
 app.command("show")(programs.show)
 

@@ -38,6 +38,7 @@ def run(
     waves: Annotated[Path | None, o.option("F.fst", "Save every signal of one rank.")] = None,
     waves_rank: Annotated[int, o.option("RANK", "For --waves. [default: 0]")] = 0,
     waves_cycles: Annotated[str, o.option("FROM:TO", "For --waves, since reset.")] = ":",
+    trace: Annotated[Path | None, o.option("F.json", "Save a timeline for Perfetto.")] = None,
     json: o.Json = False,
 ) -> None:
     """Run a collective, and check its result."""
@@ -50,11 +51,14 @@ def run(
     from sim.run import ENGINES, require_room, run_program
     from sim.session import RtlOptions
     from sim.tensors import inputs_from_rows, save_rows
+    from sim.trace import write_trace
 
     engine = choose("engine", engine, {name: name for name in ENGINES})
     for name, value in {"loss": loss, "pcap": pcap, "waves": waves}.items():
         if value and engine != "rtl":
             raise HcclError(f"--{name} needs the rtl engine")
+    if trace and engine == "reference":
+        raise HcclError("--trace needs an engine that keeps time")
     if not (window := re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", waves_cycles)):
         raise HcclError(f"--waves-cycles is FROM:TO, such as 2000:5000, not {waves_cycles!r}")
     impairments = Impairments(loss=loss)
@@ -85,6 +89,7 @@ def run(
 
     with ExitStack() as stack:
         draft = stack.enter_context(replacing(output)) if output else None
+        timeline = stack.enter_context(replacing(trace)) if trace else None
         # Frames and waves are kept after a fault too, since that is when they are wanted.
         frames, signals = (
             stack.enter_context(replacing(path, keep_on_fault=True)) if path else None
@@ -98,7 +103,11 @@ def run(
             waves=Waves(path=signals, rank=waves_rank, cycles=cycles) if signals else None,
             progress=stack.enter_context(progress_of(compiled)),
         )
-        result = run_program(compiled, inputs, engine=engine, seed=seed, options=options)
+        result = run_program(
+            compiled, inputs, engine=engine, seed=seed, trace=bool(trace), options=options
+        )
+        if timeline and result.timeline:
+            write_trace(timeline, compiled, *result.timeline)
         if draft and saved and result.outputs and not result.wrong:
             save_rows(draft, result.outputs[0], saved.dtype)
     print(json_module.dumps(result.as_json()) if json else result.summary())

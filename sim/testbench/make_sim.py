@@ -103,10 +103,11 @@ def _links(program: Program, rates: list[float | None], asserted: bool) -> str:
     measured = [rate for rate in rates if rate is not None]
     if not measured:
         return f"{'links':<15}too few packets to measure"
+    ceiling = program.system.link_payload_gb_per_s
     check = f"at least {LINE_RATE_GB_PER_S} required" if asserted else "not checked for this run"
     return (
         f"{'links':<15}{min(measured):.2f} to {max(measured):.2f} GB/s of payload over the middle "
-        f"half of their bytes\n{'':<15}(ceiling {program.system.link_payload_gb_per_s:.2f}; {check})"
+        f"half of their bytes\n{'':<15}(ceiling {ceiling:.2f}; {check})"
     )
 
 

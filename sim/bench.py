@@ -1,0 +1,96 @@
+"""A sweep over sizes, laid out as nccl-tests prints it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from hccl_compiler.collective import REDUCING, Collective, Kind
+from hccl_compiler.errors import HcclError
+from rtl.spec.wqe import DType
+from sim.result import Result
+from sim.sizes import size_of
+
+MAX_POINTS = 1000
+
+_TYPE_NAMES = {DType.FP32: "float", DType.BF16: "bfloat16", DType.FP16: "half"}
+_ROOTED = (Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER)
+_LEAD = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
+_PLACEMENT = "  {:>7}  {:>6}  {:>6}  {:>6}"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One size. A placement that was not run is None."""
+
+    collective: Collective
+    out_of_place: Result | None
+    in_place: Result | None
+
+    @property
+    def results(self) -> list[Result]:
+        return [result for result in (self.out_of_place, self.in_place) if result]
+
+
+def sweep_sizes(first: int, last: int, *, factor: int | None, step: int) -> list[int]:
+    """From `first` up to `last`, each `factor` times the one before, or else `step` more."""
+    if first > last:
+        raise HcclError(f"the first size, {first:,} B, is above the last, {last:,} B")
+    if step < 1 if factor is None else factor < 2 or first < 1:
+        raise HcclError(
+            "sizes must grow: by a step of 1 B or more, or by a factor from 1 B or more"
+        )
+    sizes = [first]
+    while (size := sizes[-1] * factor if factor else sizes[-1] + step) <= last:
+        if len(sizes) == MAX_POINTS:
+            raise HcclError(f"that is more than {MAX_POINTS} sizes; use a factor, such as -f 2")
+        sizes.append(size)
+    return sizes
+
+
+def header_lines(title: str) -> Iterator[str]:
+    yield from (f"# {title}", "#")
+    lead, placement = len(_LEAD.format(*[""] * 5)), len(_PLACEMENT.format(*[""] * 4))
+    yield f"{'#':<{lead}}{'out-of-place':^{placement}}{'in-place':^{placement}}".rstrip()
+    for first, each in (
+        (("size", "count", "type", "redop", "root"), ("time", "algbw", "busbw", "#wrong")),
+        (("(B)", "(elements)", "", "", ""), ("(us)", "(GB/s)", "(GB/s)", "")),
+    ):
+        yield "#" + (_LEAD.format(*first) + 2 * _PLACEMENT.format(*each))[1:].rstrip()
+
+
+def row_line(row: Row) -> str:
+    collective = row.collective
+    size = size_of(collective)
+    uneven = collective.kind is Kind.ALL_TO_ALL_V
+    line = _LEAD.format(
+        size,
+        size // collective.element_bytes // collective.members if uneven else collective.count,
+        _TYPE_NAMES.get(collective.dtype, collective.dtype.name.lower()),
+        collective.op.name.lower() if collective.kind in REDUCING else "none",
+        collective.root if collective.kind in _ROOTED else -1,
+    )
+    for result in (row.out_of_place, row.in_place):
+        values = (result.time_us, result.algbw, result.busbw) if result else (None,) * 3
+        wrong = "N/A" if result is None or result.wrong is None else result.wrong
+        line += _PLACEMENT.format(*map(_figure, values), wrong)
+    return line
+
+
+def footer_lines(rows: Sequence[Row]) -> Iterator[str]:
+    wrong = [result.wrong for row in rows for result in row.results]
+    if None not in wrong:
+        total = sum(filter(None, wrong))
+        yield f"# Out of bounds values : {total} {'FAILED' if total else 'OK'}"
+    average = average_busbw(rows)
+    yield from (f"# Avg bus bandwidth    : {'N/A' if average is None else f'{average:g}'}", "#")
+
+
+def average_busbw(rows: Sequence[Row]) -> float | None:
+    known = [result.busbw for row in rows for result in row.results if result.busbw is not None]
+    return fmean(known) if known else None
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "N/A"
+    return f"{value:.{2 if value < 1000 else 1 if value < 10000 else 0}f}"

@@ -1,0 +1,58 @@
+"""A timeline of WQEs, in the Chrome trace format that Perfetto opens."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hccl_compiler.program import Program
+from rtl.spec.wqe import Opcode
+
+Timeline = tuple[NDArray[np.int64], NDArray[np.int64]]
+"""For each of a program's WQEs, the cycles from the launch to its issue and to its completion."""
+
+_NETWORK = (Opcode.SEND, Opcode.RECV, Opcode.WRITE, Opcode.WRITE_IMM)
+
+
+def write_trace(
+    path: Path, program: Program, issued: NDArray[np.int64], completed: NDArray[np.int64]
+) -> None:
+    """Each rank is a process, with a track for each engine, NMC and NIC.
+
+    A WQE is a slice from its issue to its completion, on the track of the block that executes it.
+    """
+    with path.open("w") as file:
+        file.write('{"displayTimeUnit":"ns","traceEvents":[')
+        for count, event in enumerate(_events(program, issued, completed)):
+            file.write((",\n" if count else "\n") + json.dumps(event, separators=(",", ":")))
+        file.write("\n]}\n")
+
+
+def _events(
+    program: Program, issued: NDArray[np.int64], completed: NDArray[np.int64]
+) -> Iterator[dict[str, Any]]:
+    us_per_cycle = 1e6 / program.system.chip.clock_hz
+    for rank in range(program.ranks):
+        yield {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"rank {rank}"}}
+    for number, (rank, packet, engine, _, count, first) in enumerate(program.subgraphs.tolist()):
+        for index in range(first, first + count):
+            wqe = program.wqes[index]
+            opcode = Opcode(wqe["opcode"])
+            details = {"wqe": index - first, "subgraph": number, "packet": packet, "engine": engine}
+            details |= {"opcode": opcode.name, "bytes": int(wqe["length"])}
+            if opcode in _NETWORK:
+                track = f"NIC {wqe['nic']:02} {'receive' if opcode is Opcode.RECV else 'send'}"
+                details["qp"] = int(wqe["qp"])
+            else:
+                track = f"{'NMC' if opcode is Opcode.REDUCE else 'engine'} {engine:02}"
+            # Asynchronous slices may overlap, and Perfetto groups them by name.
+            common = {"name": track, "cat": "wqe", "pid": rank + 1, "id2": {"local": hex(index)}}
+            yield common | {
+                "ph": "b",
+                "ts": round(issued[index] * us_per_cycle, 4),
+                "args": details,
+            }
+            yield common | {"ph": "e", "ts": round(completed[index] * us_per_cycle, 4)}
