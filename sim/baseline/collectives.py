@@ -1,0 +1,199 @@
+"""How long a collective takes on the baseline: a latency, plus the time of its busiest link."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hccl_compiler.collective import Collective, Kind
+from hccl_compiler.errors import HcclError
+from sim.baseline.system import GpuSystem
+from sim.sizes import bus_factor, format_size, size_of
+
+_LOGGED_NODE_GPUS = 8
+_BYTES_PER_US = 1000  # at 1 GB/s
+_RINGS = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.BROADCAST, Kind.REDUCE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """Reads as a `sim.result.Result` does. No data moves, so `wrong` and `cycles` are None."""
+
+    collective: Collective
+    system: GpuSystem
+    algorithm: str
+    latency_us: float
+    nvlink_us: float
+    nic_us: float
+    engine = "model"
+    wrong = None
+    cycles = None
+
+    @property
+    def time_us(self) -> float:
+        return self.latency_us + max(self.nvlink_us, self.nic_us)
+
+    @property
+    def bytes(self) -> int:
+        return size_of(self.collective)
+
+    @property
+    def algbw(self) -> float:
+        return self.bytes / self.time_us / _BYTES_PER_US
+
+    @property
+    def busbw(self) -> float:
+        return self.algbw * bus_factor(self.collective)
+
+    @property
+    def utilisation(self) -> dict[str, float]:
+        busy = {"scale-up links": self.nvlink_us, "scale-out links": self.nic_us}
+        return {name: time / self.time_us for name, time in busy.items()}
+
+    @property
+    def bottleneck(self) -> str:
+        shares = {"latency": self.latency_us / self.time_us, **self.utilisation}
+        return max(shares, key=lambda name: shares[name])
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "collective": self.collective.kind.value,
+            "algorithm": self.algorithm,
+            "dtype": self.collective.dtype.name.lower(),
+            "engine": self.engine,
+            "system": self.system.name,
+            "ranks": max(self.collective.group) + 1,
+            "bytes": self.bytes,
+            "cycles": None,
+            "time_us": self.time_us,
+            "algbw": self.algbw,
+            "busbw": self.busbw,
+            "wrong": None,
+            "retransmits": None,
+            "wall_s": 0.0,
+            "bottleneck": self.bottleneck,
+            "utilisation": self.utilisation,
+            "counters": None,
+        }
+
+    def summary(self) -> str:
+        collective, system = self.collective, self.system
+        rows = {
+            collective.kind.value: f"{format_size(self.bytes)} of "
+            f"{collective.dtype.name.lower()}, {self.algorithm}",
+            "system": f"{collective.members} x {system.name} in nodes of {system.rack_size}, "
+            "analytic model",
+            "time": f"{self.time_us:,.2f} us",
+            "bandwidth": f"{self.busbw:.2f} GB/s bus, {self.algbw:.2f} GB/s algorithm",
+            "bottleneck": self.bottleneck,
+        }
+        return "\n".join(f"{name:<15}{text}" for name, text in rows.items())
+
+
+def estimate(collective: Collective, system: GpuSystem) -> Estimate:
+    """The quickest of the algorithms that NCCL has for `collective`."""
+    collective.validate()
+    if (size := size_of(collective)) > system.hbm_bytes:
+        raise HcclError(
+            f"a buffer of {size:,} bytes does not fit in the {system.hbm_bytes:,} of {system.name}"
+        )
+    if collective.members == 1:
+        copy_us = 0 if collective.in_place else 2 * size / system.hbm_gb_per_s / _BYTES_PER_US
+        return _priced(collective, system, "copy", copy_us, 0, 0)
+    if collective.kind in (Kind.ALL_REDUCE, Kind.BARRIER):
+        both = _ring(collective, system), _switch_tree(collective, system)
+        return min(both, key=lambda each: each.time_us)
+    return (_ring if collective.kind in _RINGS else _exchange)(collective, system)
+
+
+def _priced(
+    collective: Collective,
+    system: GpuSystem,
+    algorithm: str,
+    steps_us: float,
+    nvlink_ns: float,
+    nic_ns: float,
+) -> Estimate:
+    return Estimate(
+        collective=collective,
+        system=system,
+        algorithm=algorithm,
+        latency_us=system.fitted.launch_us + steps_us,
+        nvlink_us=float(nvlink_ns) / 1000,
+        nic_us=float(nic_ns) / 1000,
+    )
+
+
+def _nodes(collective: Collective, system: GpuSystem) -> list[int]:
+    """How many members each node has."""
+    return list(Counter(rank // system.rack_size for rank in collective.group).values())
+
+
+def _node_rate(nodes: list[int], system: GpuSystem) -> float:
+    """What a ring can pass from node to node. The node with the fewest members limits it."""
+    gpus, fitted = min(nodes), system.fitted
+    return min(gpus * fitted.nic_gb_per_s, fitted.node_gb_per_s * max(gpus / _LOGGED_NODE_GPUS, 1))
+
+
+def _ring(collective: Collective, system: GpuSystem) -> Estimate:
+    nodes, fitted = _nodes(collective, system), system.fitted
+    laps = 1 if collective.kind in _RINGS else 2
+    step_us = fitted.network_step_us if len(nodes) > 1 else 0
+    moved = size_of(collective) * bus_factor(collective)
+    return _priced(
+        collective,
+        system,
+        "ring",
+        laps * (collective.members - 1) * step_us,
+        moved / fitted.nvlink_gb_per_s if max(nodes) > 1 else 0,
+        moved / _node_rate(nodes, system) if len(nodes) > 1 else 0,
+    )
+
+
+def _switch_tree(collective: Collective, system: GpuSystem) -> Estimate:
+    """Each node's switch reduces, and each GPU combines its share with those of other nodes."""
+    nodes, fitted, size = _nodes(collective, system), system.fitted, size_of(collective)
+    # A GPU gives the switch its whole input, and then the share that it reduced.
+    through_switch = max(size * (1 + 1 / gpus) if gpus > 1 else 0 for gpus in nodes)
+    steps = 2 * (max(nodes) - 1 + math.ceil(math.log2(len(nodes)))) if len(nodes) > 1 else 0
+    return _priced(
+        collective,
+        system,
+        "switch" if len(nodes) == 1 else "switch_tree" if through_switch else "tree",
+        steps * fitted.network_step_us,
+        through_switch / fitted.switch_gb_per_s,
+        2 * size * (1 - 1 / len(nodes)) / _node_rate(nodes, system),
+    )
+
+
+def _exchange(collective: Collective, system: GpuSystem) -> Estimate:
+    """Every pair at once, each GPU through its own NVLink ports and its own NIC."""
+    fitted, members = system.fitted, collective.members
+    if collective.kind is Kind.ALL_TO_ALL_V:
+        pairs = np.array(collective.splits, float) * collective.element_bytes
+    else:
+        pairs = np.zeros((members, members))
+        everyone = np.arange(members)
+        senders, receivers = {
+            Kind.GATHER: (everyone, collective.root),
+            Kind.SCATTER: (collective.root, everyone),
+            Kind.SEND_RECV: (everyone, np.roll(everyone, -1)),
+        }.get(collective.kind, (slice(None), slice(None)))
+        pairs[senders, receivers] = collective.count * collective.element_bytes
+    np.fill_diagonal(pairs, 0)
+    node = np.array(collective.group) // system.rack_size
+    near = node[:, None] == node
+
+    def busiest(matrix: Any) -> float:
+        return max(matrix.sum(axis=0).max(), matrix.sum(axis=1).max())
+
+    return _priced(
+        collective,
+        system,
+        "direct",
+        float(busiest(pairs > 0)) * fitted.peer_us,
+        busiest(pairs * near) / fitted.nvlink_gb_per_s,
+        busiest(pairs * ~near) / fitted.exchange_gb_per_s,
+    )

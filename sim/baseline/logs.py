@@ -1,0 +1,71 @@
+"""Reads what nccl-tests prints."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from hccl_compiler.collective import Collective, Kind
+from hccl_compiler.errors import HcclError
+from hccl_compiler.text import read_text
+from rtl.spec.wqe import ELEMENT_BYTES, DType
+from sim.sizes import count_for_size
+
+_MAX_FILE_BYTES = 16 << 20
+_TESTS = {
+    "all_reduce": Kind.ALL_REDUCE,
+    "all_gather": Kind.ALL_GATHER,
+    "reduce_scatter": Kind.REDUCE_SCATTER,
+    "alltoall": Kind.ALL_TO_ALL,
+    "sendrecv": Kind.SEND_RECV,
+}
+_START = re.compile(r"# Collective test starting: (\w+)_perf")
+_RANK = re.compile(r"#\s+Rank\s+\d+ .* on\s+(\S+) device")
+_ROW = re.compile(r"\s*(\d+)\s+\d+\s+\w+\s+\w+\s+-?\d+\s+(\d+\.?\d*(?:e\+\d+)?)\s")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """One row of a log, out of place."""
+
+    log: str
+    kind: Kind
+    ranks: int
+    node_gpus: int
+    size: int
+    time_us: float
+
+    @property
+    def collective(self) -> Collective:
+        count = count_for_size(self.kind, self.ranks, self.size, ELEMENT_BYTES[DType.FP32])
+        return Collective(kind=self.kind, group=tuple(range(self.ranks)), count=count)
+
+
+def read_logs(folder: Path) -> list[Measurement]:
+    """The rows of every .log and .txt file in `folder`."""
+    paths = sorted(path for path in folder.iterdir() if path.suffix in (".log", ".txt"))
+    if not (rows := [row for path in paths for row in _read_log(path)]):
+        raise HcclError(f"{folder} holds no logs of nccl-tests")
+    return rows
+
+
+def _read_log(path: Path) -> list[Measurement]:
+    rows: list[Measurement] = []
+    kind, hosts = None, Counter[str]()
+    for line in read_text(path, max_bytes=_MAX_FILE_BYTES).split("\n"):
+        if start := _START.match(line):
+            kind, hosts = _TESTS.get(start[1]), Counter[str]()
+        elif rank := _RANK.match(line):
+            hosts[rank[1]] += 1
+        elif kind and hosts and (row := _ROW.match(line)) and int(row[1]):
+            rows.append(
+                Measurement(
+                    log=path.name,
+                    kind=kind,
+                    ranks=hosts.total(),
+                    node_gpus=max(hosts.values()),
+                    size=int(row[1]),
+                    time_us=float(row[2]),
+                )
+            )
+    return rows

@@ -1,0 +1,61 @@
+"""Times one collective on any system, the baseline included."""
+
+from dataclasses import replace
+from os import PathLike
+
+from hccl_compiler.collective import Collective
+from hccl_compiler.compiler import compile_program
+from hccl_compiler.errors import HcclError
+from hccl_compiler.system import System
+from hccl_compiler.system_file import load_system, override_system
+from sim.baseline.collectives import Estimate, estimate
+from sim.baseline.system import H100, GpuSystem
+from sim.result import Result
+from sim.run import run_program
+
+AnySystem = System | GpuSystem
+TIMED_ENGINES = ("model", "rtl")
+
+
+def names_baseline(name: object) -> bool:
+    return isinstance(name, str) and name.lower() == H100.name
+
+
+def load_any_system(name_or_path: str | PathLike[str], rack_size: int | None = None) -> AnySystem:
+    """What `load_system` gives, or the baseline for "h100"."""
+    if names_baseline(name_or_path):
+        return H100 if rack_size is None else replace(H100, rack_size=rack_size)
+    system = load_system(name_or_path)
+    if rack_size is None:
+        return system
+    return override_system(system, {"network.rack_size": rack_size})
+
+
+def require_engine(system: AnySystem, engine: str) -> None:
+    """Raises `HcclError` unless `engine` can time a collective on `system`."""
+    if isinstance(system, GpuSystem) and engine != "model":
+        raise HcclError(f"{system.name} runs on the model engine only; use --engine model")
+    if engine not in TIMED_ENGINES:
+        raise HcclError(f"the {engine} engine keeps no time; choose {' or '.join(TIMED_ENGINES)}")
+
+
+def time_collective(
+    collective: Collective,
+    system: AnySystem,
+    *,
+    engine: str = "model",
+    algorithm: str = "auto",
+    seed: int = 1,
+) -> Result | Estimate:
+    """Compiles and runs `collective` alone, with its buffers in HBM.
+
+    Either kind of answer has `time_us`, `bytes`, `algbw`, `busbw`, `wrong`, `bottleneck`,
+    `as_json()` and `summary()`.
+    """
+    require_engine(system, engine)
+    if isinstance(system, System):
+        program = compile_program(collective, system, algorithm=algorithm)
+        return run_program(program, engine=engine, seed=seed)
+    if algorithm != "auto":
+        raise HcclError(f"{system.name} chooses its own algorithm, so it cannot use {algorithm!r}")
+    return estimate(collective, system)
