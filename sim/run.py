@@ -12,7 +12,7 @@ from sim.result import Result
 from sim.scoreboard import count_wrong, seeded_inputs
 from sim.session import RtlOptions, RtlSession
 
-ENGINES = ("rtl", "reference")
+ENGINES = ("rtl", "reference", "model")
 
 
 def run_program(
@@ -30,6 +30,12 @@ def run_program(
     """
     if engine not in ENGINES:
         raise HcclError(f"unknown engine {engine!r}; choose from {', '.join(ENGINES)}")
+    if engine == "model":
+        from sim.model.engine import run_model  # Numba is slow to import
+
+        if inputs is not None:
+            raise HcclError("the model engine moves no data, so it takes no inputs")
+        return run_model(program, trace=trace)
     began = time.monotonic()
     require_room(program, engine)
     inputs = seeded_inputs(program, seed) if inputs is None else inputs
@@ -46,6 +52,8 @@ def run_program(
 
 def require_room(program: Program, engine: str) -> None:
     """Refuses a run that this machine's memory cannot hold, before it starts to swap."""
+    if engine == "model":  # it allocates none of the buffers
+        return
     needed = program.ranks * sum(buffer.bytes for buffer in program.buffers)
     if engine == "rtl":
         chip = program.system.chip

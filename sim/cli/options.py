@@ -44,7 +44,7 @@ Triggered = Annotated[
 ]
 Msccl = Annotated[Path | None, option("F.xml", "Take the algorithm from an MSCCL file.")]
 Program = Annotated[Path | None, option("F.hccl", "Run a compiled program.")]
-Engine = Annotated[str, option("NAME", "rtl or reference. [default: rtl]")]
+Engine = Annotated[str, option("NAME", "rtl, reference or model. [default: rtl]")]
 Seed = Annotated[
     int, option("S", "Seeds the data, and what the network loses. [default: 1]", min=0, max=2**63)
 ]

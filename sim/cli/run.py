@@ -59,6 +59,9 @@ def run(
             raise HcclError(f"--{name} needs the rtl engine")
     if trace and engine == "reference":
         raise HcclError("--trace needs an engine that keeps time")
+    for name, value in {"input": input, "output": output}.items():
+        if value and engine == "model":
+            raise HcclError(f"--{name} needs the rtl or reference engine: the model moves no data")
     if not (window := re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", waves_cycles)):
         raise HcclError(f"--waves-cycles is FROM:TO, such as 2000:5000, not {waves_cycles!r}")
     impairments = Impairments(loss=loss)

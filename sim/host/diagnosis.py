@@ -1,6 +1,6 @@
 """Says why a run did not finish, from the chips' registers and the program."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from sim.host.cluster import Cluster
 from sim.host.control import Fault
 from sim.host.setup import connections_of
 
+_WordAt = Callable[[int, int], int]
 _LINES_SHOWN = 24
 _NETWORK = (Opcode.SEND, Opcode.RECV, Opcode.WRITE, Opcode.WRITE_IMM)
 _HINTS = {
@@ -48,17 +49,33 @@ async def diagnose(
     cluster: Cluster, program: Program, faults: Mapping[int, Fault], unfinished: Collection[int]
 ) -> DeviceFault:
     """With no `faults`, or only time-outs, the error lists what `unfinished` ranks wait for."""
-    lines = [_fault_line(cluster, program, rank, fault) for rank, fault in faults.items()]
     stalls: list[Stall] = []
-    if all(fault.status is Status.TIMED_OUT for fault in faults.values()):
+    if _is_stuck(faults):
         ranks = sorted({*faults, *unfinished})
         for found in await cluster.together(_stalls(cluster, rank) for rank in ranks):
             stalls += found
-        lines = ["the run has stopped making progress", *lines]
-        lines += [_stall_line(cluster, program, stall) for stall in stalls]
-    if len(lines) > _LINES_SHOWN:
-        lines[_LINES_SHOWN:] = [f"and {len(lines) - _LINES_SHOWN} more"]
+
+    def word_at(rank: int, address: int) -> int:
+        return int(cluster.load(rank, address, FLAG_BYTES).view("<u4")[0])
+
+    return explain(program, faults, stalls, word_at)
+
+
+def explain(
+    program: Program, faults: Mapping[int, Fault], stalls: list[Stall], word_at: _WordAt
+) -> DeviceFault:
+    """The error that any timed engine raises. `word_at` takes a rank and an address."""
+    lines = ["the run has stopped making progress"] if _is_stuck(faults) else []
+    lines += [_fault_line(word_at, program, rank, fault) for rank, fault in faults.items()]
+    total = len(lines) + len(stalls)
+    lines += [_stall_line(word_at, program, stall) for stall in stalls[:_LINES_SHOWN]]
+    if total > _LINES_SHOWN:
+        lines[_LINES_SHOWN:] = [f"and {total - _LINES_SHOWN} more"]
     return DeviceFault("\n  ".join(lines), faults, stalls)
+
+
+def _is_stuck(faults: Mapping[int, Fault]) -> bool:
+    return all(fault.status is Status.TIMED_OUT for fault in faults.values())
 
 
 async def _stalls(cluster: Cluster, rank: int) -> list[Stall]:
@@ -70,19 +87,19 @@ async def _stalls(cluster: Cluster, rank: int) -> list[Stall]:
     ]
 
 
-def _fault_line(cluster: Cluster, program: Program, rank: int, fault: Fault) -> str:
+def _fault_line(word_at: _WordAt, program: Program, rank: int, fault: Fault) -> str:
     line = f"rank {rank}: {fault}"
     if fault.subgraph is not None and fault.wqe is not None:
-        line += _describe(cluster, program, rank, (fault.packet, fault.subgraph, fault.wqe))
+        line += _describe(word_at, program, rank, (fault.packet, fault.subgraph, fault.wqe))
     return line + (f": {_HINTS[fault.status]}" if fault.status in _HINTS else "")
 
 
-def _stall_line(cluster: Cluster, program: Program, stall: Stall) -> str:
+def _stall_line(word_at: _WordAt, program: Program, stall: Stall) -> str:
     waiting = stall.waiting
     line = f"rank {stall.rank}, engine {stall.engine}: {waiting}"
     if wqe := waiting.oldest or waiting.awaited:
         line += _describe(
-            cluster, program, stall.rank, (waiting.packet, waiting.subgraph, wqe.index)
+            word_at, program, stall.rank, (waiting.packet, waiting.subgraph, wqe.index)
         )
     return line
 
@@ -97,7 +114,7 @@ def find_wqe(program: Program, rank: int, packet: int, subgraph: int, index: int
     return program.wqes[int(peers[subgraph]["first"]) + index]
 
 
-def _describe(cluster: Cluster, program: Program, rank: int, place: tuple[int, int, int]) -> str:
+def _describe(word_at: _WordAt, program: Program, rank: int, place: tuple[int, int, int]) -> str:
     wqe = find_wqe(program, rank, *place)
     if wqe is None:
         return ""
@@ -110,7 +127,7 @@ def _describe(cluster: Cluster, program: Program, rank: int, place: tuple[int, i
             f"of NIC {wqe['nic']}, connected to {peer}]"
         )
     if wqe["opcode"] == Opcode.WAIT and wqe["compare"] in list(Compare):
-        word = int(cluster.load(rank, int(wqe["source"]), FLAG_BYTES).view("<u4")[0])
+        word = word_at(rank, int(wqe["source"]))
         return (
             f" [until the word at {wqe['source']:#x}, now {word}, "
             f"is {Compare(wqe['compare']).name} {wqe['value']}]"

@@ -1,0 +1,67 @@
+"""Turns the tables of a run that did not finish into the error that the RTL's driver would raise."""
+
+from typing import Any
+
+import numpy as np
+
+from hccl_compiler.program import Program
+from rtl.spec.firmware import AWAITED, Hold
+from rtl.spec.work import Status
+from rtl.spec.wqe import Opcode
+from sim.host.control import Fault
+from sim.host.diagnosis import DeviceFault, Stall, explain
+from sim.host.engine import InFlight, Waiting
+from sim.model._tables import NONE, State
+
+
+def diagnose(program: Program, m: State) -> DeviceFault:
+    def word_at(rank: int, address: int) -> int:
+        return int(m.words[rank, np.searchsorted(m.addresses, address)]["value"])
+
+    places = _places(m.subgraphs)
+    engines = program.subgraphs["engine"]
+    if status := m.run[0]["fault"]:
+        wqe = int(m.run[0]["faulty_wqe"])
+        row = m.owners[wqe]
+        packet, number = places[row].tolist()
+        fault = Fault(
+            status=Status(status),
+            packet=packet,
+            subgraph=number,
+            engine=int(engines[row]),
+            wqe=wqe - int(m.subgraphs[row]["first"]),
+        )
+        return explain(program, {int(m.subgraphs[row]["rank"]): fault}, [], word_at)
+    stalls = [
+        Stall(
+            int(m.subgraphs[row]["rank"]),
+            int(engines[row]),
+            _waiting(m, row, *places[row].tolist()),
+        )
+        for row in np.flatnonzero(m.subgraphs["held"] != NONE).tolist()
+    ]
+    stalls.sort(key=lambda stall: (stall.rank, stall.engine))
+    return explain(program, {}, stalls, word_at)
+
+
+def _places(subgraphs: Any) -> Any:
+    """Each subgraph's packet and number, as a chip counts: over only the packets that it has."""
+    rows = np.arange(len(subgraphs))
+    opens_rank = np.diff(subgraphs["rank"], prepend=-1) != 0
+    opens_packet = opens_rank | (np.diff(subgraphs["packet"], prepend=-1) != 0)
+    packets = np.cumsum(opens_packet)
+    packets -= np.maximum.accumulate(packets * opens_rank)
+    return np.stack([packets, rows - np.maximum.accumulate(rows * opens_packet)], axis=1)
+
+
+def _waiting(m: State, row: int, packet: int, number: int) -> Waiting:
+    subgraph = m.subgraphs[row]
+    marks = m.marks[subgraph["first"] : subgraph["next"]]
+
+    def oldest(among: Any) -> InFlight | None:
+        for index in np.flatnonzero(among)[:1].tolist():
+            return InFlight(index, Opcode(int(marks[index]) & ~AWAITED))
+        return None
+
+    hold = Hold(int(subgraph["held"]))
+    return Waiting(packet, number, len(marks), hold, oldest(marks), oldest(marks & AWAITED))

@@ -1,0 +1,210 @@
+"""The control block and the engines' firmware, step for step as in rtl/engine/firmware/main.c."""
+
+from typing import Any
+
+from rtl.spec.config import CONTROL_WIDTH
+from rtl.spec.firmware import AWAITED, FETCH_WQES, Hold
+from rtl.spec.wqe import WQE_BYTES, Flow, Opcode
+from sim.model._events import Kind, schedule
+from sim.model._tables import NONE, State, compiled
+from sim.model._units import dispatch
+
+_DESCRIPTOR_CYCLES = 4
+_FENCE, _SYNC, _RX_SYNC = int(Flow.FENCE), int(Flow.SYNC), int(Flow.RX_SYNC)
+
+
+@compiled
+def _work(engine: Any, now: float, cycles: float) -> float:
+    """The core does one thing at a time. Gives the time at which it has done this one."""
+    engine.core_free_at = max(engine.core_free_at, now) + cycles
+    engine.core_busy += cycles
+    return engine.core_free_at
+
+
+@compiled
+def _push(m: State, first: int, last: int, index: int) -> tuple[int, int]:
+    m.subgraphs[index].link = NONE
+    if first == NONE:
+        return index, index
+    m.subgraphs[last].link = index
+    return first, index
+
+
+@compiled
+def _wake(m: State, index: int) -> None:
+    s = m.subgraphs[index]
+    engine = m.engines[s.engine]
+    s.held = Hold.NONE.value
+    engine.ready, engine.ready_last = _push(m, engine.ready, engine.ready_last, index)
+    if not engine.advancing:
+        engine.advancing = True
+        schedule(m, engine.core_free_at, Kind.ADVANCE, s.engine)
+
+
+@compiled
+def _prefetch(m: State, index: int) -> None:
+    s, shape = m.subgraphs[index], m.shape[0]
+    left, engine = s.end - s.requested, m.engines[s.engine]
+    if not left or s.requested != s.fetched or s.requested - s.next > shape.ring_wqes - FETCH_WQES:
+        return
+    count = min(left, FETCH_WQES - s.address // WQE_BYTES % FETCH_WQES)
+    s.requested += count
+    s.address += count * WQE_BYTES
+    begins = engine.core_free_at + m.tiers[shape.code_tier].latency + m.costs[0].fetch
+    engine.read_free_at = max(engine.read_free_at, begins) + count * WQE_BYTES / CONTROL_WIDTH
+    schedule(m, engine.read_free_at, Kind.FETCHED, index)
+
+
+@compiled
+def _await(m: State, s: Any, wqe: int) -> bool:
+    if wqe < s.first or not m.marks[wqe]:
+        return False
+    m.marks[wqe] |= AWAITED
+    return True
+
+
+@compiled
+def _check(m: State, index: int) -> Hold:
+    """What, apart from the window, keeps the next WQE from issuing."""
+    s = m.subgraphs[index]
+    entry, engine = m.wqes[s.next], m.engines[s.engine]
+    if 0 < entry.wqe_sync <= s.window and _await(m, s, s.next - entry.wqe_sync):
+        return Hold.WQE_SYNC
+    if entry.flow & _SYNC:
+        s.wake_at = s.next
+        if s.completed != s.next:
+            return Hold.SYNC
+    elif entry.flow & _RX_SYNC:
+        s.received = max(s.received, s.next - s.window)
+        while s.received != s.next and m.marks[s.received] != Opcode.RECV:
+            s.received += 1
+        if s.received != s.next and _await(m, s, s.received):
+            return Hold.RX_SYNC
+    if entry.opcode == Opcode.REDUCE:
+        if s.has_nmc_room:
+            s.has_nmc_room = False
+        elif engine.nmc_room:
+            engine.nmc_room -= 1
+        else:
+            engine.waiter, engine.waiter_last = _push(m, engine.waiter, engine.waiter_last, index)
+            return Hold.NMC_ROOM
+    return Hold.NONE
+
+
+@compiled
+def _issue(m: State, now: float, index: int) -> Hold:
+    s, costs = m.subgraphs[index], m.costs[0]
+    engine = m.engines[s.engine]
+    while s.next != s.fetched:
+        wqe = s.next
+        entry = m.wqes[wqe]
+        if _await(m, s, wqe - s.window):
+            return Hold.WINDOW
+        if entry.opcode > Opcode.WRITE_IMM or entry.flow or entry.wqe_sync:
+            _work(engine, now, costs.check)
+            hold = _check(m, index)
+            if hold != Hold.NONE:
+                return hold
+        s.next += 1
+        m.marks[wqe] = entry.opcode
+        dispatch(m, _work(engine, now, costs.post), wqe)
+        if entry.opcode == Opcode.WAIT or entry.flow & _FENCE:
+            m.marks[wqe] |= AWAITED
+            return Hold.WAIT if entry.opcode == Opcode.WAIT else Hold.FENCE
+    return Hold.FINISHING if s.fetched == s.end else Hold.FETCH
+
+
+@compiled
+def on_advance(m: State, now: float, row: int) -> None:
+    engine = m.engines[row]
+    if engine.core_free_at > now:  # events come before issuing
+        schedule(m, engine.core_free_at, Kind.ADVANCE, row)
+        return
+    engine.advancing = False
+    while engine.ready != NONE:
+        index = engine.ready
+        s = m.subgraphs[index]
+        engine.ready = s.link
+        _work(engine, now, m.costs[0].resume)
+        s.held = _issue(m, now, index).value
+        if s.held != Hold.FINISHING:
+            _prefetch(m, index)
+            continue
+        s.wake_at = s.end
+        if s.completed == s.end:
+            schedule(m, engine.core_free_at, Kind.FINISHED, index)
+
+
+@compiled
+def on_fetched(m: State, now: float, index: int) -> None:
+    s = m.subgraphs[index]
+    _work(m.engines[s.engine], now, m.costs[0].fetched)
+    s.fetched = s.requested
+    if s.held == Hold.FETCH:
+        _wake(m, index)
+    _prefetch(m, index)
+
+
+@compiled
+def on_completed(m: State, now: float, wqe: int) -> None:
+    index, was = m.owners[wqe], m.marks[wqe]
+    s = m.subgraphs[index]
+    engine = m.engines[s.engine]
+    if m.shape[0].tracing:
+        m.timeline[1, wqe] = now
+    _work(engine, now, m.costs[0].completion)
+    m.marks[wqe] = 0
+    s.completed += 1
+    if s.completed == s.wake_at or was & AWAITED:
+        _wake(m, index)
+    if was & ~AWAITED != Opcode.REDUCE:
+        return
+    waiter = engine.waiter
+    if waiter == NONE:
+        engine.nmc_room += 1
+    else:
+        engine.waiter = m.subgraphs[waiter].link
+        m.subgraphs[waiter].has_nmc_room = True
+        _wake(m, waiter)
+
+
+@compiled
+def on_offer(m: State, now: float, row: int) -> None:
+    """Starts a rank's subgraphs in order, as far as packets, slots and credits allow."""
+    rank, costs = m.ranks[row], m.costs[0]
+    rank.free_at = max(rank.free_at, now)
+    while rank.next != rank.end:
+        index = rank.next
+        s = m.subgraphs[index]
+        engine = m.engines[s.engine]
+        if s.packet != rank.packet:
+            if rank.running:
+                return
+            rank.packet = s.packet
+            rank.free_at += costs.packet
+        if not engine.slots or engine.credits < s.window:
+            s.held = Hold.ADMISSION.value
+            return
+        engine.slots -= 1
+        engine.credits -= s.window
+        rank.next += 1
+        rank.running += 1
+        rank.free_at += _DESCRIPTOR_CYCLES
+        _work(engine, rank.free_at, costs.offer)
+        s.held = Hold.FETCH.value
+        if s.first == s.end:
+            _wake(m, index)
+        _prefetch(m, index)
+    if not rank.running:
+        m.run[0].ended = max(m.run[0].ended, rank.free_at)
+
+
+@compiled
+def on_finished(m: State, index: int) -> int:
+    """Gives the subgraph's rank."""
+    s = m.subgraphs[index]
+    s.held = NONE
+    m.engines[s.engine].slots += 1
+    m.engines[s.engine].credits += s.window
+    m.ranks[s.rank].running -= 1
+    return s.rank

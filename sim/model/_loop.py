@@ -1,0 +1,103 @@
+"""The compiled loop over events."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numba
+
+import rtl.spec
+from sim.model import _firmware as firmware
+from sim.model import _network as network
+from sim.model import _units as units
+from sim.model._events import Kind, schedule, take
+from sim.model._memory import book
+from sim.model._tables import HBM, NONE, READ, SRAM, WRITE, State, compiled
+
+
+@compiled
+def _on_load(m: State, now: float, index: int) -> None:
+    """Moves a piece of a processing element's tile. They all stop once nothing else is left."""
+    pe, kernel = m.pes[index], m.kernel[0]
+    if m.run[0].pending < len(m.pes) and now >= kernel.until:
+        return
+    slowed = 1.0
+    for tier, direction, size in (
+        (HBM, READ, kernel.hbm_read),
+        (HBM, WRITE, kernel.hbm_write),
+        (SRAM, READ, kernel.sram_read),
+        (SRAM, WRITE, kernel.sram_write),
+    ):
+        if size:
+            slowed = max(slowed, book(m, now, pe.rank, tier, direction, round(size)))
+    free_at = now + kernel.port_cycles * slowed
+    pe.piece += 1
+    if pe.piece == kernel.pieces:
+        loaded = free_at + m.tiers[HBM if kernel.hbm_read else SRAM].latency
+        # The next tile goes where the one before this lies, so that must have been used.
+        free_at = max(free_at, pe.computed_at)
+        pe.computed_at = max(loaded, pe.computed_at) + kernel.compute
+        pe.piece = 0
+        pe.steps += 1
+    schedule(m, free_at, Kind.LOAD, index)
+
+
+@compiled
+def _handle_next(m: State) -> None:
+    event = take(m)
+    now, kind, subject, wqe, offset = event.time, event.kind, event.subject, event.wqe, event.offset
+    if kind == Kind.READ:
+        network.on_read(m, now, subject)
+    elif kind == Kind.SWITCHED:
+        network.on_switched(m, now, subject, wqe, offset)
+    elif kind == Kind.COMPLETED or kind == Kind.STORED:
+        if kind == Kind.STORED:
+            units.on_stored(m, now, subject)
+        firmware.on_completed(m, now, subject)
+    elif kind == Kind.ADVANCE:
+        firmware.on_advance(m, now, subject)
+    elif kind == Kind.DOORBELL:
+        network.on_doorbell(m, now, subject, wqe)
+    elif kind == Kind.LANDED or kind == Kind.RETRIED:
+        network.on_landed(m, now, subject, wqe if kind == Kind.LANDED else NONE)
+    elif kind == Kind.ACK_SWITCHED:
+        network.on_ack_switched(m, now, subject, wqe)
+    elif kind == Kind.REDUCE:
+        units.on_reduce(m, now, subject)
+    elif kind == Kind.FETCHED:
+        firmware.on_fetched(m, now, subject)
+    elif kind == Kind.RELEASED:
+        network.on_released(m, now, subject, offset)
+    elif kind == Kind.LOAD:
+        _on_load(m, now, subject)
+    else:
+        rank = firmware.on_finished(m, subject) if kind == Kind.FINISHED else subject
+        firmware.on_offer(m, now, rank)
+
+
+def _build() -> Callable[[State, int, int], None]:
+    # Numba's cache watches only this file, but also keys on what a function closes over.
+    folders = (Path(__file__).parent, Path(rtl.spec.__file__).parent)
+    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
+    used = [path for path in sources if path.parent != folders[0] or path.name[0] == "_"]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in used)).digest()
+    version = int.from_bytes(digest[:7])
+
+    def run_events(m: State, count: int, margin: int) -> None:
+        """Handles up to `count` events, while there is room for `margin` more."""
+        run = m.run[0]
+        if not run.version:
+            run.version = version
+            for rank in range(len(m.ranks)):
+                schedule(m, m.ranks[rank].free_at, Kind.OFFER, rank)
+            for pe in range(len(m.pes)):
+                schedule(m, 0.0, Kind.LOAD, pe)
+        while count and run.pending and not run.fault and run.pending + margin < len(m.events):
+            _handle_next(m)
+            run.handled += 1
+            count -= 1
+
+    return numba.njit(cache=True, nogil=True, _nrt=False)(run_events)  # pyright: ignore
+
+
+run_events = _build()

@@ -1,0 +1,104 @@
+"""What becomes of a posted WQE: its checks, its route, and the NMC."""
+
+from rtl.spec.work import Status
+from rtl.spec.wqe import FLAG_BYTES, MAX_LENGTH, Compare, Opcode, ReduceOp
+from sim.model._events import Kind, append, fail, schedule
+from sim.model._memory import book, is_mapped, start_wait, store_bytes, store_word, tier_of
+from sim.model._network import qp_of
+from sim.model._tables import NONE, READ, WRITE, State, compiled
+
+_BURST_BYTES = 4096  # the NMC buffers a whole burst before it writes
+
+
+@compiled
+def _status(m: State, wqe: int) -> Status:
+    """The faults with which a WQE would have no time to tell."""
+    entry = m.wqes[wqe]
+    opcode = entry.opcode
+    if not Opcode.SEND <= opcode <= Opcode.NOP or entry.length > MAX_LENGTH:
+        return Status.BAD_WQE
+    if entry.wqe_sync > wqe - m.subgraphs[m.owners[wqe]].first:
+        return Status.BAD_WQE
+    if opcode == Opcode.NOP:
+        return Status.SUCCESS
+    if opcode == Opcode.SET or opcode == Opcode.WAIT:
+        address = entry.target if opcode == Opcode.SET else entry.source
+        if address % FLAG_BYTES or (opcode == Opcode.WAIT and entry.compare > Compare.LT):
+            return Status.BAD_WQE
+        return Status.SUCCESS if is_mapped(m, address, FLAG_BYTES) else Status.MEMORY_ERROR
+    reads_operand = opcode == Opcode.REDUCE and entry.op != ReduceOp.COPY
+    if (
+        (opcode != Opcode.RECV and not is_mapped(m, entry.source, entry.length))
+        or (opcode != Opcode.SEND and not is_mapped(m, entry.target, entry.length))
+        or (reads_operand and not is_mapped(m, entry.operand, entry.length))
+    ):
+        return Status.MEMORY_ERROR
+    return Status.SUCCESS
+
+
+@compiled
+def dispatch(m: State, posted: float, wqe: int) -> None:
+    entry, costs = m.wqes[wqe], m.costs[0]
+    time, status = posted + costs.dispatch, _status(m, wqe)
+    if m.shape[0].tracing:
+        m.timeline[0, wqe] = posted
+    if status != Status.SUCCESS:
+        fail(m, status, wqe)
+    elif entry.opcode <= Opcode.WRITE_IMM:
+        row = qp_of(m, wqe)
+        if row == NONE:
+            fail(m, Status.LOCAL_QP_ERROR, wqe)
+        else:
+            delay = 0.0 if entry.opcode == Opcode.RECV else costs.message
+            schedule(m, time + delay, Kind.DOORBELL, row).wqe = wqe
+    elif entry.opcode == Opcode.REDUCE:
+        index = m.subgraphs[m.owners[wqe]].engine
+        engine = m.engines[index]
+        if engine.nmc == NONE:
+            schedule(m, max(time, engine.nmc_free_at), Kind.REDUCE, index)
+        engine.nmc, engine.nmc_last = append(m.links, engine.nmc, engine.nmc_last, wqe)
+    elif entry.opcode == Opcode.SET:
+        schedule(
+            m, time + m.tiers[tier_of(m, entry.target)].latency + costs.store, Kind.STORED, wqe
+        )
+    elif entry.opcode == Opcode.WAIT:
+        start_wait(m, time, wqe)
+    else:
+        schedule(m, time, Kind.COMPLETED, wqe)
+
+
+@compiled
+def on_reduce(m: State, now: float, index: int) -> None:
+    """Moves a quantum of the oldest reduction. Reductions overlap in all but their beats."""
+    shape, engine = m.shape[0], m.engines[index]
+    wqe, rank = engine.nmc, index // shape.engines
+    entry = m.wqes[wqe]
+    size = min(entry.length - engine.nmc_done, int(shape.quantum) * shape.nmc_width)
+    source, target = tier_of(m, entry.source), tier_of(m, entry.target)
+    slowed = max(book(m, now, rank, source, READ, size), book(m, now, rank, target, WRITE, size))
+    latency = m.tiers[source].latency
+    if entry.op != ReduceOp.COPY:
+        operand = tier_of(m, entry.operand)
+        slowed = max(slowed, book(m, now, rank, operand, READ, size))
+        latency = max(latency, m.tiers[operand].latency)
+    beats = -(-size // shape.nmc_width)
+    engine.nmc_busy += beats
+    engine.nmc_free_at = now + beats * slowed
+    engine.nmc_done += size
+    if engine.nmc_done == entry.length:
+        latency += m.tiers[target].latency + min(entry.length, _BURST_BYTES) / shape.nmc_width
+        latency = m.costs[0].reduce + (latency if entry.length else 0.0)
+        engine.nmc, engine.nmc_done = m.links[wqe], 0
+        schedule(m, engine.nmc_free_at + latency, Kind.STORED, wqe)
+    if engine.nmc != NONE:
+        schedule(m, engine.nmc_free_at, Kind.REDUCE, index)
+
+
+@compiled
+def on_stored(m: State, now: float, wqe: int) -> None:
+    entry, rank = m.wqes[wqe], m.subgraphs[m.owners[wqe]].rank
+    if entry.opcode == Opcode.SET:
+        store_word(m, now, rank, entry.target, entry.value)
+    else:
+        origin = rank if entry.op == ReduceOp.COPY else NONE
+        store_bytes(m, now, rank, entry.target, entry.length, origin, entry.source)

@@ -1,0 +1,53 @@
+"""The model's constants, which `make calibrate` measures on the RTL."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+COSTS_FILE = Path(__file__).with_name("costs.json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """Cycles, beyond the latencies and rates that the system itself describes."""
+
+    launch: float
+    """From the launch to the first packet, plus from the last one to the interrupt."""
+    packet: float
+    """Between packets."""
+    offer: float
+    """For the core to accept a subgraph."""
+    fetch: float
+    """Latency of a fetch of WQEs."""
+    fetched: float
+    """For the core to note a fetch, and to ask for the next."""
+    resume: float
+    """For the core to take up a subgraph that was held."""
+    post: float
+    """For the core to post a bare WRITE."""
+    check: float
+    """More for any other WQE, whose flow-control fields it must check."""
+    completion: float
+    """For the core to note a completion."""
+    dispatch: float
+    """Latency from a post to the completion of a NOP, which every WQE has."""
+    store: float
+    """Latency of a SET."""
+    poll: float
+    """Latency of a WAIT's read."""
+    reduce: float
+    """Latency of the NMC."""
+    message: float
+    """Latency of two NICs, from doorbell to the peer's memory."""
+    beat: float
+    """More for each beat of a message's last packet, which the receiver stores and then writes."""
+    acknowledge: float
+    """Latency of two NICs, from the peer's memory to the completion."""
+    receive: float
+    """Latency from a message's landing to the completion of its RECV."""
+
+
+@functools.cache
+def measured_costs() -> Costs:
+    return Costs(**json.loads(COSTS_FILE.read_text()))

@@ -1,0 +1,120 @@
+"""Runs a program on the model."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hccl_compiler.errors import HcclError
+from hccl_compiler.program import Program
+from sim.model._diagnosis import diagnose
+from sim.model._loop import run_events
+from sim.model._setup import build_state, packets_in_train
+from sim.model._tables import HBM, SRAM, State
+from sim.model.costs import Costs, measured_costs
+from sim.model.grid import Kernel
+from sim.result import Result
+
+_EVENTS_AT_ONCE = 1 << 21  # between chances for an interrupt
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Simulation:
+    """All that the model found. Arrays are by rank and NIC."""
+
+    result: Result
+    events: int
+    train_packets: int
+    sent_bytes: NDArray[np.int64]
+    """Payload, as is `received_bytes`."""
+    received_bytes: NDArray[np.int64]
+    wire_bytes: NDArray[np.int64]
+    """With headers and ACKs: towards the switch, and then from it."""
+    step_cycles: float | None
+    """The mean time of a step of the kernel, if there was one."""
+
+
+def run_model(program: Program, *, trace: bool = False) -> Result:
+    """Raises `DeviceFault`, as the RTL's driver does, if the program faults or deadlocks."""
+    return simulate(program, trace=trace).result
+
+
+def simulate(
+    program: Program,
+    *,
+    trace: bool = False,
+    kernel: Kernel | None = None,
+    kernel_cycles: float = 0,
+    train_packets: int | None = None,
+    costs: Costs | None = None,
+) -> Simulation:
+    """`run_model`, with more control and more detail.
+
+    Every rank's grid runs `kernel` until the program ends, and for at least `kernel_cycles`.
+    `train_packets` is by default 1, or as many as keep a large run quick.
+    """
+    began = time.monotonic()
+    train = packets_in_train(program) if train_packets is None else train_packets
+    if not 1 <= train <= 1024:
+        raise HcclError(f"a train has 1 to 1,024 packets, not {train}")
+    m = build_state(
+        program,
+        costs or measured_costs(),
+        train=train,
+        trace=trace,
+        kernel=kernel,
+        until=kernel_cycles,
+    )
+    m = _run(program, m)
+    if m.run[0]["fault"] or m.ranks["running"].any():
+        raise diagnose(program, m)
+    cycles = math.ceil(max(m.run[0]["ended"], 1))
+    ports = m.ports.reshape(program.ranks, -1)
+    wire = np.stack([ports["wire_bytes"], ports["egress_bytes"]])
+    result = Result(
+        program=program,
+        engine="model",
+        cycles=cycles,
+        utilisation={name: busy / cycles for name, busy in _busy_cycles(program, m).items()},
+        timeline=(m.timeline[0], m.timeline[1]) if trace else None,
+        wall_s=time.monotonic() - began,
+    )
+    return Simulation(
+        result=result,
+        events=int(m.run[0]["handled"]),
+        train_packets=train,
+        sent_bytes=ports["bytes"].copy(),
+        received_bytes=ports["received_bytes"].copy(),
+        wire_bytes=wire,
+        step_cycles=float(m.pes["computed_at"].sum() / m.pes["steps"].sum()) if kernel else None,
+    )
+
+
+def _run(program: Program, m: State) -> State:
+    """Gives the tables again, as that of events may have grown."""
+    chip, run = program.system.chip, m.run[0]
+    # One event can wake every subgraph of a chip, or complete both ends of all of a QP's messages.
+    margin = 4 * (chip.engines * chip.engine.subgraph_slots + chip.engine_credits)
+    while True:
+        if run["pending"] + 2 * margin > len(m.events):
+            spare = np.zeros(len(m.events) + 2 * margin, m.events.dtype)
+            m = m._replace(events=np.concatenate([m.events, spare], dtype=m.events.dtype))
+        run_events(m, _EVENTS_AT_ONCE, margin)
+        if run["fault"] or not run["pending"]:
+            return m
+
+
+def _busy_cycles(program: Program, m: State) -> dict[str, float]:
+    """For each kind of resource, the cycles of work that its busiest one did."""
+    network, busy = program.system.network, dict[str, float]()
+    wire = m.ports["wire_bytes"].reshape(program.ranks, -1).max(axis=0) / m.shape[0]["link_rate"]
+    for nic, cycles in enumerate(wire.tolist()):
+        name = "scale-up links" if network.is_scale_up(nic) else "scale-out links"
+        busy[name] = max(busy.get(name, 0), cycles)
+    busy["NMC"] = float(m.engines["nmc_busy"].max())
+    busy["firmware"] = float(m.engines["core_busy"].max())
+    for name, tier in (("SRAM", SRAM), ("HBM", HBM)):
+        busy[name] = float(m.channels["bytes"][:, tier].max() / m.tiers[tier]["rate"])
+    return busy
