@@ -53,7 +53,9 @@ class Driver:
 
     def __init__(self, cluster: Cluster, *, patience_cycles: int | None = None) -> None:
         self.cluster = cluster
-        self.patience_cycles = patience_cycles or setup.patience_cycles(cluster.system)
+        self.patience_cycles = patience_cycles or setup.patience_cycles(
+            cluster.system, cluster.ranks
+        )
         self._ranks = range(cluster.ranks)
         self._program: Program | None = None
         self._connected = False

@@ -16,20 +16,32 @@ _LEAST_TIMEOUT_CODE = 3  # 33 us
 _PSN_STRIDE = 0x9E_3779  # of 2^24: no two nearby generations start anywhere near each other
 
 
-def _timeout_code(system: System) -> int:
-    """The ACK timeout must outlast a round trip through full switch buffers, with room to spare."""
+def _drain_gb_per_s(system: System) -> float:
+    """How fast a NIC can count on taking data, while all others and the NMCs use memory too."""
+    tiers = (system.memory.sram, system.memory.hbm)
+    memory = min(tier.gb_per_s / (2 if tier.duplex else 4) for tier in tiers)
+    return min(system.network.link_gbit_per_s / 8, memory / system.network.nics)
+
+
+def _timeout_code(system: System, ranks: int) -> int:
+    """The ACK timeout must outlast a round trip through full switch buffers, with room to spare.
+
+    All the retries together must outlast a wait behind a full buffer from every other rank.
+    """
     network = system.network
     latency_ns = max(network.latency_ns(nic) for nic in range(network.nics))
-    queue_ns = network.switch_buffer_bytes * 8 / network.link_gbit_per_s
+    queue_ns = network.switch_buffer_bytes / _drain_gb_per_s(system)
+    buffers = max(2, (ranks - 1) / (RETRIES + 1))
     code = _LEAST_TIMEOUT_CODE
-    while _TIMEOUT_UNIT_NS << code < 4 * latency_ns + 2 * queue_ns:
+    while _TIMEOUT_UNIT_NS << code < 4 * latency_ns + buffers * queue_ns:
         code += 1
     return code
 
 
-def patience_cycles(system: System) -> int:
+def patience_cycles(system: System, ranks: int) -> int:
     """Longer than a NIC goes on retrying, so that a dead link is reported as just that."""
-    return system.cycles((_TIMEOUT_UNIT_NS << _timeout_code(system)) * (RETRIES + 1) * 1.5)
+    timeout_ns = _TIMEOUT_UNIT_NS << _timeout_code(system, ranks)
+    return system.cycles(timeout_ns * (RETRIES + 1) * 1.5)
 
 
 def connections_of(program: Program, rank: int) -> NDArray[np.void]:
@@ -80,7 +92,7 @@ def connection_writes(program: Program, rank: int, generation: int = 0) -> list[
             peer_qpn=nic_driver.DEFAULT_QPN_BASE + peer_qp,
             send_psn=psn,
             receive_psn=psn,
-            timeout=_timeout_code(program.system),
+            timeout=_timeout_code(program.system, program.ranks),
             retries=RETRIES,
         )
         writes += relocate(nic_base(nic), connect)
