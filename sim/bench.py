@@ -7,13 +7,14 @@ from statistics import fmean
 from hccl_compiler.collective import REDUCING, Collective, Kind
 from hccl_compiler.errors import HcclError
 from rtl.spec.wqe import DType
+from sim.baseline.collectives import Estimate
+from sim.names import ROOTED
 from sim.result import Result
 from sim.sizes import size_of
 
 MAX_POINTS = 1000
 
 _TYPE_NAMES = {DType.FP32: "float", DType.BF16: "bfloat16", DType.FP16: "half"}
-_ROOTED = (Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER)
 _LEAD = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
 _PLACEMENT = "  {:>7}  {:>6}  {:>6}  {:>6}"
 
@@ -23,12 +24,18 @@ class Row:
     """One size. A placement that was not run is None."""
 
     collective: Collective
-    out_of_place: Result | None
-    in_place: Result | None
+    out_of_place: Result | Estimate | None
+    in_place: Result | Estimate | None
 
     @property
-    def results(self) -> list[Result]:
+    def results(self) -> list[Result | Estimate]:
         return [result for result in (self.out_of_place, self.in_place) if result]
+
+
+def collective_of(result: Result | Estimate) -> Collective:
+    if isinstance(result, Estimate):
+        return result.collective
+    return result.program.operations[0].collective
 
 
 def sweep_sizes(first: int, last: int, *, factor: int | None, step: int) -> list[int]:
@@ -67,7 +74,7 @@ def row_line(row: Row) -> str:
         size // collective.element_bytes // collective.members if uneven else collective.count,
         _TYPE_NAMES.get(collective.dtype, collective.dtype.name.lower()),
         collective.op.name.lower() if collective.kind in REDUCING else "none",
-        collective.root if collective.kind in _ROOTED else -1,
+        collective.root if collective.kind in ROOTED else -1,
     )
     for result in (row.out_of_place, row.in_place):
         values = (result.time_us, result.algbw, result.busbw) if result else (None,) * 3

@@ -3,6 +3,8 @@
 import re
 from fractions import Fraction
 
+import numpy as np
+
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
 
@@ -37,6 +39,15 @@ def count_for_size(kind: Kind, members: int, size: int, element_bytes: int) -> i
     if kind in _WHOLE_BUFFER:
         return size // element_bytes
     return size // members // _SHARE_ALIGNMENT * _SHARE_ALIGNMENT // element_bytes
+
+
+def seeded_splits(
+    members: int, share: int, seed: int | np.random.Generator
+) -> tuple[tuple[int, ...], ...]:
+    """For an AllToAllv that has only a size: from none to twice the nominal share for each pair."""
+    limit = min(2 * share, 1 << 62)
+    counts = np.random.default_rng(seed).integers(0, limit, (members, members), endpoint=True)
+    return tuple(map(tuple, counts.tolist()))
 
 
 def size_of(collective: Collective) -> int:

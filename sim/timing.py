@@ -3,7 +3,7 @@
 from dataclasses import replace
 from os import PathLike
 
-from hccl_compiler.collective import Collective
+from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.compiler import compile_program
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import System
@@ -59,3 +59,22 @@ def time_collective(
     if algorithm != "auto":
         raise HcclError(f"{system.name} chooses its own algorithm, so it cannot use {algorithm!r}")
     return estimate(collective, system)
+
+
+def link_ceiling(system: AnySystem, collective: Collective) -> float:
+    """The bus bandwidth, in GB/s, at which the links of one rank are full.
+
+    Only reduction in a switch can pass it. Over several racks, other limits may come first.
+    """
+    members = collective.members
+    if isinstance(system, GpuSystem):
+        near = min(system.rack_size, members)
+        scale_up = system.nvlink_line_gb_per_s * (near > 1)
+        scale_out = system.nic_line_gb_per_s * (near < members)
+    else:
+        near = min(system.network.rack_size, members)
+        scale_up = system.network.scale_up_nics * system.link_payload_gb_per_s * (near > 1)
+        scale_out = system.network.scale_out_nics * system.link_payload_gb_per_s
+    if collective.kind is Kind.ALL_TO_ALL and near < members:
+        return min(scale_up + scale_out, scale_out * (members - 1) / (members - near))
+    return scale_up + scale_out

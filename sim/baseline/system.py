@@ -42,6 +42,9 @@ class GpuSystem:
     name: str = "h100"
     rack_size: int = 8
     """GPUs in a node. Ranks fill nodes in order."""
+    nvlink_line_gb_per_s: float = 450
+    nic_line_gb_per_s: float = 50
+    """The two line rates serve only as the ceiling of a plot."""
     compute_units: int = 132
     collective_units: int = 24
     """The compute units that a collective holds while it runs."""

@@ -1,7 +1,6 @@
 """`mtia bench`."""
 
 import json as json_module
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Annotated
 
@@ -38,24 +37,33 @@ def bench(
     memory: o.Memory = None,
     chunk: o.Chunk = None,
     placement: Annotated[str, o.option("both|out|in", "Out of place, or in place.")] = "both",
-    engine: o.Engine = "rtl",
+    engine: o.Engine = None,
     loss: o.Loss = 0,
     seed: o.Seed = 1,
     threads: o.Threads = None,
+    plot: o.Plot = None,
     json: o.Json = False,
 ) -> None:
     """Time a collective over a range of sizes, as nccl-tests does."""
     from hccl_compiler.errors import HcclError
     from sim import bench as table
+    from sim.baseline.collectives import Estimate
     from sim.cli.progress import progress_of
-    from sim.cli.request import Request, choose
+    from sim.cli.request import Request, choose_engine
     from sim.fabric import Impairments
+    from sim.names import choose
+    from sim.plots import plot_bandwidth, require_plot_path
     from sim.result import Result
-    from sim.run import ENGINES, require_room, run_program
+    from sim.run import require_room, run_program
     from sim.session import RtlOptions
     from sim.sizes import parse_size
+    from sim.timing import link_ceiling, load_any_system
 
-    engine = choose("engine", engine, {name: name for name in ENGINES})
+    engine = choose_engine(engine, system)
+    if plot:
+        require_plot_path(plot)
+        if engine == "reference":
+            raise HcclError("--plot needs an engine that keeps time")
     if loss and engine != "rtl":
         raise HcclError("--loss needs the rtl engine")
     options = RtlOptions(impairments=Impairments(loss=loss), threads=threads)
@@ -76,28 +84,34 @@ def bench(
         chunk=chunk,
     )
     # Whatever is wrong with the request should show now, and not after an hour of small sizes.
-    largest, _ = replace(request, size=str(sizes[-1]), in_place=bool(placements[0])).build(seed)
-    require_room(largest, engine)
+    largest = replace(request, size=str(sizes[-1]), in_place=bool(placements[0]))
+    if request.on_baseline:
+        asked = largest.estimate(engine, seed).collective
+    else:
+        program, _ = largest.build(seed)
+        require_room(program, engine)
+        asked = program.operations[0].collective
 
-    def measure(size: int, in_place: bool) -> Result | None:
+    def measure(size: int, in_place: bool) -> Result | Estimate | None:
         if in_place not in placements:
             return None
-        program, _ = replace(request, size=str(size), in_place=in_place).build(seed)
-        with ExitStack() as stack:
-            shown = replace(options, progress=stack.enter_context(progress_of(program)))
-            return run_program(program, engine=engine, seed=seed, options=shown)
+        sized = replace(request, size=str(size), in_place=in_place)
+        if request.on_baseline:
+            return sized.estimate(engine, seed)
+        program, _ = sized.build(seed)
+        with progress_of(program) as progress:
+            shown = replace(options, progress=progress)
+            result = run_program(program, engine=engine, seed=seed, options=shown)
+        return replace(result, outputs=None)  # those of a whole sweep would not fit in memory
 
-    kind = largest.operations[0].collective.kind
-    title = f"{kind} on {largest.ranks} x {largest.system.name}, {engine} engine"
+    target = load_any_system(system or "slice", rack_size)
+    title = f"{asked.kind} on {asked.members} x {target.name}, {engine} engine"
     if not json:
         print(*table.header_lines(title), sep="\n", flush=True)
     rows: list[table.Row] = []
     for size in sizes:
-        out_of_place, in_place = measure(size, False), measure(size, True)
-        asked = next(r for r in (out_of_place, in_place) if r).program.operations[0].collective
-        # The outputs of a whole sweep would not fit in memory.
-        lean = (result and replace(result, outputs=None) for result in (out_of_place, in_place))
-        rows.append(table.Row(asked, *lean))
+        both = measure(size, False), measure(size, True)
+        rows.append(table.Row(table.collective_of(next(filter(None, both))), *both))
         if not json:
             print(table.row_line(rows[-1]), flush=True)
 
@@ -110,5 +124,15 @@ def bench(
         print(json_module.dumps({"runs": runs, "avg_busbw": table.average_busbw(rows)}))
     else:
         print(*table.footer_lines(rows), sep="\n")
+    if plot:
+        series = {
+            "out of place": [row.out_of_place for row in rows],
+            "in place": [row.in_place for row in rows],
+        }
+        points = {
+            name: [(result.bytes, result.busbw or 0) for result in results if result]
+            for name, results in series.items()
+        }
+        plot_bandwidth(plot, title, points, link_ceiling(target, asked))
     if any(result.wrong for row in rows for result in row.results):
         raise typer.Exit(1)

@@ -33,7 +33,7 @@ Splits = Annotated[
 ]
 Algorithm = Annotated[str | None, option("NAME", "ring, direct, ... [default: auto]")]
 System = Annotated[
-    str | None, option("NAME|FILE", "slice, mtia300, fpga, or a TOML file. [default: slice]")
+    str | None, option("NAME|FILE", "slice, mtia300, fpga, h100, or a TOML file. [default: slice]")
 ]
 RackSize = Annotated[int | None, option("N", "Ranks in a rack, in place of the system's.")]
 Memory = Annotated[str | None, option("hbm|sram", "Where the buffers are. [default: hbm]")]
@@ -44,7 +44,7 @@ Triggered = Annotated[
 ]
 Msccl = Annotated[Path | None, option("F.xml", "Take the algorithm from an MSCCL file.")]
 Program = Annotated[Path | None, option("F.hccl", "Run a compiled program.")]
-Engine = Annotated[str, option("NAME", "rtl, reference or model. [default: rtl]")]
+Engine = Annotated[str | None, option("NAME", "rtl, reference or model. [default: rtl]")]
 Seed = Annotated[
     int, option("S", "Seeds the data, and what the network loses. [default: 1]", min=0, max=2**63)
 ]
@@ -52,4 +52,5 @@ Loss = Annotated[float, option("P", "The probability that the network drops a fr
 Threads = Annotated[
     int | None, option("N", "Results do not depend on it. [default: all cores]", min=1, max=1024)
 ]
+Plot = Annotated[Path | None, option("F.png", "Save a plot, as PNG, SVG or PDF.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, not text.")]

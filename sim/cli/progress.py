@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from hccl_compiler.program import Program
@@ -31,6 +31,27 @@ def progress_of(program: Program) -> Iterator[Progress]:
             print(line, end="\r" if terminal else "\n", file=sys.stderr, flush=True)
         if due is None or now >= due:
             due = now + interval
+
+    try:
+        yield show
+    finally:
+        if terminal:
+            print("\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress_through(what: str) -> Iterator[Callable[[int, int], None]]:
+    """The same, for work that is counted. It takes how much is done, and how much there is."""
+    terminal = sys.stderr.isatty()
+    interval = _TERMINAL_SECONDS if terminal else _LOG_SECONDS
+    due = time.monotonic() + interval
+
+    def show(done: int, total: int) -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + interval
+            line = f"mtia: {done:,} of {total:,} {what}"
+            print(line, end="\r" if terminal else "\n", file=sys.stderr, flush=True)
 
     try:
         yield show

@@ -1,13 +1,10 @@
 """Turns what a user typed into a program."""
 
-import difflib
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.allocator import Tier
@@ -19,43 +16,23 @@ from hccl_compiler.program import Program
 from hccl_compiler.program_file import load_program
 from hccl_compiler.splits import load_splits
 from hccl_compiler.system import MAX_RANKS, System
-from hccl_compiler.system_file import load_system, override_system
 from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
-from sim.sizes import count_for_size, parse_size
+from sim.baseline.collectives import Estimate
+from sim.names import DEFAULT_RANKS, ROOTED, choose, parse_dtype, parse_kind, parse_op
+from sim.run import ENGINES
+from sim.sizes import count_for_size, parse_size, seeded_splits
 from sim.tensors import load_rows
+from sim.timing import load_any_system, names_baseline, time_collective
 
-T = TypeVar("T")
-
-_DEFAULT_RANKS = 4
 _DEFAULT_SIZE = "1M"
-_KINDS = {kind.value: kind for kind in Kind}
-_DTYPES = {dtype.name.lower(): dtype for dtype in DType}
-_DTYPE_ALIASES = {
-    "float": DType.FP32,
-    "float32": DType.FP32,
-    "bfloat16": DType.BF16,
-    "half": DType.FP16,
-    "float16": DType.FP16,
-    "int": DType.INT32,
-}
-_OPS = {op.name.lower(): op for op in (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX)}
 _TIERS: dict[str, Tier] = {"hbm": "hbm", "sram": "sram"}
-_ROOTED = (Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER)
 _DIVIDED_INPUT = (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL, Kind.SCATTER)
 
 
-def choose(what: str, text: str, choices: Mapping[str, T], aliases: Mapping[str, T] = {}) -> T:
-    """Case, hyphens and underscores do not matter."""
-
-    def plain(name: str) -> str:
-        return re.sub("[-_]", "", name.lower())
-
-    for name, choice in {**choices, **aliases}.items():
-        if plain(name) == plain(text):
-            return choice
-    close = difflib.get_close_matches(text.lower(), list(choices), n=1)
-    hint = f" (did you mean {close[0]}?)" if close else ""
-    raise HcclError(f"unknown {what} {text!r}{hint}; choose from {', '.join(choices)}")
+def choose_engine(engine: str | None, system: str | None) -> str:
+    if engine is None:
+        return "model" if names_baseline(system) else "rtl"
+    return choose("engine", engine, {name: name for name in ENGINES})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,19 +79,38 @@ class Request:
         return program, rows
 
     @property
+    def on_baseline(self) -> bool:
+        return names_baseline(self.system)
+
+    def estimate(self, engine: str, seed: int = 1) -> Estimate:
+        """What takes the place of building and running, on the baseline."""
+        unknown = ["program", "msccl", "input", "memory", "chunk", "triggered"]
+        self._refuse(unknown, f"--system {self.system}")
+        if self.collective is None:
+            raise HcclError("name a collective to run")
+        found = time_collective(
+            self.make_collective(*self._rows(), seed),
+            load_any_system(self.system or "", self.rack_size),
+            engine=engine,
+            algorithm=self.algorithm or "auto",
+        )
+        assert isinstance(found, Estimate)
+        return found
+
+    @property
     def chunk_bytes(self) -> int | None:
         return None if self.chunk is None else parse_size(self.chunk)
 
     def make_system(self) -> System:
-        system = load_system("slice" if self.system is None else self.system)
-        if self.rack_size is None:
-            return system
-        return override_system(system, {"network.rack_size": self.rack_size})
+        system = load_any_system("slice" if self.system is None else self.system, self.rack_size)
+        if not isinstance(system, System):
+            raise HcclError(f"{system.name} is an analytic baseline, and has no programs")
+        return system
 
     def make_collective(self, rows: NDArray[Any] | None, dtype: DType, seed: int) -> Collective:
-        kind = choose("collective", self.collective or "", _KINDS)
+        kind = parse_kind(self.collective or "")
         op = self._op()
-        self._refuse([] if kind in _ROOTED else ["root"], kind)
+        self._refuse([] if kind in ROOTED else ["root"], kind)
         self._refuse([] if kind is Kind.ALL_TO_ALL_V else ["splits"], kind)
         splits = None if self.splits is None else load_splits(self.splits)
         self._refuse([] if splits is None else ["size"], "--splits, which gives the sizes")
@@ -127,7 +123,7 @@ class Request:
         if kind is Kind.ALL_TO_ALL_V and splits is None:
             if rows is not None:
                 raise HcclError("all_to_all_v with --input needs --splits")
-            splits = _seeded_splits(members, count, seed)
+            splits = seeded_splits(members, count, seed)
         return Collective(
             kind=kind,
             group=tuple(range(members)),
@@ -149,7 +145,7 @@ class Request:
         if len(set(given.values())) > 1:
             detail = ", ".join(f"{name} gives {count}" for name, count in given.items())
             raise HcclError(f"the numbers of ranks disagree: {detail}")
-        members = next(iter(given.values()), _DEFAULT_RANKS)
+        members = next(iter(given.values()), DEFAULT_RANKS)
         if not 1 <= members <= MAX_RANKS:
             raise HcclError(f"there must be 1 to {MAX_RANKS} ranks, not {members}")
         return members
@@ -200,10 +196,10 @@ class Request:
         return None, DType.FP32 if dtype is None else dtype
 
     def _dtype(self) -> DType | None:
-        return None if self.dtype is None else choose("type", self.dtype, _DTYPES, _DTYPE_ALIASES)
+        return None if self.dtype is None else parse_dtype(self.dtype)
 
     def _op(self) -> ReduceOp:
-        return choose("reduction", "sum" if self.op is None else self.op, _OPS)
+        return parse_op("sum" if self.op is None else self.op)
 
     def _tier(self) -> Tier:
         return choose("memory", "hbm" if self.memory is None else self.memory, _TIERS)
@@ -233,10 +229,3 @@ def _count_of(kind: Kind, rows: NDArray[Any]) -> int:
     if length % members:
         raise HcclError(f"{kind} cannot share rows of {length} elements among {members} ranks")
     return length // members
-
-
-def _seeded_splits(members: int, share: int, seed: int) -> tuple[tuple[int, ...], ...]:
-    """From none to twice the nominal share for each pair."""
-    limit = min(2 * share, 1 << 62)
-    counts = np.random.default_rng(seed).integers(0, limit, (members, members), endpoint=True)
-    return tuple(map(tuple, counts.tolist()))

@@ -30,7 +30,7 @@ def run(
     triggered: o.Triggered = False,
     program: o.Program = None,
     msccl: o.Msccl = None,
-    engine: o.Engine = "rtl",
+    engine: o.Engine = None,
     loss: o.Loss = 0,
     seed: o.Seed = 1,
     threads: o.Threads = None,
@@ -44,16 +44,16 @@ def run(
     """Run a collective, and check its result."""
     from hccl_compiler.errors import HcclError
     from sim.cli.progress import progress_of
-    from sim.cli.request import Request, choose, only_collective
+    from sim.cli.request import Request, choose_engine, only_collective
     from sim.fabric import Impairments
     from sim.files import replacing
     from sim.native.cluster import Waves
-    from sim.run import ENGINES, require_room, run_program
+    from sim.run import require_room, run_program
     from sim.session import RtlOptions
     from sim.tensors import inputs_from_rows, save_rows
     from sim.trace import write_trace
 
-    engine = choose("engine", engine, {name: name for name in ENGINES})
+    engine = choose_engine(engine, system)
     for name, value in {"loss": loss, "pcap": pcap, "waves": waves}.items():
         if value and engine != "rtl":
             raise HcclError(f"--{name} needs the rtl engine")
@@ -65,7 +65,7 @@ def run(
     if not (window := re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", waves_cycles)):
         raise HcclError(f"--waves-cycles is FROM:TO, such as 2000:5000, not {waves_cycles!r}")
     impairments = Impairments(loss=loss)
-    compiled, rows = Request(
+    request = Request(
         collective=collective,
         program=program,
         msccl=msccl,
@@ -83,7 +83,14 @@ def run(
         chunk=chunk,
         in_place=in_place,
         triggered=triggered,
-    ).build(seed)
+    )
+    if request.on_baseline:
+        found = request.estimate(engine, seed)
+        if output or trace:
+            raise HcclError(f"--{'output' if output else 'trace'} has no meaning with {system}")
+        print(json_module.dumps(found.as_json()) if json else found.summary())
+        return
+    compiled, rows = request.build(seed)
     require_room(compiled, engine)
     inputs = (
         None if rows is None else [inputs_from_rows(only_collective(compiled, "--input"), rows)]

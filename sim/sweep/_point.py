@@ -1,0 +1,83 @@
+"""One point of a sweep, and the work that a worker does for it."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from importlib import metadata
+from typing import Any
+
+from hccl_compiler.collective import Collective, Kind
+from hccl_compiler.errors import HcclError
+from rtl.spec.wqe import ELEMENT_BYTES, DType
+from sim.errors import SimulationError
+from sim.sizes import count_for_size, seeded_splits
+from sim.timing import AnySystem, time_collective
+
+MEASURED = ("bytes", "chosen_algorithm", "time_us", "algbw", "busbw", "bottleneck", "wrong")
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point:
+    system: AnySystem
+    fields: tuple[tuple[str, Any], ...]
+    """What the sweep changed in the system, which is applied already."""
+    engine: str
+    kind: Kind
+    ranks: int
+    dtype: DType
+    algorithm: str
+    size: int
+    seed: int
+
+    @property
+    def collective(self) -> Collective:
+        count = count_for_size(self.kind, self.ranks, self.size, ELEMENT_BYTES[self.dtype])
+        uneven = self.kind is Kind.ALL_TO_ALL_V
+        return Collective(
+            kind=self.kind,
+            group=tuple(range(self.ranks)),
+            count=0 if uneven else count,
+            dtype=self.dtype,
+            splits=seeded_splits(self.ranks, count, self.seed) if uneven else None,
+        )
+
+    def as_row(self) -> Row:
+        return {
+            "system": self.system.name,
+            **dict(self.fields),
+            "engine": self.engine,
+            "collective": self.kind.value,
+            "ranks": self.ranks,
+            "dtype": self.dtype.name.lower(),
+            "algorithm": self.algorithm,
+            "size": self.size,
+        }
+
+
+def keys_of(points: list[Point]) -> list[str]:
+    """What a result is saved under. It changes with any field of the system, and the release."""
+    try:
+        version = metadata.version("open-mtia")
+    except metadata.PackageNotFoundError:  # run from a checkout
+        version = ""
+    texts = (f"{version} {replace(point, fields=())!r}" for point in points)
+    return [hashlib.sha256(text.encode()).hexdigest()[:32] for text in texts]
+
+
+def measure(point: Point) -> Row:
+    """The `MEASURED` columns, or an `error`."""
+    try:
+        found = time_collective(
+            point.collective,
+            point.system,
+            engine=point.engine,
+            algorithm=point.algorithm,
+            seed=point.seed,
+        ).as_json()
+    except (HcclError, SimulationError) as error:
+        return {"error": str(error)}
+    except Exception as error:  # whatever befalls one point, the others go on
+        return {"error": f"{type(error).__name__}: {error}"}
+    row = {name: found[name.removeprefix("chosen_")] for name in MEASURED}
+    return row | {"error": "the result is wrong"} if row["wrong"] else row

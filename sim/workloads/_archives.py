@@ -1,0 +1,148 @@
+"""Finds the JSON documents in a file, folder or archive. Nothing is unpacked to disk."""
+
+import bz2
+import gzip
+import io
+import lzma
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
+from typing import IO, Any
+
+from hccl_compiler.errors import HcclError
+
+MAX_TRACE_BYTES = 512 << 20
+"""For one trace, unpacked."""
+MAX_TOTAL_BYTES = 8 << 30
+"""For all that is read from one source, unpacked."""
+
+_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+}
+_ZIP_MAGIC = b"PK\x03\x04"
+_TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
+_JSON_SUFFIXES = (".json", ".json.gz", ".json.bz2", ".json.xz")
+_ARCHIVE_SUFFIXES = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zip")
+_PIECE_BYTES = 1 << 20
+_DAMAGE = (
+    *(OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile),
+    *(RuntimeError, UnicodeDecodeError),  # zipfile's, for a password, a method or a name
+)
+
+Document = tuple[str, bytes]
+"""A name fit for messages, and the text."""
+
+
+def holds_traces(path: Path) -> bool:
+    """By its name or its first bytes. Anything else is taken for a table."""
+    if path.is_dir() or path.name.lower().endswith(_JSON_SUFFIXES + _ARCHIVE_SUFFIXES):
+        return True
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with path.open("rb") as file:
+        head = file.read(tarfile.BLOCKSIZE)
+    return head.lstrip().startswith((b"{", _ZIP_MAGIC, *_OPENERS)) or _is_tar(head)
+
+
+def documents(path: Path) -> Iterator[Document]:
+    budget = _Budget(path)
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    for file in files:
+        if file is not path and not (_is_json(file.name) and file.is_file()):
+            continue
+        with file.open("rb") as stream:
+            try:
+                yield from _in_file(str(file), stream, budget)
+            except _DAMAGE as error:
+                raise HcclError(f"{file} is damaged or cut short: {error}") from None
+
+
+class _Budget:
+    def __init__(self, source: Path) -> None:
+        self._source, self._left = source, MAX_TOTAL_BYTES
+
+    def spend(self, count: int) -> None:
+        self._left -= count
+        if self._left < 0:
+            raise HcclError(
+                f"{self._source} unpacks to more than the limit of {MAX_TOTAL_BYTES:,} bytes"
+            )
+
+    def read(self, name: str, stream: IO[bytes]) -> bytes:
+        text = stream.read(MAX_TRACE_BYTES + 1)
+        if len(text) > MAX_TRACE_BYTES:
+            raise HcclError(f"{name} is larger than the limit of {MAX_TRACE_BYTES:,} bytes a trace")
+        self.spend(len(text))
+        return text
+
+
+class _BoundedHeader(tarfile.TarInfo):
+    """tarfile reads the whole of a long name or a pax header into memory, however large."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        if self.size < 0 or (not self.isreg() and self.size > _PIECE_BYTES):
+            raise tarfile.ReadError(f"a header claims {self.size:,} bytes")
+        return super()._proc_member(archive)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _is_json(name: str) -> bool:
+    """Not the hidden files that macOS adds to archives."""
+    return name.lower().endswith(_JSON_SUFFIXES) and not PurePath(name).name.startswith(".")
+
+
+def _is_tar(head: bytes) -> bool:
+    return head.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET)
+
+
+def _head(stream: IO[bytes]) -> bytes:
+    head = stream.read(tarfile.BLOCKSIZE)
+    stream.seek(0)
+    return head
+
+
+def _decompressed(stream: IO[bytes]) -> IO[bytes]:
+    head = _head(stream)
+    opener = next((opener for magic, opener in _OPENERS.items() if head.startswith(magic)), None)
+    return opener(stream) if opener else stream
+
+
+def _in_file(name: str, stream: IO[bytes], budget: _Budget) -> Iterator[Document]:
+    if _head(stream).startswith(_ZIP_MAGIC):
+        with zipfile.ZipFile(stream) as archive:
+            for member in archive.infolist():
+                if _is_json(member.filename):
+                    yield _member(f"{name}:{member.filename}", archive.open(member), budget)
+    elif _is_tar(_head(stream := _decompressed(stream))):
+        yield from _in_tar(name, stream, budget)
+    else:
+        yield name, budget.read(name, stream)
+
+
+def _in_tar(name: str, stream: IO[bytes], budget: _Budget) -> Iterator[Document]:
+    with tarfile.open(fileobj=stream, mode="r:", tarinfo=_BoundedHeader) as archive:
+        for member in archive:
+            budget.spend(member.offset_data - member.offset)
+            if member.isreg() and _is_json(member.name) and (file := archive.extractfile(member)):
+                yield _member(f"{name}:{member.name}", file, budget)
+            else:
+                budget.spend(member.size)
+        # tarfile takes a bad header for the end, and stops short of the compressor's checksum.
+        stream.seek(archive.offset)
+        padding = 0
+        while piece := stream.read(_PIECE_BYTES):
+            budget.spend(len(piece))
+            padding += len(piece)
+            if piece.strip(b"\0"):
+                raise tarfile.ReadError("a header is unreadable")
+        if padding < tarfile.BLOCKSIZE:
+            raise tarfile.ReadError("the end is missing")
+
+
+def _member(name: str, stream: IO[bytes], budget: _Budget) -> Document:
+    packed = io.BytesIO(budget.read(name, stream))
+    unpacked = _decompressed(packed)
+    return name, packed.getvalue() if unpacked is packed else budget.read(name, unpacked)

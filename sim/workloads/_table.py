@@ -1,0 +1,93 @@
+"""Reads a table with named columns, as people type it or spreadsheets save it."""
+
+import csv
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hccl_compiler.errors import HcclError
+from hccl_compiler.text import read_text
+
+_MAX_FILE_BYTES = 16 << 20
+_DELIMITERS = ",;\t| "
+_COMMENT = re.compile(r"(^|\s)(#(?![A-Z/0]+[!?]|N/A)|//).*")  # but not a spreadsheet's #REF!
+_RULE = re.compile(r"[-=:|+,;\s\"]*")
+_NOTHING = ("", "-")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, str]
+    """By column. Empty cells are left out."""
+
+
+def read_table(path: Path, columns: Sequence[str], key: str) -> Iterator[Row]:
+    """The rows under the header, which is the first line with a cell that reads `key`.
+
+    The header's delimiter is the table's. Case, spaces and underscores in it do not matter.
+    """
+    text = read_text(path, max_bytes=_MAX_FILE_BYTES)
+    lines = [(number, _COMMENT.sub("", line)) for number, line in enumerate(text.split("\n"), 1)]
+    lines = [(number, line) for number, line in lines if not _RULE.fullmatch(line)]
+    start, delimiter = _find_header(path, lines, key)
+    number, line = lines[start]
+    try:
+        header = [_column(cell, columns) for cell in _cells(line, delimiter)]
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise HcclError(f"there are two columns named {twice[0]}")
+        for number, line in lines[start + 1 :]:
+            cells = _cells(line, delimiter)
+            if list(map(_plain, cells)) != list(map(_plain, header)):  # as when files are joined
+                yield Row(number, _named(cells, header, delimiter))
+    except HcclError as error:
+        raise HcclError(f"{path}, line {number}: {error}") from None
+
+
+def _find_header(path: Path, lines: list[tuple[int, str]], key: str) -> tuple[int, str]:
+    for index, (_, line) in enumerate(lines):
+        if key not in line.lower():
+            continue
+        for delimiter in _DELIMITERS:
+            if delimiter in line and key in map(_plain, line.replace('"', "").split(delimiter)):
+                return index, delimiter
+        if _plain(line) == key:
+            return index, " "
+    raise HcclError(f"{path} has no header; begin it with a line such as: name,{key},size")
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        line = line.replace("\t", " ").strip()
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error as error:
+        raise HcclError(str(error)) from None
+    return [cell.strip() for cell in cells]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.lower())
+
+
+def _column(cell: str, columns: Sequence[str]) -> str:
+    known = {_plain(name): name for name in ("", *columns)}
+    if _plain(cell) in known:
+        return known[_plain(cell)]
+    close = difflib.get_close_matches(cell.lower(), columns, n=1)
+    hint = f" (did you mean {close[0]}?)" if close else ""
+    raise HcclError(f"unknown column {cell[:40]!r}{hint}; choose from {', '.join(columns)}")
+
+
+def _named(cells: list[str], header: list[str], delimiter: str) -> dict[str, str]:
+    named = dict[str, str]()
+    for index, cell in enumerate(cells):
+        if cell in _NOTHING:
+            continue
+        if index < len(header) and header[index]:
+            named[header[index]] = cell
+        elif index:  # an unnamed first column is an index, as pandas writes
+            mark = "a space" if delimiter == " " else repr(delimiter)
+            raise HcclError(f"{cell[:40]!r} is under no column; quote a cell that holds {mark}")
+    return named
