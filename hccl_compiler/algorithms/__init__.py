@@ -12,6 +12,7 @@ BUILT_IN = {
         flat.TREE,
         flat.ONE_SHOT,
         hierarchical.HIERARCHICAL,
+        hierarchical.SPREAD,
     )
 }
 """In the order that `auto` prefers among equals."""

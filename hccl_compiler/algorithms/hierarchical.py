@@ -1,4 +1,4 @@
-"""Algorithms in which a chunk enters and leaves each rack at most once, through one delegate."""
+"""Algorithms in which a chunk enters and leaves each rack at most once."""
 
 import math
 
@@ -91,6 +91,25 @@ def _through_one_relay(plan: Plan, racks: _Racks) -> None:
     plan.copy(relay, target)
 
 
+def _spread(plan: Plan) -> None:
+    """Crosses between relays that change from chunk to chunk, so that a rank with much to send
+    or receive borrows the scale-out NICs of its whole rack."""
+    racks, source, target = _Racks(plan.rack), plan.owner, plan.destination
+    slot = racks.position[source] + racks.position[target] + plan.stripe
+    stays = plan.rack[source] == plan.rack[target]
+    near, far = (
+        np.where(stays, target, racks.rank_at(plan.rack[x], slot)) for x in (source, target)
+    )
+    plan.copy(source, near)
+    plan.copy(near, far)
+    plan.copy(far, target)
+
+
+SPREAD = Algorithm(
+    "spread",
+    _spread,
+    frozenset({Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V, Kind.GATHER, Kind.SCATTER, Kind.SEND_RECV}),
+)
 HIERARCHICAL = Algorithm(
     "hierarchical", _hierarchical, chunks=lambda kind, rack: int(np.bincount(rack).max())
 )

@@ -10,7 +10,7 @@ from hccl_compiler.passes.chunking import Chunks, Problem, chunks_in_block, rout
 from hccl_compiler.plan import Algorithm, Step
 
 _SAMPLE_TRANSFERS = 1 << 20
-_MOST_SAMPLES = 12
+_MOST_SAMPLES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +80,7 @@ def survey(problem: Problem, algorithm: Algorithm, limit: int) -> Survey:
         talks[step.source, step.target] = talks[step.target, step.source] = True
         arrivals = np.bincount(step.chunk[step.target == load[_Row.REDUCTIONS].argmax()])
         levels.append(int(arrivals.max(initial=0)).bit_length() * step.reduces)
+    wqes = float(total[[_Row.WRITES, _Row.WAITS, _Row.REDUCTIONS]].sum())
     same_rack = problem.rack == problem.rack[:, None]
     return Survey(
         parts=parts,
@@ -89,7 +90,7 @@ def survey(problem: Problem, algorithm: Algorithm, limit: int) -> Survey:
         received=float((total[_Row.LOCAL_IN] + total[_Row.REMOTE_IN]).max()),
         local_peers=int((talks & same_rack).sum(axis=1).max()),
         remote_peers=int((talks & ~same_rack).sum(axis=1).max()),
-        wqes=float((total[_Row.WRITES] + total[_Row.WAITS] + total[_Row.REDUCTIONS]).sum()),
+        wqes=max(wqes, len(size) / samples),  # a chunk that stays where it is takes a copy
     )
 
 

@@ -1,6 +1,8 @@
 """Collectives and checks that the compiler's tests share."""
 
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 
@@ -39,3 +41,9 @@ def assert_right(program, seed=0):
         assert not any(map(np.any, wrong_elements(each, given, got))), each
         if each.kind == Kind.ALL_REDUCE:
             assert len({output.tobytes() for output in got}) == 1
+
+
+def examples(page):
+    """The Python code in a page of the docs."""
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)

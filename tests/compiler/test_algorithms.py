@@ -1,6 +1,5 @@
 """Algorithms that users write."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +10,22 @@ from hypothesis import strategies as st
 from hccl_compiler import Algorithm, HcclError, Kind, compile_program
 from hccl_compiler.system import MTIA300, SLICE
 from hccl_compiler.verifier import VerificationError
-from tests.compiler.support import assert_right, collective, racks_of
-
-MANUAL = Path(__file__).parents[2] / "docs" / "algorithms.md"
+from tests.compiler.support import assert_right, collective, examples, racks_of
 
 
 def test_the_manuals_example_runs():
     scope = {}
-    exec(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[0], scope)
+    exec(examples("algorithms.md")[0], scope)
     assert scope["program"].operations[0].algorithm == "two_way_ring"
     for ranks in (1, 2, 5, 8):
         request = collective(Kind.ALL_REDUCE, ranks, 1001)
         assert_right(compile_program(request, MTIA300, algorithm=scope["two_way_ring"]))
+
+
+def test_the_compilers_manual_shows_what_auto_prints(capsys):
+    exec(examples("compiler.md")[0], {})
+    page = (Path(__file__).parents[2] / "docs" / "compiler.md").read_text()
+    assert capsys.readouterr().out in page
 
 
 def test_recursive_doubling_gives_every_rank_the_same_bits():

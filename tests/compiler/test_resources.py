@@ -126,6 +126,7 @@ def test_4096_ranks_stay_within_the_limits():
         (collective(Kind.ALL_REDUCE, 4, 2**25), SLICE, {"memory": "sram"}, "output does not fit"),
         (collective(Kind.ALL_REDUCE, 4, 2**27 - 2**20), FPGA, {}, "bytes of scratch space"),
         (collective(Kind.ALL_REDUCE, 4, 2**30), SLICE, {"chunk_bytes": 4}, "WQEs, and the limit"),
+        (collective(Kind.ALL_REDUCE, 1, 2**30), SLICE, {"chunk_bytes": 4}, "WQEs, and the limit"),
         (collective(Kind.ALL_REDUCE, 18, 100), FPGA, {"algorithm": "direct"}, "needs 17 QPs"),
         (collective(Kind.ALL_REDUCE, 4096, 2**28), MTIA300, {"algorithm": "ring"}, "WQEs"),
         (collective(Kind.BARRIER, 4), racks_of(2, scale_out_nics=0), {}, "ranks 0 and 2 are in"),
