@@ -1,4 +1,4 @@
-"""Turns the tables of a run that did not finish into the error that the RTL's driver would raise."""
+"""Turns the tables of a run that did not finish into the error that the RTL's driver raises."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The queue of events: a wheel with a bucket for each cycle, so that both ends take constant time."""
+"""The queue of events: a wheel with a bucket for each cycle, so both ends take constant time."""
 
 import enum
 from typing import Any

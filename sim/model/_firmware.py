@@ -196,7 +196,7 @@ def on_offer(m: State, now: float, row: int) -> None:
             _wake(m, index)
         _prefetch(m, index)
     if not rank.running:
-        m.run[0].ended = max(m.run[0].ended, rank.free_at)
+        m.run[0].ended = max(m.run[0].ended, rank.free_at + costs.interrupt)
 
 
 @compiled

@@ -45,7 +45,7 @@ def _packets(m: State, size: int) -> int:
 
 @compiled
 def _pick_until(m: State, now: float, index: int) -> None:
-    """Brings the sender up to date. It takes a train from each QP in turn, far ahead of the wire."""
+    """Brings the sender up to date. It takes a train from each QP in turn, ahead of the wire."""
     shape, port = m.shape[0], m.ports[index]
     while port.ready != NONE and port.pick_at <= now and port.waiting < shape.packets_ahead:
         row = port.ready

@@ -147,7 +147,7 @@ def _subgraphs(program: Program, bounds: NDArray[np.intp]) -> Any:
     for row in np.flatnonzero((window < 1) | (window > widest) | (given["engine"] >= chip.engines)):
         raise HcclError(
             f"rank {rank[row]} has a subgraph with window {window[row]} on engine "
-            f"{given['engine'][row]}; windows are 1 to {widest}, and engines 0 to {chip.engines - 1}"
+            f"{given['engine'][row]}; windows are 1 to {widest}, engines 0 to {chip.engines - 1}"
         )
     opens_packet = np.diff(rank << 32 | given["packet"], prepend=-1) != 0
     entries = np.bincount(rank, 1 + opens_packet, program.ranks).astype(np.int64)

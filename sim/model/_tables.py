@@ -62,7 +62,8 @@ SUBGRAPH = _record(
 
 PLANE = _record(floats="cable", longs="pause_above resume_below")
 PORT = _record(
-    floats="pick_at read_at room_at read_free_at wire_free_at egress_free_at write_free_at landed_at",
+    floats="pick_at read_at room_at read_free_at wire_free_at egress_free_at "
+    "write_free_at landed_at",
     longs="picked read oldest bytes wire_bytes egress_bytes received_bytes held_bytes",
     ints="ready ready_last waiting reading paused",
 )

@@ -41,7 +41,7 @@ def dispatch(m: State, posted: float, wqe: int) -> None:
     entry, costs = m.wqes[wqe], m.costs[0]
     time, status = posted + costs.dispatch, _status(m, wqe)
     if m.shape[0].tracing:
-        m.timeline[0, wqe] = posted
+        m.timeline[0, wqe] = time
     if status != Status.SUCCESS:
         fail(m, status, wqe)
     elif entry.opcode <= Opcode.WRITE_IMM:

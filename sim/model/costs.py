@@ -13,7 +13,9 @@ class Costs:
     """Cycles, beyond the latencies and rates that the system itself describes."""
 
     launch: float
-    """From the launch to the first packet, plus from the last one to the interrupt."""
+    """From the launch to the first packet."""
+    interrupt: float
+    """From the end of the last packet to the interrupt."""
     packet: float
     """Between packets."""
     offer: float
@@ -31,7 +33,7 @@ class Costs:
     completion: float
     """For the core to note a completion."""
     dispatch: float
-    """Latency from a post to the completion of a NOP, which every WQE has."""
+    """Latency from a post to the WQE's issue."""
     store: float
     """Latency of a SET."""
     poll: float

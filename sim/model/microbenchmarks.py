@@ -1,0 +1,113 @@
+"""Small hand-written programs, each of which repeats one thing that has a cost.
+
+All are for two ranks, with the same connection, so that one cluster runs them without delay.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from hccl_compiler.builder import ProgramBuilder
+from hccl_compiler.program import Program
+from hccl_compiler.system import System
+from rtl.spec.wqe import FLAG_BYTES, Flow, Opcode
+
+_ROUNDS = 8
+_PAGE = 4096
+
+
+class _Bench:
+    def __init__(self, system: System) -> None:
+        self.builder = builder = ProgramBuilder(system, 2)
+        data = builder.buffer("data", 4 * _PAGE)
+        flags = builder.buffer("flags", _PAGE, memory="sram", initial=bytes([1]))
+        self.data, self.one = data.address, flags.address
+        self.data_region, self.flag_region = builder.region(data), builder.region(flags)
+        self.ends = builder.connect(0, 1)
+        self.subgraph = partial(builder.subgraph, window=min(256, system.chip.engine_credits))
+
+
+def _nops(bench: _Bench, count: int, flow: int = 0, subgraphs: int = 1, packets: int = 1) -> None:
+    for packet in range(packets):
+        for _ in range(subgraphs):
+            wqes = bench.subgraph(0, packet=packet, window=min(count, 256))
+            for _ in range(count):
+                wqes.nop(flow=flow)
+
+
+def _sets(bench: _Bench) -> None:
+    wqes = bench.subgraph(0)
+    for _ in range(2 * _ROUNDS):
+        wqes.set(bench.one, 1, flow=Flow.FENCE)
+
+
+def _waits(bench: _Bench) -> None:
+    wqes = bench.subgraph(0)
+    for _ in range(2 * _ROUNDS):
+        wqes.wait(bench.one, 1)
+
+
+def _reductions(bench: _Bench, size: int) -> None:
+    wqes = bench.subgraph(0)
+    for _ in range(_ROUNDS):
+        wqes.reduce(bench.data, bench.data, bench.data + 2 * _PAGE, size, flow=Flow.FENCE)
+
+
+def _writes(bench: _Bench, count: int, size: int, flow: int = 0) -> None:
+    wqes = bench.subgraph(0)
+    for _ in range(count):
+        wqes.write(bench.ends[0], bench.data, bench.data, size, bench.data_region, flow=flow)
+
+
+def _flag_rally(bench: _Bench, padding: int) -> None:
+    """Two ranks raise flags in turn. Each posts `padding` WRITEs elsewhere before it answers."""
+    for rank, end in enumerate(bench.ends):
+        wqes = bench.subgraph(rank)
+        for turn in range(1, _ROUNDS // 2 + 1):
+            flag = bench.one + turn * FLAG_BYTES
+            if rank == 1:
+                wqes.wait(flag, 1)
+            for _ in range(padding):
+                wqes.write(end, bench.one, bench.one + _PAGE // 2, FLAG_BYTES, bench.flag_region)
+            wqes.write(end, bench.one, flag, FLAG_BYTES, bench.flag_region)
+            if rank == 0:
+                wqes.wait(flag, 1)
+
+
+def _send_rally(bench: _Bench) -> None:
+    for rank, end in enumerate(bench.ends):
+        wqes = bench.subgraph(rank)
+        received = [wqes.recv(end, bench.data + _PAGE, 64) for _ in range(_ROUNDS // 2)]
+        for after in received if rank else [None, *received[:-1]]:
+            wqes.add(Opcode.SEND, after=after, qp=end.qp, source=bench.data, length=64)
+
+
+_BENCHMARKS: dict[str, Callable[[_Bench], None]] = {
+    "one NOP": partial(_nops, count=1),
+    "12 NOPs": partial(_nops, count=12),
+    "200 NOPs": partial(_nops, count=200),
+    "fenced NOPs": partial(_nops, count=32, flow=Flow.FENCE),
+    "subgraphs": partial(_nops, count=1, subgraphs=24),
+    "fenced NOPs in many subgraphs": partial(_nops, count=12, flow=Flow.FENCE, subgraphs=8),
+    "packets": partial(_nops, count=1, packets=12),
+    "SETs": _sets,
+    "WAITs": _waits,
+    "small REDUCEs": partial(_reductions, size=4),
+    "8 KiB REDUCEs": partial(_reductions, size=2 * _PAGE),
+    "12 WRITEs": partial(_writes, count=12, size=4),
+    "64 WRITEs": partial(_writes, count=64, size=4),
+    "400 WRITEs": partial(_writes, count=400, size=4),
+    "small fenced WRITEs": partial(_writes, count=4, size=4, flow=Flow.FENCE),
+    "4 KiB fenced WRITEs": partial(_writes, count=4, size=_PAGE, flow=Flow.FENCE),
+    "flag rally": partial(_flag_rally, padding=0),
+    "flag rally behind WRITEs": partial(_flag_rally, padding=7),
+    "SEND rally": _send_rally,
+}
+
+
+def microbenchmarks(system: System) -> dict[str, Program]:
+    programs: dict[str, Program] = {}
+    for name, write in _BENCHMARKS.items():
+        bench = _Bench(system)
+        write(bench)
+        programs[name] = bench.builder.build()
+    return programs
