@@ -10,7 +10,7 @@ unexport $(SIM_VARIABLES)
 option = $(if $($(1)),--$(2) '$($(1))')
 
 .DEFAULT_GOAL := help
-.PHONY: help setup sim sim-nmc sim-engine sim-nic test lint clean
+.PHONY: help setup sim sim-nmc sim-engine sim-nic test interop lint clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z -]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 30
@@ -33,8 +33,11 @@ sim: $(READY) ## Run a collective under cocotb: RANKS= SIZE= DTYPE= SEED= WAVES=
 sim-nmc sim-engine sim-nic: sim-%: $(READY) ## Run one block's cocotb tests
 	$(BIN)/python -m pytest --quiet --capture=no tests/$*/test_$*.py
 
-test: $(READY) ## Run every test
+test: $(READY) ## Run every test but those of `make interop`
 	$(BIN)/python -m pytest --numprocesses=auto --dist=loadfile --durations=15
+
+interop: $(READY) ## Run the NIC against Linux Soft-RoCE under QEMU; needs Debian
+	$(BIN)/python -m pytest --quiet --capture=no --tb=short tests/interop
 
 lint: $(READY) ## Check style, types and import directions
 	$(BIN)/ruff check .
