@@ -19,3 +19,8 @@ def replicated(platform: object, name: str, block: wiring.Component) -> Any:
     gets the block itself; the export gets an instance of a Verilog module that they all share.
     """
     return platform.instance(name, block) if isinstance(platform, BlockLibrary) else block
+
+
+def mark_used(block: Any) -> None:
+    """For a `BlockLibrary`: Amaranth warns of every block that it did not elaborate itself."""
+    block._MustUse__used = True

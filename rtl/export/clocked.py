@@ -12,7 +12,8 @@ _TEMPORARY = r"\\\$\d+ "
 _MODULE = re.compile(r"^module .*?^endmodule\n", re.MULTILINE | re.DOTALL)
 _LOAD = re.compile(rf"^  always @\(posedge clk\)\n    (\S+ ?) <= ({_TEMPORARY});\n", re.MULTILINE)
 _NEXT_VALUE = re.compile(
-    rf"^  always @\* begin\n    if \(\S+ \) begin end\n(    ({_TEMPORARY}).*\n(?:    .*\n)*)  end\n",
+    r"^  always @\* begin\n    if \(\S+ \) begin end\n"
+    rf"(    ({_TEMPORARY}).*\n(?:    .*\n)*)  end\n",
     re.MULTILINE,
 )
 _DECLARATION = re.compile(rf"^  reg (?:\[\d+:0\] )?({_TEMPORARY});\n", re.MULTILINE)

@@ -1,55 +1,80 @@
-"""Writes the C++ that finds a chip's ports, in the order of the structures in src/."""
+"""Writes wiring.h: the C++ that joins the Verilated parts of a chip, and finds its ports."""
 
+from collections.abc import Iterator
+from typing import Any
+
+from rtl.export.ports import standard_ports
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 
+PROBES = ("issued", "completed")
+"""The ports of each engine that can be logged. Probe n is of engine n // len(PROBES)."""
+
+# In the order of the structures in src/.
 _HOST = (
     "awaddr awvalid awready wdata wstrb wvalid wready bresp bvalid bready "
     "araddr arvalid arready rdata rresp rvalid rready"
 )
 _FRAME = "tdata tkeep tlast tvalid"
 
-PROBES = ("issued", "completed")
-"""The ports of each engine that can be logged. Probe n is of engine n // len(PROBES)."""
+
+def header(config: ChipConfig, shell: Any) -> str:
+    """`shell` is the `sim.native.shell.Shell` of that chip."""
+    inward: list[tuple[str, str]] = []
+    outward: list[tuple[str, str]] = []
+    for kind in shell.blocks:
+        for index, socket in enumerate(getattr(shell, kind)):
+            for port in standard_ports(socket):
+                ends = f"shell->{kind}{index}_{port.name}", f"{kind}s[{index}]->{port.name}"
+                (inward if port.is_input else outward).append(ends)
+    functions = {
+        "void Chip::copy_to_shell()": [f"{socket} = {block};" for socket, block in inward],
+        "void Chip::copy_to_blocks()": [f"{block} = {socket};" for socket, block in outward],
+        "bool Chip::block_outputs_held() const": [
+            "return true",
+            *(f"    && {socket} == {block}" for socket, block in inward),
+            ";",
+        ],
+        "Pins Chip::find_pins()": ["Pins pins;", *_find_pins(config), "return pins;"],
+        "int Chip::engine_count()": [f"return {config.engines};"],
+        "int Chip::nic_count()": [f"return {config.nics};"],
+    }
+    return "".join(
+        f"inline {signature} {{\n" + "".join(f"    {line}\n" for line in body) + "}\n\n"
+        for signature, body in functions.items()
+    )
 
 
-def header(config: ChipConfig) -> str:
-    lines = [f"pins.host = {{{_pins('s_axil_host', _HOST)}}};", _read("control", CONTROL_WIDTH)]
-    for engine in (f"engine{index}" for index in range(config.engines)):
-        lines += [
-            _read(f"{engine}_read", CONTROL_WIDTH),
-            _write(f"{engine}_write", CONTROL_WIDTH),
-            _read(f"{engine}_a", config.nmc.width),
-            _read(f"{engine}_b", config.nmc.width),
-            _write(f"{engine}_s", config.nmc.width),
-            *(_probe(f"{engine}_{probe}") for probe in PROBES),
-        ]
-    for nic in (f"nic{index}" for index in range(config.nics)):
-        width = config.nic.width
-        lines += [_read(f"{nic}_read", width), _write(f"{nic}_write", width), _mac(nic, width)]
-    body = "".join(f"    {line}\n" for line in lines)
-    return f"inline Pins find_pins(Vtop& chip) {{\n    Pins pins;\n{body}    return pins;\n}}\n"
+def _find_pins(config: ChipConfig) -> Iterator[str]:
+    yield f"pins.host = {{{_pins('shell->s_axil_host', _HOST)}}};"
+    yield _read("shell", "control", CONTROL_WIDTH)
+    yield "for (auto& engine : engines) {"
+    yield _read("engine", "read", CONTROL_WIDTH)
+    yield _write("engine", "write", CONTROL_WIDTH)
+    yield _read("engine", "a", config.nmc.width)
+    yield _read("engine", "b", config.nmc.width)
+    yield _write("engine", "s", config.nmc.width)
+    for probe in PROBES:
+        yield f"pins.probes.push_back({{&engine->{probe}, sizeof engine->{probe}}});"
+    yield "}"
+    yield "for (auto& nic : nics) {"
+    yield _read("nic", "read", config.nic.width)
+    yield _write("nic", "write", config.nic.width)
+    tx, rx = _pins("nic->m_axis_tx", _FRAME), _pins("nic->s_axis_rx", _FRAME)
+    yield f"pins.macs.push_back({{{config.nic.width}, {{{tx}}}, {{{rx}}}, &nic->m_axis_tx_tready}});"
+    yield "}"
 
 
 def _pins(prefix: str, names: str) -> str:
-    return ", ".join(f"&chip.{prefix}_{name}" for name in names.split())
+    return ", ".join(f"&{prefix}_{name}" for name in names.split())
 
 
-def _read(name: str, width: int) -> str:
-    address = _pins(f"m_axi_{name}", "araddr arlen arvalid arready")
-    data = _pins(f"m_axi_{name}", "rdata rresp rlast rvalid rready")
+def _read(block: str, port: str, width: int) -> str:
+    address = _pins(f"{block}->m_axi_{port}", "araddr arlen arvalid arready")
+    data = _pins(f"{block}->m_axi_{port}", "rdata rresp rlast rvalid rready")
     return f"pins.reads.push_back({{{width}, {{{address}}}, {data}}});"
 
 
-def _write(name: str, width: int) -> str:
-    address = _pins(f"m_axi_{name}", "awaddr awlen awvalid awready")
-    data = _pins(f"m_axi_{name}", "wdata wstrb wlast wvalid wready bresp bvalid bready")
+def _write(block: str, port: str, width: int) -> str:
+    address = _pins(f"{block}->m_axi_{port}", "awaddr awlen awvalid awready")
+    data = _pins(f"{block}->m_axi_{port}", "wdata wstrb wlast wvalid wready bresp bvalid bready")
     return f"pins.writes.push_back({{{width}, {{{address}}}, {data}}});"
-
-
-def _mac(nic: str, width: int) -> str:
-    tx, rx = _pins(f"m_axis_{nic}_tx", _FRAME), _pins(f"s_axis_{nic}_rx", _FRAME)
-    return f"pins.macs.push_back({{{width}, {{{tx}}}, {{{rx}}}, &chip.m_axis_{nic}_tx_tready}});"
-
-
-def _probe(name: str) -> str:
-    return f"pins.probes.push_back({{&chip.{name}, sizeof chip.{name}}});"

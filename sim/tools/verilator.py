@@ -71,12 +71,22 @@ def hierarchy_directives(blocks: Iterable[str]) -> list[str]:
 
 def build(top: str, files: Mapping[str, str], arguments: Sequence[str], *, output: str) -> Path:
     """Compiles and links `files`, which maps names to their text, and returns the product."""
+    return _verilate(top, files, ["--exe", "--prefix", "Vtop", "-o", output, *arguments], output)
+
+
+def build_archive(top: str, files: Mapping[str, str], arguments: Sequence[str]) -> Path:
+    """The class `V{top}` as a static library, with its header beside it, for `build` to link."""
+    archive = f"V{top}__ALL.a"
+    return _verilate(top, files, [*arguments, "-MAKEFLAGS", archive], archive, f"V{top}.h")
+
+
+def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *products: str) -> Path:
     verilator = find_verilator()
     sources = sorted(
         (name for name in files if not name.endswith(".h")), key=lambda n: not n.endswith(".vlt")
     )
     command = [
-        *("--cc", "--exe", "--build", "--top-module", top, "--prefix", "Vtop", "-o", output),
+        *("--cc", "--build", "--top-module", top),
         *("--timescale", "1ns/1ps", "--x-assign", "fast", "--x-initial", "fast"),
         # Large functions take the C++ compiler many times longer, and gain little.
         *("--output-split-cfuncs", "500", "-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O1"),
@@ -92,8 +102,9 @@ def build(top: str, files: Mapping[str, str], arguments: Sequence[str], *, outpu
         run_logged(
             [verilator.program, *jobs, *command], log=folder / "build.log", env=verilator.env
         )
-        (folder / "obj_dir" / output).rename(folder / output)
+        for product in products:
+            (folder / "obj_dir" / product).rename(folder / product)
         shutil.rmtree(folder / "obj_dir")
 
     key = [verilator.version, str(verilator.program), *command, *files, *files.values()]
-    return cached(top, key, compile_into) / output
+    return cached(top, key, compile_into) / products[0]

@@ -6,30 +6,11 @@
 #include <verilated_fst_c.h>
 #endif
 
-#include "Vtop.h"
-#include "axi.h"
-#include "host.h"
-#include "mac.h"
-
-// An output of the chip that is logged whenever its lowest bit is set.
-struct ProbePins {
-    const void* payload;
-    size_t bytes;
-};
+#include "chip.h"
 
 struct ProbeEvent {
     uint64_t cycle, probe, payload[2];
 };
-
-struct Pins {
-    HostPins host;
-    std::vector<ReadPins> reads;
-    std::vector<WritePins> writes;
-    std::vector<MacPins> macs;
-    std::vector<ProbePins> probes;
-};
-
-#include "pins.h"  // generated: Pins find_pins(Vtop&)
 
 class Node {
 public:
@@ -39,29 +20,28 @@ public:
         context_.threads(1);
         context_.traceEverOn(VM_TRACE);
         Verilated::threadContextp(&context_);
-        chip_ = std::make_unique<Vtop>(&context_, "");
-        pins_ = find_pins(*chip_);
+        chip_ = std::make_unique<Chip>(context_);
+        pins_ = chip_->find_pins();
         for (auto& pins : pins_.reads) ports_.push_back(std::make_unique<ReadPort>(pins, memory));
         for (auto& pins : pins_.writes) ports_.push_back(std::make_unique<WritePort>(pins, memory));
         for (auto& pins : pins_.macs) macs.emplace_back(pins, link_bytes_per_cycle);
-
-        chip_->rst = 1;
-        for (int edge = 0; edge < 2 * RESET_CYCLES; edge++) chip_->clk = edge % 2, chip_->eval();
-        chip_->rst = 0;
+        chip_->reset();
     }
 
     ~Node() {
         Verilated::threadContextp(&context_);
-        chip_->final();
+        chip_->each_part([](auto& part) { part.final(); });
     }
 
     void run(Cycle from, Cycle until) {
         Verilated::threadContextp(&context_);
         for (Cycle now = from; now < until; now++) {
             drive(now);
-            set_clock(now, 0);
+            chip_->settle();
+            dump_waves(now, 0);
             sample(now);
-            set_clock(now, 1);
+            chip_->rise();
+            dump_waves(now, 1);
         }
     }
 
@@ -69,7 +49,7 @@ public:
 #if VM_TRACE
         Verilated::threadContextp(&context_);
         waves_ = std::make_unique<VerilatedFstC>();
-        chip_->trace(waves_.get(), 99);
+        chip_->each_part([&](auto& part) { part.trace(waves_.get(), 99); });
         waves_->open(path);
         waves_from_ = from, waves_until_ = until, ps_per_edge_ = 1e12 / clock_hz / 2;
 #else
@@ -85,8 +65,6 @@ public:
     std::vector<ProbeEvent> probe_events;
 
 private:
-    static constexpr int RESET_CYCLES = 4;
-
     void drive(Cycle now) {
         host.drive(pins_.host);
         for (Mac& mac : macs) mac.drive(now);
@@ -102,7 +80,7 @@ private:
         host.sample(pins_.host);
         for (Mac& mac : macs) mac.sample(now);
         for (auto& port : ports_) port->sample(now);
-        interrupted_at = chip_->irq ? std::min(interrupted_at, now) : NEVER;
+        interrupted_at = chip_->interrupt() ? std::min(interrupted_at, now) : NEVER;
         for (size_t index = 0; probing && index < pins_.probes.size(); index++) {
             const ProbePins& probe = pins_.probes[index];
             if (!(*static_cast<const uint8_t*>(probe.payload) & 1)) continue;
@@ -111,9 +89,7 @@ private:
         }
     }
 
-    void set_clock([[maybe_unused]] Cycle now, int level) {
-        chip_->clk = level;
-        chip_->eval();
+    void dump_waves([[maybe_unused]] Cycle now, [[maybe_unused]] int level) {
 #if VM_TRACE
         if (waves_ && now >= waves_from_ && now < waves_until_)
             waves_->dump(uint64_t((2 * now + level) * ps_per_edge_));
@@ -121,7 +97,7 @@ private:
     }
 
     VerilatedContext context_;
-    std::unique_ptr<Vtop> chip_;
+    std::unique_ptr<Chip> chip_;
     Pins pins_;
     std::vector<std::unique_ptr<MemoryPort>> ports_;
     size_t first_port_ = 0;
