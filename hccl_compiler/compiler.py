@@ -12,6 +12,7 @@ from hccl_compiler.columns import Ints
 from hccl_compiler.errors import HcclError
 from hccl_compiler.passes.assembly import Assembly
 from hccl_compiler.passes.chunking import Problem, buffer_bytes, pose
+from hccl_compiler.passes.lanes import engines_used
 from hccl_compiler.passes.lowering import Lowering
 from hccl_compiler.passes.tuning import Tuning, best_of, tune, tune_all
 from hccl_compiler.plan import Algorithm, Plan
@@ -101,14 +102,15 @@ def explain_choice(
         f"auto picks {best.algorithm.name} for {collective.kind} on {collective.members} ranks "
         f"of {system.name}. The cost model expects:",
         f"  {'algorithm':<17}{'time (us)':>12}  {'bound by':<10}"
-        f"{'lanes':>5}{'waves':>7}{'chunk (B)':>14}{'WQEs':>12}",
+        f"{'engines':>7}{'lanes':>7}{'waves':>7}{'chunk (B)':>12}{'WQEs':>12}",
     ]
     tunings = [tuning for tuning in found.values() if isinstance(tuning, Tuning)]
     for tuning in sorted(tunings, key=lambda tuning: (tuning is not best, tuning.score)):
         lines.append(
             f"  {tuning.algorithm.name:<17}{tuning.estimate.time / 1000:>12,.1f}  "
-            f"{tuning.estimate.limit:<10}{len(tuning.lanes):>5}{tuning.waves:>7}"
-            f"{tuning.chunk_bytes:>14,}{tuning.wqes:>12,}"
+            f"{tuning.estimate.limit:<10}{engines_used(tuning.lanes):>7}"
+            f"{len(tuning.lanes):>7}{tuning.waves:>7}"
+            f"{tuning.chunk_bytes:>12,}{tuning.wqes:>12,}"
         )
     lines += [f"  {name:<17}left out: {why}" for name, why in found.items() if isinstance(why, str)]
     return "\n".join(lines)

@@ -9,8 +9,8 @@ import numpy as np
 
 from hccl_compiler.collective import REDUCING, Kind
 from hccl_compiler.columns import Floats
-from hccl_compiler.passes.chunking import Problem
-from hccl_compiler.passes.lanes import Lane
+from hccl_compiler.passes.chunking import EVERYONE, Problem
+from hccl_compiler.passes.lanes import Lane, engines_used
 from hccl_compiler.passes.schedule import Timeline
 from hccl_compiler.passes.storage import Staging
 from hccl_compiler.passes.survey import Load, Survey
@@ -21,8 +21,10 @@ _WAIT_CYCLES = 80
 _NMC_CYCLES = 100
 _NIC_CYCLES = 200
 _LAUNCH_CYCLES = 600
+_NMC_PORTS = 3
 _WRITE_WIRE_BYTES = 150  # a first packet's longer header, a part-filled last packet and an ACK
-_NMC_EFFICIENCY = 0.75  # when all engines contend for memory
+_CROWDED_NMC_EFFICIENCY = 0.75
+_CROWDED_LINK_LOSS = 0.5  # while more NMCs work at once than memory can feed beside the NICs
 _NEGLIGIBLE = 0.002
 _PACE = 0.75  # waves are issued early, so that a NIC has a queue when a step runs late
 
@@ -33,6 +35,7 @@ class Estimate:
     limit: str
     """What takes the most time."""
     staging: Staging
+    staggered: bool
     timeline: Timeline
 
 
@@ -43,7 +46,13 @@ class Costs:
         chip, network, memory = system.chip, system.network, system.memory
         cycle = 1e9 / chip.clock_hz
         self.link_rate = min(system.link_payload_gb_per_s, chip.nic.width / cycle)
-        self.nmc_rate = min(_NMC_EFFICIENCY * chip.nmc.width / cycle, memory.hbm.gb_per_s / 3)
+        self.memory_rate = memory.hbm.gb_per_s
+        self.nmc_rate = min(chip.nmc.width / cycle, self.memory_rate / _NMC_PORTS)
+        # Memory serves its ports a beat each in turn, and an NMC's beats are the wider.
+        spare = self.memory_rate - 2 * network.nics * self.link_rate
+        an_nmc = _NMC_PORTS * self.link_rate * chip.nmc.width / chip.nic.width
+        self.calm_engines = max(1, int(spare / an_nmc))
+        """How many NMCs can work at once without slowing the NICs."""
         self.issue = _ISSUE_CYCLES * cycle
         self.wait = _WAIT_CYCLES * cycle + memory.sram.latency_ns
         self.reduce = _NMC_CYCLES * cycle + 2 * memory.hbm.latency_ns
@@ -83,8 +92,9 @@ def estimate(
     local = wire[moves & (steps.remote == 0)]
     convoy = float(np.ptp(local)) if len(local) and waves > 1 else 0
     filling = max(0, float(wire.sum()) - links) + convoy
+    crowding = _crowding(problem, survey, costs, waves) if work.is_crowded else 0
     bounds = {
-        "links": waves * links + filling + last_hop + last_reduction,
+        "links": waves * links + filling + crowding + last_hop + last_reduction,
         "firmware": waves * work.issue(survey.total).item() + last_hop,
         "reduction": waves * work.nmc(survey.total.reduced).item() + float(flight[0]),
         "latency": float((flight + reduction)[:last].sum() + sending[last])
@@ -103,10 +113,23 @@ def estimate(
         time=costs.launch + delay + bounds[limit] + ending,
         limit=limit,
         staging=staging,
+        staggered=work.is_crowded and not dealt and not needs_ready(problem),
         timeline=Timeline(
             flight=flight, reduction=reduction, levels=survey.levels, pace=_PACE * slowest
         ),
     )
+
+
+def _crowding(problem: Problem, survey: Survey, costs: Costs, waves: int) -> float:
+    """The time that links lose while many NMCs work at once."""
+    collective, blocks = problem.collective, problem.blocks
+    if needs_ready(problem):  # every lane starts by copying the member's own block
+        own = (blocks.source[:1] == blocks.target[:1]) | (blocks.target[:1] == EVERYONE)
+        traffic = 2 * float(blocks.bytes[:1][own].sum()) * (not collective.in_place)
+    else:  # staggering keeps lanes apart, until all reach their last wave
+        exposed = 1 / waves**2 + 0.5 / waves * (collective.kind != Kind.ALL_REDUCE)
+        traffic = _NMC_PORTS * survey.total.reduced.item() * min(exposed, 1)
+    return _CROWDED_LINK_LOSS * traffic / costs.memory_rate
 
 
 def _choose_staging(
@@ -139,6 +162,8 @@ class _Work:
         engine = [lane.engine for lane in lanes]
         nics = max(nic + bridge) + 1
         self._local, self._remote = np.bincount(nic, share, nics), np.bincount(bridge, share, nics)
+        self.is_crowded = engines_used(lanes) > costs.calm_engines
+        self._nmc_rate = costs.nmc_rate * (_CROWDED_NMC_EFFICIENCY if self.is_crowded else 1)
         self._engine_share = float(np.bincount(engine, share).max())
         self._lanes_on_nic = np.bincount(nic, minlength=nics) / (len(lanes) * waves if dealt else 1)
         self.wqes = self._engine_share / waves if dealt else float(np.bincount(engine).max())
@@ -154,4 +179,4 @@ class _Work:
         return self.wqes * ((load.writes + load.reductions) * costs.issue + load.waits * costs.wait)
 
     def nmc(self, size: Floats) -> Floats:
-        return size * self._engine_share / self.waves / self._costs.nmc_rate
+        return size * self._engine_share / self.waves / self._nmc_rate

@@ -4,6 +4,7 @@ A lane is one subgraph on every member, with QPs, scratch space and flags of its
 the whole algorithm on its share of the data, and never waits for another lane.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from hccl_compiler.columns import Floats
 from hccl_compiler.system import System
 
 _SLIVER = 1e-3
+_GOLDEN_RATIO = 0.618  # any run of its multiples spreads evenly, modulo 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +27,7 @@ class Lane:
 
 
 def make_lanes(
-    system: System, nics: int, *, local: float, remote: float, handicap: float, all_engines: bool
+    system: System, nics: int, *, local: float, remote: float, handicap: float
 ) -> tuple[Lane, ...]:
     """Lanes with which the first `nics` NICs finish together.
 
@@ -56,9 +58,7 @@ def make_lanes(
         )
         for share, middle in zip(np.diff(edges), middles, strict=True)
     ]
-    if all_engines:
-        lanes = _halve_largest(lanes, system.chip.engines - len(lanes))
-    return _assign_engines(lanes, system.chip.engines)
+    return on_engines(lanes, system.chip.engines)
 
 
 def _merged_edges(cuts: Floats) -> Floats:
@@ -69,13 +69,15 @@ def _merged_edges(cuts: Floats) -> Floats:
     return np.array([*edges, 1.0])
 
 
-def _halve_largest(lanes: list[Lane], count: int) -> list[Lane]:
-    largest = sorted(range(len(lanes)), key=lambda i: -round(lanes[i].share, 9))[: max(count, 0)]
+def on_all_engines(lanes: Sequence[Lane], engines: int) -> tuple[Lane, ...]:
+    """Halves the largest lanes, at most once each, to give idle engines a half."""
+    by_share = sorted(range(len(lanes)), key=lambda index: -round(lanes[index].share, 9))
+    largest = by_share[: max(engines - len(lanes), 0)]
     halved = [replace(x, share=x.share / 2) if i in largest else x for i, x in enumerate(lanes)]
-    return halved + [halved[i] for i in largest]
+    return on_engines(halved + [halved[index] for index in largest], engines)
 
 
-def _assign_engines(lanes: list[Lane], engines: int) -> tuple[Lane, ...]:
+def on_engines(lanes: Sequence[Lane], engines: int) -> tuple[Lane, ...]:
     load = [0.0] * engines
     assigned: list[Lane] = []
     for lane in lanes:
@@ -83,3 +85,19 @@ def _assign_engines(lanes: list[Lane], engines: int) -> tuple[Lane, ...]:
         load[engine] += lane.share
         assigned.append(replace(lane, engine=engine))
     return tuple(assigned)
+
+
+def engines_used(lanes: Sequence[Lane]) -> int:
+    return len({lane.engine for lane in lanes})
+
+
+def wave_edges(lanes: Sequence[Lane], number: int, waves: int, *, staggered: bool) -> Floats:
+    """Where a lane's waves begin and end, as fractions of the whole.
+
+    Staggered lanes finish their waves at different times, so that their NMCs take turns at memory.
+    """
+    ends = [0, *np.cumsum([lane.share for lane in lanes[:-1]]), 1]
+    edges = np.linspace(ends[number], ends[number + 1], waves + 1)
+    if staggered:
+        edges[1:-1] += (number * _GOLDEN_RATIO % 1 - 0.5) * (edges[1] - edges[0])
+    return edges

@@ -19,7 +19,7 @@ from hccl_compiler.passes.chunking import (
 )
 from hccl_compiler.passes.dataflow import trace_values
 from hccl_compiler.passes.encode import RAISED, encode
-from hccl_compiler.passes.lanes import Lane
+from hccl_compiler.passes.lanes import Lane, wave_edges
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES, order_operations
 from hccl_compiler.passes.storage import place_values
 from hccl_compiler.passes.tuning import Tuning
@@ -82,8 +82,7 @@ class Lowering:
 
     def _chunks(self, lane: int) -> Chunks:
         lanes, waves = self.tuning.lanes, self.tuning.waves
-        ends = [0, *np.cumsum([each.share for each in lanes[:-1]]), 1]
-        edges = np.linspace(ends[lane], ends[lane + 1], waves + 1)
+        edges = wave_edges(lanes, lane, waves, staggered=self.tuning.estimate.staggered)
         stripes = lane * (waves | 1) + np.arange(waves)  # odd, so that lanes differ in each wave
         if self.tuning.dealt:
             return deal_blocks(self.problem, edges, stripes)

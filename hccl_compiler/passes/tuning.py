@@ -10,7 +10,7 @@ from hccl_compiler.collective import REDUCING, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.passes.chunking import EVERYONE, Problem, buffer_bytes, chunks_in_block
 from hccl_compiler.passes.cost import Costs, Estimate, estimate, needs_ready
-from hccl_compiler.passes.lanes import Lane, make_lanes
+from hccl_compiler.passes.lanes import Lane, engines_used, make_lanes, on_all_engines, on_engines
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES
 from hccl_compiler.passes.survey import Survey, survey
 from hccl_compiler.plan import Algorithm
@@ -22,6 +22,8 @@ _AS_GOOD = 1.002  # nearer than the cost model can tell apart
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
 _LARGE_CHUNK_BYTES = 4 << 20  # larger ones gain nothing, and go long without a sign of progress
 _ALL_ENGINES_FROM_BYTES = 1 << 18  # for each lane of a block
+_ALL_ENGINES_TO_RANKS = 128
+_ALL_ENGINES_WORTH = 0.012  # of the time, as lightly loaded cores and NMCs have room for error
 _DEAL_FROM_RACKS = 32
 
 
@@ -35,11 +37,13 @@ class Tuning:
     """Whether lanes and waves take whole blocks, not a slice of every block."""
     chunk_bytes: int
     wqes: int
+    uses_all_engines: bool
     estimate: Estimate
 
     @property
     def score(self) -> float:
-        return self.estimate.time * (1 + self.wqes / _WQES_WORTH_DOUBLE)
+        bonus = _ALL_ENGINES_WORTH * self.uses_all_engines
+        return self.estimate.time * (1 + self.wqes / _WQES_WORTH_DOUBLE - bonus)
 
 
 def tune_all(problem: Problem, chunk_bytes: int | None, room: int) -> dict[str, Tuning | str]:
@@ -159,6 +163,7 @@ def _options(
                     dealt=is_dealt,
                     chunk_bytes=block if is_dealt else math.ceil(share / waves),
                     wqes=round(stripes * measured.wqes),
+                    uses_all_engines=engines_used(lanes) == problem.system.chip.engines,
                     estimate=estimate(problem, measured, lanes, waves, dealt=is_dealt),
                 )
     if not fitted:
@@ -173,17 +178,20 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
     network, total = system.network, measured.total
     counts = {1, 2, 4, network.scale_up_nics, network.nics} if block else {1}
     for nics in sorted(count for count in counts if 0 < count <= network.nics):
-        is_large = block >= _ALL_ENGINES_FROM_BYTES * nics and nics >= network.scale_up_nics
-        # Two lanes on a NIC also take twice the QPs and WQEs, which a large group cannot spare.
-        is_small_group = problem.members <= 128
-        yield make_lanes(
+        lanes = make_lanes(
             system,
             nics,
             local=total.local.item(),
             remote=total.remote.item() or float(problem.racks > 1),
             handicap=2 * (costs.far - costs.near) * costs.link_rate,  # the last WRITE and its ACK
-            all_engines=is_large and is_small_group,
         )
+        is_large = block >= _ALL_ENGINES_FROM_BYTES * nics and nics >= network.scale_up_nics
+        # Two lanes on a NIC also take twice the QPs and WQEs, which a large group cannot spare.
+        if is_large and problem.members <= _ALL_ENGINES_TO_RANKS:
+            yield on_all_engines(lanes, system.chip.engines)
+        yield lanes
+        if costs.calm_engines < min(len(lanes), system.chip.engines):
+            yield on_engines(lanes, costs.calm_engines)
 
 
 def _qps(problem: Problem, measured: Survey, lanes: tuple[Lane, ...], dealt: bool) -> int:
