@@ -14,7 +14,6 @@ from sim.model._tables import NONE, READ, TRAINS_KEPT, WRITE, State, compiled
 
 ACK_BYTES = PACKET_OVERHEAD_BYTES + 4
 _RETH_BYTES, _IMMEDIATE_BYTES = 16, 4
-_VISIT_CYCLES = 9  # of the sender, for each packet
 _BRIEF_SHARE = 16  # trains that queue for less than this part of a full buffer cannot fill it
 
 
@@ -40,14 +39,19 @@ def _make_ready(m: State, index: int) -> None:
 
 @compiled
 def _packets(m: State, size: int) -> int:
-    return max(1, -(-size // m.shape[0].mtu))
+    return max(1, -(-size >> m.shape[0].mtu_bits))
 
 
 @compiled
 def _pick_until(m: State, now: float, index: int) -> None:
     """Brings the sender up to date. It takes a train from each QP in turn, ahead of the wire."""
     shape, port = m.shape[0], m.ports[index]
-    while port.ready != NONE and port.pick_at <= now and port.waiting < shape.packets_ahead:
+    while port.pick_at <= now:
+        if port.again != NONE:  # at the end of its visit, so behind those that asked meanwhile
+            _make_ready(m, port.again)
+            port.again = NONE
+        if port.ready == NONE or port.waiting >= shape.packets_ahead:
+            break
         row = port.ready
         qp = m.qps[row]
         train = m.trains[index, port.picked % TRAINS_KEPT]
@@ -57,18 +61,18 @@ def _pick_until(m: State, now: float, index: int) -> None:
         if qp.offset == m.wqes[qp.send].length:
             qp.send, qp.offset = m.links[qp.send], 0
         port.ready = qp.link
-        if qp.send != NONE:
-            _make_ready(m, row)
+        port.again = NONE if qp.send == NONE else row
         port.picked += 1
         port.waiting += _packets(m, size)
-        port.pick_at += _VISIT_CYCLES * _packets(m, size)
+        port.pick_at += m.costs[0].visit * _packets(m, size)
     port.pick_at = max(port.pick_at, now)
 
 
 @compiled
 def _keep_reading(m: State, now: float, index: int) -> None:
     port = m.ports[index]
-    if not port.reading and not port.paused and (port.waiting or port.ready != NONE):
+    has_work = port.waiting or port.ready != NONE or port.again != NONE
+    if has_work and not port.reading and not port.paused:
         port.reading = True
         schedule(m, max(now, port.read_at, 0.0 if port.waiting else port.pick_at), Kind.READ, index)
 
@@ -131,7 +135,7 @@ def on_read(m: State, now: float, index: int) -> None:
     entry, offset = m.wqes[train.wqe], train.offset
     size = min(entry.length - offset, shape.train_bytes)
     head, packets, tier = min(size, shape.mtu), _packets(m, size), tier_of(m, entry.source)
-    beat = book(m, now, index // shape.nics, tier, READ, size) / shape.nic_width
+    beat = book(m, now, port.rank, tier, READ, size) / shape.nic_width
     reading = max(now + (m.tiers[tier].latency if size else 0), port.read_free_at)
     port.read_free_at = reading + size * beat
 
@@ -147,7 +151,7 @@ def on_read(m: State, now: float, index: int) -> None:
     port.read += 1
     event = schedule(m, start + head_time + m.planes[entry.nic].cable, Kind.SWITCHED, train.qp)
     event.wqe, event.offset = train.wqe, offset
-    port.read_at = max(now + max(size * beat, _VISIT_CYCLES), _room_at(m, index))
+    port.read_at = max(now + size * beat, _room_at(m, index))
     _keep_reading(m, now, index)
 
 
@@ -170,7 +174,7 @@ def on_switched(m: State, now: float, row: int, wqe: int, offset: int) -> None:
         source.paused |= source.held_bytes > plane.pause_above
         schedule(m, end, Kind.RELEASED, qp.port).offset = wire
 
-    sent = offset // shape.mtu
+    sent = offset >> shape.mtu_bits
     asked = (sent + _packets(m, size) - last) // ACK_INTERVAL - sent // ACK_INTERVAL
     if asked:  # ACKs within a message take their share of the way back, and end no WQE
         port.wire_bytes += asked * ACK_BYTES
@@ -184,7 +188,7 @@ def on_switched(m: State, now: float, row: int, wqe: int, offset: int) -> None:
     if entry.opcode == Opcode.SEND:
         target = entry.source if peer.receive == NONE else m.wqes[peer.receive].target
     tier, tail = tier_of(m, target), size - (_packets(m, size) - 1) * shape.mtu
-    beat = book(m, now, peer.port // shape.nics, tier, WRITE, size) / shape.nic_width
+    beat = book(m, now, port.rank, tier, WRITE, size) / shape.nic_width
     writing = max(port.write_free_at, min(start + shape.mtu / shape.link_rate, end) + plane.cable)
     port.write_free_at = max(writing + size * beat, end + plane.cable + tail * beat)
     latency = m.tiers[tier].latency if size else 0.0
@@ -207,7 +211,7 @@ def on_released(m: State, now: float, index: int, size: int) -> None:
 @compiled
 def on_landed(m: State, now: float, row: int, wqe: int) -> None:
     """Delivers messages in order, until one finds no RECV. For a retry, `wqe` is NONE."""
-    qp, nics = m.qps[row], m.shape[0].nics
+    qp = m.qps[row]
     if wqe == NONE:
         qp.retrying = False
     else:
@@ -231,21 +235,23 @@ def on_landed(m: State, now: float, row: int, wqe: int) -> None:
             qp.receive = m.links[receive]
             schedule(m, now + m.costs[0].receive, Kind.COMPLETED, receive)
         qp.inbox = m.links[wqe]
-        origin = m.qps[qp.peer].port // nics
-        store_bytes(m, now, qp.port // nics, target, entry.length, origin, entry.source)
+        rank, origin = m.ports[qp.port].rank, m.ports[m.qps[qp.peer].port].rank
+        store_bytes(m, now, rank, target, entry.length, origin, entry.source)
         sent = _send_ack(m, now, qp.port)
         schedule(m, sent + m.planes[entry.nic].cable, Kind.ACK_SWITCHED, qp.peer).wqe = wqe
 
 
 @compiled
 def _send_ack(m: State, now: float, index: int) -> float:
-    """An ACK waits only for the packet that is on the wire. Gives the time at which it has left."""
+    """An ACK waits only for the packet that is on the wire. Gives when it has left."""
     shape, port = m.shape[0], m.ports[index]
     duration, wait = ACK_BYTES / shape.link_rate, 0.0
+    packet_time = (shape.mtu + 2 * ACK_BYTES) / shape.link_rate
     for number in range(port.read - 1, port.oldest - 1, -1):
         train = m.trains[index, number % TRAINS_KEPT]
         if train.start <= now:
-            wait = max(train.end - now, 0.0) % ((shape.mtu + 2 * ACK_BYTES) / shape.link_rate)
+            left = max(train.end - now, 0.0)
+            wait = left - int(left / packet_time) * packet_time
             break
     port.wire_bytes += ACK_BYTES
     port.wire_free_at = max(port.wire_free_at, now) + duration

@@ -33,7 +33,7 @@ def _record(*, floats: str = "", longs: str = "", ints: str = "") -> np.dtype[np
 COSTS = _record(floats=" ".join(field.name for field in fields(Costs)))
 SHAPE = _record(
     floats="link_rate quantum rnr_wait receive_slack",
-    longs="engines nics qps mtu train_bytes nic_width nmc_width ring_wqes packets_ahead "
+    longs="engines nics qps mtu mtu_bits train_bytes nic_width nmc_width ring_wqes packets_ahead "
     "bytes_ahead code_tier tracing",
 )
 """What a run does not change. `quantum` is the cycles for which a port books memory at once."""
@@ -65,7 +65,7 @@ PORT = _record(
     floats="pick_at read_at room_at read_free_at wire_free_at egress_free_at "
     "write_free_at landed_at",
     longs="picked read oldest bytes wire_bytes egress_bytes received_bytes held_bytes",
-    ints="ready ready_last waiting reading paused",
+    ints="rank ready ready_last again waiting reading paused",
 )
 """A NIC, and its port of the switch. Trains from `oldest` are in its buffer, and from `read` to
 `picked` they wait for room there; `waiting` counts those trains' packets."""

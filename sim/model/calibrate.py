@@ -1,7 +1,7 @@
 """Derives the model's constants from the RTL: `make calibrate`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
 
 import numpy as np
@@ -16,9 +16,13 @@ from sim.model.microbenchmarks import microbenchmarks
 from sim.result import Result
 from sim.session import RtlSession
 
+_Vector = NDArray[np.float64]
+_Errors = Callable[[_Vector], _Vector]
+
 _NAMES = [field.name for field in fields(Costs)]
 _FIRST_GUESS = 20.0
-_STEPS = 25
+_ROUNDS, _STEPS = 3, 12
+_PROBES = (0, -1, 1, -3, 3, -6, 6, -12, 12)
 _DAMPING = 1e-2
 
 
@@ -31,7 +35,7 @@ def measure(programs: Mapping[str, Program]) -> dict[str, Result]:
         }
 
 
-def _moments(result: Result) -> NDArray[np.float64]:
+def _moments(result: Result) -> _Vector:
     """The end, and every WQE's issue and completion. Each run has the same weight in a fit."""
     assert result.timeline is not None and result.cycles is not None
     wqes = np.concatenate(result.timeline) / np.sqrt(2 * len(result.program.wqes))
@@ -42,26 +46,44 @@ def fit(measured: Mapping[str, Result]) -> Costs:
     """The costs with which the model's timelines come nearest the RTL's, by least squares."""
     wanted = np.concatenate([_moments(result) for result in measured.values()])
 
-    def costs_of(values: NDArray[np.float64]) -> Costs:
+    def costs_of(values: _Vector) -> Costs:
         return Costs(**dict(zip(_NAMES, values.tolist(), strict=True)))
 
-    def errors(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    def errors(values: _Vector) -> _Vector:
         runs = (simulate(r.program, trace=True, costs=costs_of(values)) for r in measured.values())
         return np.concatenate([_moments(run.result) for run in runs]) - wanted
 
-    # Gauss-Newton: times are piecewise linear in the costs, so it settles in a few steps.
-    values, unit = np.full(len(_NAMES), _FIRST_GUESS), np.eye(len(_NAMES))
-    error = errors(values)
-    for _ in range(_STEPS):
-        slopes = np.stack([(errors(values + 2 * each) - error) / 2 for each in unit], axis=1)
-        slopes[:, (values == 0) & (error @ slopes > 0)] = 0  # no cost is negative
-        step = np.linalg.solve(slopes.T @ slopes + _DAMPING * unit, -error @ slopes)
-        trials = [np.maximum(values + step / 2**halvings, 0) for halvings in range(5)]
-        best = min(trials, key=lambda trial: float(np.linalg.norm(errors(trial))))
-        if np.linalg.norm(errors(best)) >= np.linalg.norm(error):
-            break
-        values, error = best, errors(best)
+    values = np.full(len(_NAMES), _FIRST_GUESS)
+    for _ in range(_ROUNDS):
+        values = _probe(errors, _descend(errors, values))
     return costs_of(values.round(1))
+
+
+def _best(errors: _Errors, trials: list[_Vector]) -> _Vector:
+    """Of equals, the first. No cost is negative."""
+    allowed = [np.maximum(trial, 0) for trial in trials]
+    return min(allowed, key=lambda trial: float(np.linalg.norm(errors(trial))))
+
+
+def _descend(errors: _Errors, values: _Vector) -> _Vector:
+    """Gauss-Newton. Times are piecewise linear in the costs, so it settles in a few steps."""
+    unit = np.eye(len(values))
+    for _ in range(_STEPS):
+        error = errors(values)
+        slopes = np.stack([(errors(values + 2 * each) - error) / 2 for each in unit], axis=1)
+        slopes[:, (values == 0) & (error @ slopes > 0)] = 0
+        step = np.linalg.solve(slopes.T @ slopes + _DAMPING * unit, -error @ slopes)
+        before, values = values, _best(errors, [values + step * part for part in (0, 1, 0.5, 0.2)])
+        if np.array_equal(before, values):
+            break
+    return values
+
+
+def _probe(errors: _Errors, values: _Vector) -> _Vector:
+    """Tries each cost further off, as times jump where a cost changes the order of events."""
+    for each in np.eye(len(values)):
+        values = _best(errors, [values + offset * each for offset in _PROBES])
+    return values
 
 
 def main() -> None:

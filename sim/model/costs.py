@@ -42,6 +42,8 @@ class Costs:
     """Latency of the NMC."""
     message: float
     """Latency of two NICs, from doorbell to the peer's memory."""
+    visit: float
+    """For a NIC to start one packet, which decides how the packets of its QPs interleave."""
     beat: float
     """More for each beat of a message's last packet, which the receiver stores and then writes."""
     acknowledge: float

@@ -1,6 +1,6 @@
 """Small hand-written programs, each of which repeats one thing that has a cost.
 
-All are for two ranks, with the same connection, so that one cluster runs them without delay.
+All are for two ranks, with the same connections, so that one cluster runs them without delay.
 """
 
 from collections.abc import Callable
@@ -18,11 +18,12 @@ _PAGE = 4096
 class _Bench:
     def __init__(self, system: System) -> None:
         self.builder = builder = ProgramBuilder(system, 2)
-        data = builder.buffer("data", 4 * _PAGE)
+        data = builder.buffer("data", 16 * _PAGE)
         flags = builder.buffer("flags", _PAGE, memory="sram", initial=bytes([1]))
         self.data, self.one = data.address, flags.address
         self.data_region, self.flag_region = builder.region(data), builder.region(flags)
-        self.ends = builder.connect(0, 1)
+        self.connections = [builder.connect(0, 1) for _ in range(4)]
+        self.ends = self.connections[0]
         self.subgraph = partial(builder.subgraph, window=min(256, system.chip.engine_credits))
 
 
@@ -56,6 +57,15 @@ def _writes(bench: _Bench, count: int, size: int, flow: int = 0) -> None:
     wqes = bench.subgraph(0)
     for _ in range(count):
         wqes.write(bench.ends[0], bench.data, bench.data, size, bench.data_region, flow=flow)
+
+
+def _streams(bench: _Bench, pages: int, ranks: int = 1) -> None:
+    """Several QPs take turns on the wire."""
+    for rank in range(ranks):
+        wqes = bench.subgraph(rank)
+        for ends in bench.connections * 3:
+            for size in (pages * _PAGE, 4):
+                wqes.write(ends[rank], bench.data, bench.data + 8 * _PAGE, size, bench.data_region)
 
 
 def _flag_rally(bench: _Bench, padding: int) -> None:
@@ -98,6 +108,9 @@ _BENCHMARKS: dict[str, Callable[[_Bench], None]] = {
     "400 WRITEs": partial(_writes, count=400, size=4),
     "small fenced WRITEs": partial(_writes, count=4, size=4, flow=Flow.FENCE),
     "4 KiB fenced WRITEs": partial(_writes, count=4, size=_PAGE, flow=Flow.FENCE),
+    "streams of 3 packets": partial(_streams, pages=3),
+    "streams of 6 packets": partial(_streams, pages=6),
+    "streams both ways": partial(_streams, pages=4, ranks=2),
     "flag rally": partial(_flag_rally, padding=0),
     "flag rally behind WRITEs": partial(_flag_rally, padding=7),
     "SEND rally": _send_rally,
