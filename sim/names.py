@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import TypeVar
 
+from hccl_compiler.algorithms import BUILT_IN
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from rtl.spec.wqe import DType, ReduceOp
@@ -51,3 +52,7 @@ def parse_dtype(text: str) -> DType:
 
 def parse_op(text: str) -> ReduceOp:
     return choose("reduction", text, _OPS)
+
+
+def parse_algorithm(text: str) -> str:
+    return choose("algorithm", text, {name: name for name in ("auto", *BUILT_IN)})

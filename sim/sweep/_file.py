@@ -10,14 +10,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hccl_compiler.algorithms import BUILT_IN
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS, PRESETS, System
 from hccl_compiler.system_file import MAX_FILE_BYTES, override_system
 from hccl_compiler.text import read_text
 from sim.bench import sweep_sizes
-from sim.names import DEFAULT_RANKS, choose, parse_dtype, parse_kind
+from sim.names import DEFAULT_RANKS, choose, parse_algorithm, parse_dtype, parse_kind
 from sim.sizes import parse_size
 from sim.sweep._point import Point
 from sim.timing import TIMED_ENGINES, AnySystem, load_any_system, names_baseline
@@ -64,7 +63,7 @@ class _Reader:
                 self._values[name] = value
 
     def points(self) -> list[Point]:
-        engines = self._axis("engine", _one_of("engine", TIMED_ENGINES))
+        engines = self._axis("engine", _engine)
         seeds = self._axis("seed", lambda value: _whole(value, 0, 2**63))
         if len(seeds) > 1:
             raise HcclError(f"{self._path}: seed must be one number")
@@ -74,7 +73,7 @@ class _Reader:
             self._axis("collectives", lambda value: parse_kind(_string(value))),
             self._axis("ranks", lambda value: _whole(value, 1, MAX_RANKS)),
             self._axis("dtypes", lambda value: parse_dtype(_string(value))),
-            self._axis("algorithms", _one_of("algorithm", ("auto", *BUILT_IN))),
+            self._axis("algorithms", lambda value: parse_algorithm(_string(value))),
             [size for sizes in self._axis("sizes", _sizes) for size in sizes],
         ]
         self._require_few(axes)
@@ -118,8 +117,14 @@ class _Reader:
             with self._about(name.rpartition(".")[2], f"in {name}, "):
                 if name in _DEFAULTS or name in _SINGULARS:
                     raise HcclError("that key belongs above the line [fields]")
+                if {} in _listed(values):
+                    raise HcclError("an empty table sets nothing")
                 # A table among the values sets several fields together.
                 axes.append([tuple(_flattened({name: value}, "")) for value in _listed(values)])
+        if not any(isinstance(system, System) for system in systems):
+            for name, _ in (field for axis in axes for fields in axis for field in fields):
+                if name != _RACK_SIZE:
+                    raise HcclError(f"{self._path}: {systems[0].name} has no field {name}")
         self._require_few([systems, *axes])
         return [
             self._variant(system, tuple(itertools.chain(*choice)))
@@ -134,10 +139,9 @@ class _Reader:
         try:
             if isinstance(system, System):
                 return override_system(system, dict(fields)), fields
-            override_system(PRESETS["mtia300"], {k: v for k, v in fields if k == _RACK_SIZE})
             if _RACK_SIZE not in names:  # the only field that the baseline shares
                 return system, ()
-            rack_size = int(dict(fields)[_RACK_SIZE])
+            rack_size = _whole(dict(fields)[_RACK_SIZE], 1, MAX_RANKS)
             return load_any_system(system.name, rack_size), ((_RACK_SIZE, rack_size),)
         except HcclError as error:
             setting = ", ".join(f"{name} = {value!r}" for name, value in fields)
@@ -179,8 +183,8 @@ def _string(value: Any) -> str:
     return value
 
 
-def _one_of(what: str, names: tuple[str, ...]) -> Callable[[Any], str]:
-    return lambda value: choose(what, _string(value), {name: name for name in names})
+def _engine(value: Any) -> str:
+    return choose("engine", _string(value), {name: name for name in TIMED_ENGINES})
 
 
 def _whole(value: Any, least: int, most: int) -> int:

@@ -1,5 +1,6 @@
 """The two ways to spread points over workers. Each yields (index, row) as points finish."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -25,7 +26,7 @@ def in_processes(points: Mapping[int, Point], jobs: int) -> Finished:
     """Each process is a pool of its own, as a death would break a shared pool for every point."""
     context = multiprocessing.get_context("spawn")
     watched, held = context.Pipe(duplex=False)
-    waiting = list(reversed(points))
+    waiting = sorted(points, reverse=True)
     idle: list[ProcessPoolExecutor] = []
     running: dict[Future[Row], tuple[int, ProcessPoolExecutor]] = {}
     try:
@@ -73,6 +74,8 @@ def on_dask(points: Mapping[int, Point], scheduler: str) -> Finished:
     except (OSError, ValueError, TypeError) as error:
         raise HcclError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from None
     try:
+        if not client.nthreads():
+            logging.getLogger(__name__).warning("waiting for a worker to join %s", scheduler)
         futures: Any = client.map(measure, list(points.values()), pure=False)
         indices = dict(zip(futures, points, strict=True))
         for future in as_completed(futures, loop=client.loop):

@@ -12,7 +12,7 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.splits import load_splits
 from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import ELEMENT_BYTES
-from sim.names import DEFAULT_RANKS, ROOTED, parse_dtype, parse_kind, parse_op
+from sim.names import DEFAULT_RANKS, ROOTED, parse_algorithm, parse_dtype, parse_kind, parse_op
 from sim.sizes import count_for_size, parse_size, seeded_splits
 from sim.workloads._pairwise import Spread, draw_splits
 from sim.workloads._table import read_table
@@ -23,7 +23,7 @@ _TOTALS = tuple(
 )
 _COLUMNS = (
     *("name", "collective", "size", "dtype", "op", "root", "ranks", "group", "splits"),
-    *("repeat", "algorithm", "note", *_TOTALS),
+    *("repeat", "algorithm", *_TOTALS),
 )
 _MAX_REPEAT = 10**9
 _MAX_KB = 10**10
@@ -39,16 +39,15 @@ def load_table(path: Path, ranks: int | None, seed: int) -> Workload:
     steps: list[Step] = []
     drawn = takes_ranks = False
     for line, cells in read_table(path, _COLUMNS, key="collective"):
-        if not cells.keys() - {"note"}:
-            continue
         try:
             # Each row has a stream of its own, so that editing one leaves the others alone.
             rng = np.random.default_rng([seed, len(steps)])
             collective = _collective(cells, path.parent, ranks, rng)
             repeat = _whole(cells, "repeat", 1, _MAX_REPEAT) if "repeat" in cells else 1
+            algorithm = parse_algorithm(cells.get("algorithm", "auto"))
         except HcclError as error:
             raise HcclError(f"{path}, line {line}: {error}") from None
-        name, algorithm = cells.get("name", f"#{len(steps) + 1}"), cells.get("algorithm", "auto")
+        name = cells.get("name", f"step {len(steps) + 1}")
         steps.append(Step(name=name, collective=collective, repeat=repeat, algorithm=algorithm))
         drawn |= collective.kind is Kind.ALL_TO_ALL_V and "splits" not in cells
         takes_ranks |= not cells.keys() & {"ranks", "group", "splits"}
@@ -122,6 +121,8 @@ def _group(cells: _Cells, default: int | None) -> tuple[int, ...]:
         if default is None and _TOTALS[0] in cells:
             raise HcclError("totals need the number of ranks; give --ranks, or a ranks column")
         return tuple(range(default or DEFAULT_RANKS))
+    if cells["group"].isdigit():  # more likely meant as a count
+        raise HcclError(f"group {cells['group']!r} is one rank; put a number of ranks under ranks")
     group: list[int] = []
     for part in re.split(r"[,+\s]+", cells["group"], maxsplit=MAX_RANKS):
         match = _RANGE.fullmatch(part)

@@ -12,8 +12,10 @@ from hccl_compiler.text import read_text
 
 _MAX_FILE_BYTES = 16 << 20
 _DELIMITERS = ",;\t| "
-_COMMENT = re.compile(r"(^|\s)(#(?![A-Z/0]+[!?]|N/A)|//).*")  # but not a spreadsheet's #REF!
+# A whole line, unless it begins with a spreadsheet's #REF!, or the rest of one after " # ".
+_COMMENT = re.compile(r'^\s*(?:#(?![A-Z/0]+[!?]|N/A)|//|```).*|("[^"]*")|\s(?:#|//)(?:\s.*)?$')
 _RULE = re.compile(r"[-=:|+,;\s\"]*")
+_REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "description")
 _NOTHING = ("", "-")
 
 
@@ -27,22 +29,38 @@ def read_table(path: Path, columns: Sequence[str], key: str) -> Iterator[Row]:
     """The rows under the header, which is the first line with a cell that reads `key`.
 
     The header's delimiter is the table's. Case, spaces and underscores in it do not matter.
+    Columns of remarks are dropped.
     """
-    text = read_text(path, max_bytes=_MAX_FILE_BYTES)
-    lines = [(number, _COMMENT.sub("", line)) for number, line in enumerate(text.split("\n"), 1)]
-    lines = [(number, line) for number, line in lines if not _RULE.fullmatch(line)]
+    lines = list(_lines(path))
     start, delimiter = _find_header(path, lines, key)
     number, line = lines[start]
     try:
         header = [_column(cell, columns) for cell in _cells(line, delimiter)]
-        if twice := [name for name in header if name and header.count(name) > 1]:
+        if twice := [name for name in header if name in columns and header.count(name) > 1]:
             raise HcclError(f"there are two columns named {twice[0]}")
         for number, line in lines[start + 1 :]:
             cells = _cells(line, delimiter)
-            if list(map(_plain, cells)) != list(map(_plain, header)):  # as when files are joined
-                yield Row(number, _named(cells, header, delimiter))
+            if list(map(_plain, cells)) == list(map(_plain, header)):  # as when files are joined
+                continue
+            if named := _named(cells, header, delimiter):
+                yield Row(number, named)
     except HcclError as error:
         raise HcclError(f"{path}, line {number}: {error}") from None
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that hold something, with their numbers. A quoted cell may span several."""
+    lines = enumerate(read_text(path, max_bytes=_MAX_FILE_BYTES).split("\n"), 1)
+    for number, line in lines:
+        parts = [_COMMENT.sub(r"\1", line)]
+        quotes = parts[0].count('"')
+        while quotes % 2:
+            if (following := next(lines, None)) is None:
+                raise HcclError(f"{path}, line {number}: a quotation mark is not closed")
+            parts.append(following[1])
+            quotes += following[1].count('"')
+        if not _RULE.fullmatch(line := " ".join(parts)):
+            yield number, line
 
 
 def _find_header(path: Path, lines: list[tuple[int, str]], key: str) -> tuple[int, str]:
@@ -72,7 +90,7 @@ def _plain(name: str) -> str:
 
 
 def _column(cell: str, columns: Sequence[str]) -> str:
-    known = {_plain(name): name for name in ("", *columns)}
+    known = {_plain(name): name for name in ("", *columns, *_REMARKS)}
     if _plain(cell) in known:
         return known[_plain(cell)]
     close = difflib.get_close_matches(cell.lower(), columns, n=1)
@@ -90,4 +108,4 @@ def _named(cells: list[str], header: list[str], delimiter: str) -> dict[str, str
         elif index:  # an unnamed first column is an index, as pandas writes
             mark = "a space" if delimiter == " " else repr(delimiter)
             raise HcclError(f"{cell[:40]!r} is under no column; quote a cell that holds {mark}")
-    return named
+    return {name: cell for name, cell in named.items() if name not in _REMARKS}

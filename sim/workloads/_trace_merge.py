@@ -64,7 +64,7 @@ def load_traces(path: Path, ranks: int | None) -> Workload:
         why = "".join(f"\n  {each.count} x {each.name}: {each.reason}" for each in skipped)
         raise HcclError(f"{path} holds no collective that can be replayed{why}")
     if untraced:
-        notes.append(f"{len(untraced)} of the ranks lack a trace, or part of one, and do as others")
+        notes.append(f"no record from {len(untraced)} of the ranks; the others' records stand in")
     if estimated:
         notes.append("sizes between two untraced ranks are estimated from the traced ones")
     return Workload(name=path.name, steps=tuple(steps), skipped=tuple(skipped), notes=tuple(notes))

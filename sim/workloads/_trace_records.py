@@ -15,6 +15,7 @@ SCHEMAS = ("1.0.1", "1.1.0")
 _RECORD = "record_param_comms"
 _GROUPS = "## process_group:init ##"
 _OPERATOR_PREFIX = "c10d::"
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 _TENSOR_FIELDS = 6
 _TENSOR_ELEMENTS, _TENSOR_ELEMENT_BYTES = 3, 4
 
@@ -73,7 +74,7 @@ def read_trace(name: str, text: bytes) -> Trace | None:
             elif node["name"] == _RECORD:
                 records.append(reader.record(node))
         return Trace(name=name, records=tuple(records), unrecorded=reader.unrecorded())
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except _MALFORMED as error:
         detail = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise HcclError(f"{name}: {where} does not follow schema {schema}: {detail}") from None
 

@@ -1,0 +1,15 @@
+import json
+from pathlib import Path
+
+
+def test_a_failed_point_is_named_and_the_others_are_kept(mtia):
+    Path("s.toml").write_text('systems = "h100"\ncollectives = "all_reduce"\nsizes = ["1M", "1T"]')
+    done = mtia("sweep s.toml -j 1")
+    assert done.status == 1
+    assert "2 points: 1 measured, 0 from an earlier run, 1 failed" in done.out
+    assert "all_reduce of 1,099,511,627,776 B on 4 x h100 failed" in done.err
+
+    Path("s.toml").write_text('systems = "h100"\ncollectives = "all_reduce"\nsizes = "1M"')
+    done = mtia("sweep s.toml --json")
+    report = json.loads(done.out)
+    assert (done.status, report["resumed"], report["table"]) == (0, 1, "s-results/results.csv")
