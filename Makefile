@@ -33,6 +33,20 @@ sim: $(READY) ## Run a collective under cocotb: RANKS= SIZE= DTYPE= SEED= WAVES=
 sim-nmc sim-engine sim-nic: sim-%: $(READY) ## Run one block's cocotb tests
 	$(BIN)/python -m pytest --quiet --capture=no tests/$*/test_$*.py
 
+.PHONY: bench
+bench: $(READY) ## Measure docs/performance.md on the RTL, or ONLY="latency reduction"
+	$(BIN)/python -m sim.chip_benchmarks $(ONLY)
+
+.PHONY: calibrate accuracy model-bench
+calibrate: $(READY) ## Derive the model's constants from the RTL
+	$(BIN)/python -m sim.model.calibrate
+
+accuracy: $(READY) ## Compare the model with the RTL on other programs
+	$(BIN)/python -m sim.model.accuracy
+
+model-bench: $(READY) ## Time the model on 128 and 4,096 ranks
+	$(BIN)/python -m sim.model.benchmark
+
 test: $(READY) ## Run every test but those of `make interop`
 	$(BIN)/python -m pytest --numprocesses=auto --dist=loadfile --durations=15
 

@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from hccl_compiler.system import System
-from rtl.spec.registers import RegisterWrite, nic_base, relocate
+from rtl.spec.nic_registers import NicRegisters
+from rtl.spec.registers import BLOCK_BYTES, RegisterWrite, nic_base, relocate
 from sim.host import nic as nic_driver
 from sim.host.addresses import ip_address, mac_address
 
@@ -96,7 +97,18 @@ def connection_writes(program: Program, rank: int, generation: int = 0) -> list[
             retries=RETRIES,
         )
         writes += relocate(nic_base(nic), connect)
-    return writes
+    return _without_repeats(writes)
+
+
+def _without_repeats(writes: list[RegisterWrite]) -> list[RegisterWrite]:
+    """Most of a QP's settings are those of the one before, and so are in the registers already."""
+    held: dict[int, int] = {}
+    needed: list[RegisterWrite] = []
+    for address, word in writes:
+        if held.get(address) != word or address % BLOCK_BYTES == NicRegisters.QP_COMMAND.offset:
+            needed.append((address, word))
+        held[address] = word
+    return needed
 
 
 def disconnection_writes(program: Program, rank: int) -> list[RegisterWrite]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import cocotb
 import numpy as np
-from amaranth import Module
+from amaranth import Module, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import Out
 from numpy.typing import NDArray
@@ -41,7 +41,11 @@ class Chips(wiring.Component):
         for index, ports in enumerate(self.rank):  # pyright: ignore[reportAttributeAccessIssue]
             chip = Chip(self._config)
             m.submodules[f"rank{index}"] = replicated(platform, _CHIP_MODULE, chip)
-            wiring.connect(m, chip, wiring.flipped(ports))
+            # wiring.connect would need a flipped interface, and those cannot hold arrays.
+            pins = zip(chip.signature.flatten(chip), chip.signature.flatten(ports), strict=True)
+            for (_, member, inner), (_, _, outer) in pins:
+                sink, source = (outer, inner) if member.flow == Out else (inner, outer)
+                m.d.comb += Value.cast(sink).eq(source)
         return m
 
 

@@ -1,0 +1,143 @@
+"""Programs that go wrong end in an error that says where, and leave the chips usable."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from hccl_compiler import Collective, Kind, ProgramBuilder, compile_program
+from hccl_compiler.system import SLICE
+from rtl.spec.registers import CONTROL_BASE, engine_base, relocate
+from rtl.spec.work import Status
+from rtl.spec.wqe import Opcode
+from sim.host import control, engine
+from sim.host.bus import Block, BusError
+from sim.host.diagnosis import DeviceFault
+from sim.host.driver import MemoryDamage
+from sim.scoreboard import count_wrong, seeded_inputs
+from sim.session import RtlOptions, RtlSession
+
+GOOD = compile_program(Collective(kind=Kind.ALL_REDUCE, group=(0, 1), count=3001), SLICE)
+
+
+@pytest.fixture
+def session():
+    with RtlSession(SLICE, 2, options=RtlOptions(patience_cycles=8000)) as session:
+        yield session
+
+
+def fault_of(session, builder):
+    with pytest.raises(DeviceFault) as caught:
+        session.run(builder.build())
+    assert session.run(GOOD).wrong == 0
+    return caught.value
+
+
+def test_a_stuck_run_names_rank_engine_wqe_and_cause(session):
+    builder = ProgramBuilder(SLICE, 2)
+    flag = builder.buffer("flag", 64, memory="sram", initial=b"\x02")
+    end, _ = builder.connect(0, 1)
+    receiver = builder.subgraph(0)
+    receiver.nop()
+    receiver.nop(after=receiver.recv(end, flag.address + 8, 16))
+    builder.subgraph(1).wait(flag.address, 5)
+
+    fault = fault_of(session, builder)
+    assert [(stall.rank, stall.engine) for stall in fault.stalls] == [(0, 0), (1, 0)]
+    first, second = str(fault).splitlines()[1:]
+    assert "rank 0, engine 0" in first
+    assert "wqe_sync at WQE 2, waiting for WQE 1 (RECV)" in first
+    assert "QP 0 of NIC 0, connected to rank 1" in first
+    assert f"word at {flag.address:#x}, now 2, is GE 5" in second
+
+
+def test_the_chip_times_out_by_itself(session):
+    builder = ProgramBuilder(SLICE, 2)
+    builder.subgraph(1).wait(builder.buffer("flag", 4, initial=b"").address, 1)
+    cluster, driver = session.cluster, session.driver
+    cluster.run(driver.load(builder.build()))
+    driver.patience_cycles = 1 << 30
+    with pytest.raises(DeviceFault, match="held by a WAIT") as caught:
+        cluster.run(driver.launch())
+    assert caught.value.faults[1].status is Status.TIMED_OUT
+
+
+@pytest.mark.parametrize(
+    ("status", "fields"),
+    [
+        (Status.BAD_WQE, {"opcode": 99}),
+        (Status.BAD_WQE, {"opcode": Opcode.SEND, "nic": 7}),
+        (Status.MEMORY_ERROR, {"opcode": Opcode.SET, "target": 64}),
+        (Status.MEMORY_ERROR, {"opcode": Opcode.REDUCE, "length": 4096}),
+        (Status.LOCAL_QP_ERROR, {"opcode": Opcode.SEND, "qp": 100}),
+        (Status.REMOTE_ACCESS_ERROR, {"opcode": Opcode.WRITE, "source": 1 << 40, "length": 8}),
+    ],
+)
+def test_a_bad_wqe_is_a_named_fault(session, status, fields):
+    builder = ProgramBuilder(SLICE, 2)
+    builder.connect(0, 1)
+    wqes = builder.subgraph(1)
+    wqes.nop()
+    wqes.add(**fields)
+    fault = fault_of(session, builder)
+    assert (fault.faults[1].status, fault.faults[1].engine, fault.faults[1].wqe) == (status, 0, 1)
+    assert f"rank 1: {status.name}" in str(fault)
+
+
+def test_an_illegal_instruction_is_a_named_fault(session):
+    cluster = session.cluster
+    cluster.run(session.driver.load(GOOD))
+    nop_then_junk = bytes.fromhex("13000000ffffffff")
+    writes = relocate(engine_base(0), engine.load_firmware(SLICE.chip, nop_then_junk))
+    cluster.run(Block(cluster.bus(1)).apply(writes))
+    with pytest.raises(DeviceFault, match=r"rank 1: ILLEGAL_INSTRUCTION .*PC 0x4"):
+        session.run(GOOD)
+
+
+@pytest.mark.parametrize("offset", [-1, 100])
+def test_one_byte_outside_a_buffer_is_noticed(session, offset):
+    builder = ProgramBuilder(SLICE, 2)
+    data = builder.buffer("data", 100, initial=b"")
+    builder.subgraph(1).copy(data.address + offset, data.address + 50, 1)
+    with pytest.raises(MemoryDamage, match="rank 1 wrote just outside its buffer data"):
+        session.run(builder.build())
+
+
+def test_the_scoreboard_counts_one_flipped_bit(session):
+    inputs = seeded_inputs(GOOD, 1)
+    outputs = session.run(GOOD, inputs).outputs
+    assert count_wrong(GOOD, inputs, outputs) == 0
+    outputs[0][1].view(np.uint32)[17] ^= 1
+    assert count_wrong(GOOD, inputs, outputs) == 1
+
+
+def test_the_host_touches_nothing_between_launch_and_interrupt(session, monkeypatch):
+    cluster, driver = session.cluster, session.driver
+    inputs = seeded_inputs(GOOD, 1)
+    cluster.run(driver.load(GOOD))
+    driver.write_inputs(inputs)
+    calls, call = [], cluster._call
+
+    def spy(name, *arguments):
+        if name in ("access", "copy"):
+            calls.append((arguments[0], cluster.cycle, name, arguments[1]))
+        call(name, *arguments)
+
+    monkeypatch.setattr(cluster, "_call", spy)
+    launch = cluster.run(driver.launch())
+    [(launch_register, _)] = relocate(CONTROL_BASE, control.launch())
+    for rank, interrupt in launch.interrupts.items():
+        before = [touch for touch in calls if touch[0] == rank and touch[1] < interrupt]
+        assert before == [(rank, launch.started, "access", launch_register)]
+    assert count_wrong(GOOD, inputs, driver.read_outputs()) == 0
+
+
+def test_an_unmapped_register_is_refused(session):
+    for address in (0x1_0000, engine_base(1), 0xFFC):
+        with pytest.raises(BusError, match=f"{address:#x}"):
+            session.cluster.run(session.cluster.bus(0).read(address))
+
+
+def test_a_program_for_another_cluster_is_refused(session):
+    with pytest.raises(ValueError, match="3 ranks"):
+        session.run(replace(GOOD, ranks=3))

@@ -1,0 +1,50 @@
+"""Ranks that start at different times, and collectives that the device itself triggers."""
+
+import pytest
+
+from hccl_compiler import Collective, Kind, compile_program
+from hccl_compiler.system import SLICE
+from sim.scoreboard import count_wrong, seeded_inputs
+from sim.session import RtlSession
+
+RANKS = (0, 1, 2)
+
+
+@pytest.mark.parametrize("kind", [Kind.ALL_REDUCE, Kind.ALL_TO_ALL, Kind.BROADCAST])
+def test_a_late_rank_causes_no_back_off(kind):
+    program = compile_program(Collective(kind=kind, group=RANKS, count=20_000), SLICE)
+    inputs = seeded_inputs(program, 1)
+    with RtlSession(SLICE, len(RANKS)) as session:
+        cluster, driver = session.cluster, session.driver
+        cluster.run(driver.load(program))
+        driver.write_inputs(inputs)
+        for rank in RANKS:
+            cluster.run(driver.start([rank]))
+            cluster.run(cluster.idle(6000))
+        cluster.run(driver.wait())
+        assert count_wrong(program, inputs, driver.read_outputs()) == 0
+        for counters in cluster.run(driver.read_counters()).values():
+            assert counters["rnr_naks_sent"] == counters["retransmits"] == 0
+
+
+def test_a_triggered_collective_waits_for_its_word_and_then_signals():
+    collective = Collective(kind=Kind.ALL_REDUCE, group=RANKS, count=5000)
+    program = compile_program(collective, SLICE, triggered=True)
+    [operation] = program.operations
+    inputs = seeded_inputs(program, 1)
+    with RtlSession(SLICE, len(RANKS)) as session:
+        cluster, driver = session.cluster, session.driver
+
+        def signals():
+            return [cluster.load(rank, operation.signal, 4).any() for rank in RANKS]
+
+        cluster.run(driver.load(program))
+        cluster.run(driver.start(RANKS))
+        assert cluster.run(cluster.interrupts(RANKS, 10_000)) == {}
+        assert not any(signals())
+        assert cluster.link_counters(0, 0)["frames"] == 0
+
+        driver.write_inputs(inputs)  # as a compute kernel would, long after the launch
+        cluster.run(driver.wait())
+        assert all(signals())
+        assert count_wrong(program, inputs, driver.read_outputs()) == 0

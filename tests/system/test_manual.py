@@ -1,0 +1,39 @@
+"""The examples of the pages about simulation do what they say."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from hccl_compiler import load_system
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_the_python_api_examples_run(index):
+    names = {}
+    exec(blocks("python-api.md", "python")[index], names)
+    assert names["program"].operations
+
+
+def test_the_system_file_example_loads(tmp_path):
+    path = tmp_path / "wide.toml"
+    path.write_text(blocks("systems.md", "toml")[0])
+    system = load_system(path)
+    assert (system.chip.engines, system.network.nics, system.memory.hbm.latency_ns) == (16, 12, 200)
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+)
+def test_links_lead_somewhere(page):
+    path = ROOT / page
+    prose = re.sub(r"```.*?```|`[^`]*`", "", path.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (path.parent / target).exists()] == []
