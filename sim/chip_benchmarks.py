@@ -1,4 +1,4 @@
-"""`make bench`: the figures of docs/performance.md, measured on the RTL. Exits 1 if one is missed."""
+"""`make bench`: measures docs/performance.md on the RTL, and exits 1 if a target is missed."""
 
 import resource
 import time
@@ -47,7 +47,8 @@ class Figure:
 
     def __str__(self) -> str:
         target = f"at least {self.at_least:g}" if self.at_least else f"at most {self.at_most:g}"
-        return f"{self.what}: {self.value:,.2f} {self.unit} ({target}: {'met' if self.met else 'MISSED'})"
+        verdict = "met" if self.met else "MISSED"
+        return f"{self.what}: {self.value:,.2f} {self.unit} ({target}: {verdict})"
 
 
 def _run(kind: Kind, system: System, ranks: int, size: str, algorithm: str = "auto") -> Result:

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-KEYS = "collective algorithm engine system ranks bytes cycles time_us algbw busbw wrong retransmits wall_s"
+KEYS = """collective algorithm engine system ranks bytes cycles time_us algbw busbw wrong
+retransmits wall_s"""
 
 
 def test_reduces_a_users_tensors_on_the_rtl(mtia):
