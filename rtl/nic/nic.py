@@ -106,7 +106,7 @@ class _Units:
         self.completions = Arbiter(Completion, inputs=3)
         self.control = self._make_control()
         for name, unit in vars(self).items():
-            if isinstance(unit, wiring.Component):
+            if hasattr(unit, "signature"):
                 m.submodules[name] = unit
 
         self._join_tables()

@@ -18,7 +18,7 @@ from sim.testbench.memory import Tier
 from sim.testbench.nic import NicDriver
 
 CHIPS = {"fpga": FPGA, "mtia300": MTIA300} | {
-    f"width{width}": replace(FPGA, nic=replace(FPGA.nic, width=width)) for width in (16, 32, 64)
+    f"width{width}": replace(FPGA, nic=replace(FPGA.nic, width=width)) for width in (16, 32)
 }
 PEER_MAC, PEER_IP, PEER_QPN = "02:00:00:00:00:02", "192.0.2.2", 0x77
 RKEY, REGION, REGION_BYTES = 0x1234_5601, 0x7_0000_0000, 1 << 20

@@ -6,7 +6,7 @@ import zlib
 import cocotb
 import pytest
 from cocotb.task import bridge, resume
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.errors import HypothesisSideeffectWarning
 
@@ -119,6 +119,7 @@ async def mutants_neither_hang_it_nor_write_outside_a_buffer(dut):
         derandomize=True,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # a failure leaves the NIC in no state for shrinking
         suppress_health_check=list(HealthCheck),
     )
     @given(

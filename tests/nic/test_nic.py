@@ -1,5 +1,7 @@
 """The NIC moves data rightly, in frames that scapy agrees with."""
 
+import os
+
 import cocotb
 import pytest
 from scapy.contrib.roce import BTH
@@ -176,3 +178,9 @@ async def a_second_reset_forgets_everything(dut):
 @pytest.mark.parametrize("chip", ["fpga", "mtia300"])
 def test_nic(chip):
     rig.run(__name__, chip)
+
+
+@pytest.mark.skipif("MTIA_LONG_TESTS" not in os.environ, reason="a build for each width")
+@pytest.mark.parametrize("chip", ["width16", "width32"])
+def test_other_widths(chip):
+    rig.run(f"{__name__},tests.nic.test_port", chip)
