@@ -48,9 +48,13 @@ def plot_bandwidth(
 
 
 def plot_times(
-    path: Path, title: str, names: Sequence[str], series: Mapping[str, Sequence[float]]
+    path: Path,
+    title: str,
+    names: Sequence[str],
+    series: Mapping[str, Sequence[float]],
+    quantity: str = "time (µs)",
 ) -> None:
-    """A bar of microseconds for each name and series. Of very many, the longest are drawn."""
+    """A bar for each name and series. Of very many, the longest are drawn."""
     longest = [max(times) for times in zip(*series.values(), strict=True)]
     shown = sorted(sorted(range(len(names)), key=lambda index: -longest[index])[:_MOST_BARS])
     if len(shown) < len(names):
@@ -66,7 +70,7 @@ def plot_times(
             axes.set_xscale("log")
             axes.set_xlim(left=min(drawn) / 3)
         axes.set_yticks(range(len(shown)), [names[i][:_LONGEST_LABEL] for i in shown], fontsize=8)
-        axes.set(xlabel="time (µs)", ylim=(len(shown) - 0.4, -0.6), axisbelow=True)
+        axes.set(xlabel=quantity, ylim=(len(shown) - 0.4, -0.6), axisbelow=True)
         axes.xaxis.set_major_formatter(lambda time, _: f"{time:,.10g}")
         axes.xaxis.set_minor_formatter("")
         axes.grid(axis="x", alpha=0.3)

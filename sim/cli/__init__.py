@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from sim.cli import bench, programs, replay, run, sweep
+from sim.cli import bench, programs, replay, reproduce, run, sweep
 
 EXIT_WRONG = 1
 EXIT_BAD_INPUT = 2
@@ -24,6 +24,7 @@ app.command("run")(run.run)
 app.command("bench")(bench.bench)
 app.command("replay")(replay.replay)
 app.command("sweep")(sweep.sweep)
+app.command("reproduce")(reproduce.reproduce)
 app.command("compile")(programs.compile_)
 app.command("show")(programs.show)
 

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from hccl_compiler.compiler import compile_program
 from hccl_compiler.program import Program
 from hccl_compiler.system import MTIA300, SLICE, System
 from hccl_compiler.system_file import override_system
+from rtl.spec.wqe import DType
 from sim.cli.request import Request
 from sim.files import replacing
 from sim.model.engine import run_model
@@ -38,9 +40,6 @@ class Point:
         )
 
     def compile(self) -> Program:
-        from hccl_compiler.compiler import compile_program
-        from rtl.spec.wqe import DType
-
         request = Request(collective=self.collective, ranks=self.ranks, size=self.size)
         return compile_program(
             request.make_collective(None, DType.FP32, seed=1),
@@ -54,8 +53,9 @@ class Point:
         if self.racks == 1:
             return system
         changes = {"network.rack_size": -(-self.ranks // self.racks)}
-        if system is SLICE:  # its one NIC must then be a scale-out one
+        if system is SLICE:  # its one NIC must then be a scale-out one, on a link that it can pause
             changes |= {"network.scale_up_nics": 0, "network.scale_out_nics": 1}
+            changes |= {"network.scale_out_latency_ns": 1400}
         return override_system(system, changes)
 
 

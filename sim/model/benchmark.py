@@ -1,0 +1,52 @@
+"""Times the model on a 1 GiB AllReduce, compile included: `make model-bench`."""
+
+import argparse
+import resource
+import sys
+import time
+
+from hccl_compiler.collective import Collective, Kind
+from hccl_compiler.compiler import compile_program
+from hccl_compiler.system import MTIA300
+from sim.model.engine import simulate
+
+_LIMIT_SECONDS = {128: 5, 4096: 120}
+_LIMIT_GB = 8
+_COLUMNS = ("ranks", "WQEs", "events", "time (us)", "compile (s)", "model (s)", "CPU (s)", "GB")
+
+
+def _all_reduce(ranks: int, size: int) -> Collective:
+    return Collective(kind=Kind.ALL_REDUCE, group=tuple(range(ranks)), count=size // 4)
+
+
+def _show(*cells: object) -> None:
+    print("".join(f"{cell!s:>13}" for cell in cells), flush=True)
+
+
+def _measure(ranks: int) -> bool:
+    """Prints a row, and says whether it is within the limits."""
+    began, cpu = time.monotonic(), time.process_time()
+    program = compile_program(_all_reduce(ranks, 1 << 30), MTIA300)
+    compiled = time.monotonic()
+    run = simulate(program)
+    ended, cpu = time.monotonic(), time.process_time() - cpu
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    met = ended - began <= _LIMIT_SECONDS.get(ranks, float("inf")) and peak <= _LIMIT_GB
+    figures = (run.result.time_us or 0, compiled - began, ended - compiled, cpu, peak)
+    counts = (f"{count:,}" for count in (ranks, len(program.wqes), run.events))
+    _show(*counts, *(f"{figure:,.1f}" for figure in figures), *([] if met else ["MISSED"]))
+    return met
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ranks", type=int, nargs="*", default=list(_LIMIT_SECONDS))
+    counts = sorted(parser.parse_args().ranks)  # memory is the peak so far
+    simulate(compile_program(_all_reduce(2, 1024), MTIA300))  # compiles or loads the loop
+    _show(*_COLUMNS)
+    met = [_measure(ranks) for ranks in counts]
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""The overlap experiment: a kernel on every compute grid, beside a collective."""
+
+from dataclasses import dataclass
+
+from hccl_compiler.builder import ProgramBuilder
+from hccl_compiler.program import Program
+from sim.model.engine import simulate
+from sim.model.grid import Kernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overlap:
+    """How much longer each takes beside the other than alone: 0.2 is 20%."""
+
+    kernel_slowdown: float
+    collective_slowdown: float
+
+
+def overlap(program: Program, kernel: Kernel, *, train_packets: int | None = None) -> Overlap:
+    """The kernel repeats for as long as the program runs. They share nothing but memory."""
+    program_alone = simulate(program, train_packets=train_packets)
+    train = program_alone.train_packets
+    together = simulate(program, kernel=kernel, train_packets=train)
+    cycles = together.result.cycles or 1
+    idle = ProgramBuilder(program.system, 1).build()
+    kernel_alone = simulate(idle, kernel=kernel, kernel_cycles=cycles, train_packets=train)
+    return Overlap(
+        kernel_slowdown=(together.step_cycles or 0) / (kernel_alone.step_cycles or 1) - 1,
+        collective_slowdown=cycles / (program_alone.result.cycles or 1) - 1,
+    )
