@@ -124,9 +124,9 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "two_racks": two_racks,
     "twelve_nics": partial(bandwidth, Kind.ALL_GATHER, TWELVE_UP, 4, "256M", 1130),
     "all_reduce": partial(bandwidth, Kind.ALL_REDUCE, MTIA300, 16, "128M", 940),
-    "all_gather": partial(bandwidth, Kind.ALL_GATHER, MTIA300, 16, "256M", 940),
-    "reduce_scatter": partial(bandwidth, Kind.REDUCE_SCATTER, MTIA300, 16, "256M", 940),
-    "all_to_all": partial(bandwidth, Kind.ALL_TO_ALL, MTIA300, 16, "256M", 940),
+    "all_gather": partial(bandwidth, Kind.ALL_GATHER, MTIA300, 16, "128M", 940),
+    "reduce_scatter": partial(bandwidth, Kind.REDUCE_SCATTER, MTIA300, 16, "128M", 940),
+    "all_to_all": partial(bandwidth, Kind.ALL_TO_ALL, MTIA300, 16, "128M", 940),
 }
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
