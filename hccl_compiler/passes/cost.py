@@ -26,6 +26,7 @@ _WRITE_WIRE_BYTES = 150  # a first packet's longer header, a part-filled last pa
 _CROWDED_NMC_EFFICIENCY = 0.75
 _CROWDED_LINK_LOSS = 0.5  # while more NMCs work at once than memory can feed beside the NICs
 _NEGLIGIBLE = 0.002
+_MOST_SLACK = 4  # in waves
 _PACE = 0.75  # waves are issued early, so that a NIC has a queue when a step runs late
 
 
@@ -115,9 +116,22 @@ def estimate(
         staging=staging,
         staggered=work.is_crowded and not dealt and not needs_ready(problem),
         timeline=Timeline(
-            flight=flight, reduction=reduction, levels=survey.levels, pace=_PACE * slowest
+            flight=flight + _slack(steps, sending, waves),
+            reduction=reduction,
+            levels=survey.levels,
+            pace=_PACE * slowest,
         ),
     )
+
+
+def _slack(steps: Load, sending: Floats, waves: int) -> Floats:
+    """Extra time for short steps between racks that follow a long step.
+
+    They take turns with that step's later waves, and to WAIT for them early would idle the links.
+    """
+    longest = np.maximum.accumulate(sending)
+    is_short = (steps.remote > 0) & (sending < longest / 2)
+    return is_short * longest * min(_MOST_SLACK, waves / 2) / max(1, int(is_short.sum()))
 
 
 def _crowding(problem: Problem, survey: Survey, costs: Costs, waves: int) -> float:

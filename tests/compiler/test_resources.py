@@ -9,6 +9,7 @@ from hccl_compiler import HcclError, Kind, compile_program, explain_choice, traf
 from hccl_compiler.system import FPGA, MTIA300, SLICE
 from hccl_compiler.verifier import verify
 from rtl.spec.wqe import Opcode
+from sim.model.engine import run_model
 from tests.compiler.support import assert_right, collective, racks_of
 
 MIB = 1 << 20
@@ -54,7 +55,8 @@ def test_a_rack_loads_every_usable_nic_and_engine(kind, up, out):
     assert len(by_nic) == up + out
     assert max(by_nic) < 1.02 * min(by_nic)
     assert set(program.connections["nic"]) == set(range(up + out))
-    assert set(program.subgraphs["engine"]) == set(range(16))
+    if up + out < 12:  # twelve NICs leave too little memory bandwidth for sixteen NMCs at once
+        assert set(program.subgraphs["engine"]) == set(range(16))
 
 
 def test_both_tiers_share_an_all_gather_over_racks():
@@ -140,3 +142,32 @@ def test_what_does_not_fit_is_refused_before_large_allocations(request_, system,
         assert tracemalloc.get_traced_memory()[1] < 50 * MIB
     finally:
         tracemalloc.stop()
+
+
+def test_a_heavy_sender_borrows_its_racks_scale_out_nics():
+    splits = np.full((32, 32), 1000)
+    splits[5] = 4 * MIB
+    request = collective(Kind.ALL_TO_ALL_V, 32, splits=splits)
+    program = compile_program(request, MTIA300, algorithm="spread", chunk_bytes=MIB)
+    rack = np.arange(32) // 16
+    least = 4 * splits[rack != rack[:, None]].sum()
+    assert least <= traffic(program).cross_rack < 1.01 * least
+    direct = compile_program(request, MTIA300, algorithm="direct")
+    assert run_model(program).cycles < 0.6 * run_model(direct).cycles
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "size", "system", "least_gb_per_s"),
+    [
+        (Kind.ALL_REDUCE, 16, 128 * MIB, MTIA300, 940),
+        (Kind.ALL_GATHER, 16, 128 * MIB, MTIA300, 940),
+        (Kind.REDUCE_SCATTER, 16, 128 * MIB, MTIA300, 940),
+        (Kind.ALL_TO_ALL, 16, 128 * MIB, MTIA300, 940),
+        (Kind.ALL_GATHER, 4, 256 * MIB, racks_of(16, scale_up_nics=12, scale_out_nics=0), 1130),
+        (Kind.ALL_REDUCE, 32, 256 * MIB, MTIA300, 900),
+    ],
+)
+def test_schedules_keep_the_links_full_on_the_model(kind, ranks, size, system, least_gb_per_s):
+    count = size // 4 // (1 if kind == Kind.ALL_REDUCE else ranks)
+    program = compile_program(collective(kind, ranks, count), system)
+    assert run_model(program).busbw >= least_gb_per_s
