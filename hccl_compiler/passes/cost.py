@@ -156,7 +156,8 @@ def _choose_staging(
     ready = (costs.far if steps.remote[0] else costs.near) + float(steps.waits[0]) * costs.issue
     if costs.reduce + work.waves * work.nmc(np.array([survey.received])).item() < ready:
         return Staging.ALL, 0
-    peers = max(1.0, float(steps.waits[0]))
+    # A first batch is a small part of the step only if members both send to and hear from many.
+    peers = max(1.0, float(min(steps.waits[0], steps.writes[0] / 2)))
     first_wave = float(work.wire(steps)[0])
     copy = costs.reduce + float(work.nmc(steps.local + steps.remote)[0]) / peers
     time_to_copy = duration - first_wave - ready + min(first_wave, ready * peers) * (1 - 1 / peers)
