@@ -25,6 +25,7 @@ Tensors = Sequence[Sequence[NDArray[Any]]]
 """For each operation of a program, one flat array for each member."""
 
 _GUARD = bytes(range(0xC0, 0xC0 + GUARD_BYTES))
+_BOOT_CYCLES_A_SLOT = 110
 _WATCHDOG_LIMIT = (1 << 32) - 1
 
 
@@ -101,6 +102,10 @@ class Driver:
             prepare = control.prepare(code.address, code.packet_bytes, watchdog)
             plans.append(writes + relocate(CONTROL_BASE, prepare))
         await self._apply(dict(enumerate(plans)))
+        # A launch that came sooner than any real host's would share the cores with their start-up.
+        booted = _BOOT_CYCLES_A_SLOT * cluster.system.chip.engine.subgraph_slots
+        if cluster.cycle < booted:
+            await cluster.idle(booted - cluster.cycle)
         self._program, self._connected = program, True
 
     def write_inputs(self, inputs: Tensors, *, trigger: bool = True) -> None:
