@@ -26,6 +26,7 @@ _WRITE_WIRE_BYTES = 150  # a first packet's longer header, a part-filled last pa
 _CROWDED_NMC_EFFICIENCY = 0.75
 _CROWDED_LINK_LOSS = 0.5  # while more NMCs work at once than memory can feed beside the NICs
 _NEGLIGIBLE = 0.002
+_REDUCTION_MARGIN = 1.4  # a REDUCE that ends late idles the link, while another wave costs little
 _MOST_SLACK = 4  # in waves
 _PACE = 0.75  # waves are issued early, so that a NIC has a queue when a step runs late
 
@@ -82,7 +83,7 @@ def estimate(
 
     wire, nmc = work.wire(steps), work.nmc(steps.reduced)
     sending = np.maximum(wire, work.wqes * steps.writes * costs.issue)
-    reducing = np.maximum(nmc, work.wqes * steps.reductions * costs.issue)
+    reducing = np.maximum(nmc * _REDUCTION_MARGIN, work.wqes * steps.reductions * costs.issue)
     flight = sending + hop
     reduction = work.wqes * steps.waits * costs.wait + reducing + survey.levels * costs.reduce
     slowest = float(np.max([wire, work.issue(steps), nmc]))

@@ -166,6 +166,7 @@ def test_a_heavy_sender_borrows_its_racks_scale_out_nics():
         (Kind.ALL_GATHER, 4, 256 * MIB, racks_of(16, scale_up_nics=12, scale_out_nics=0), 1130),
         (Kind.ALL_REDUCE, 32, 256 * MIB, MTIA300, 900),
         (Kind.GATHER, 8, 8 * MIB, SLICE, 90),
+        (Kind.ALL_REDUCE, 4, MIB, SLICE, 82),  # any gap between the two phases costs more
     ],
 )
 def test_schedules_keep_the_links_full_on_the_model(kind, ranks, size, system, least_gb_per_s):
