@@ -3,6 +3,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+DEV := .venv/.dev
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 # cocotb gives WAVES a meaning of its own, and the rest are nobody else's business.
 SIM_VARIABLES := COLLECTIVE PROGRAM ALGORITHM SYSTEM RANKS SIZE DTYPE OP SEED WAVES
@@ -21,7 +23,16 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"open-mtia needs Python 3.11 or newer: name one with PYTHON=...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) .
+	@touch $@
+
+$(DEV): $(READY)
+	$(INSTALL) '.[dev]'
+	@touch $@
+
+# PyTorch and Dask are large, so only the targets that check their users install them.
+$(DEV)-extras: $(DEV)
+	$(INSTALL) '.[dev,dask,torch]'
 	@touch $@
 
 sim: $(READY) ## Run a collective under cocotb: RANKS= SIZE= DTYPE= SEED= WAVES=1 ...
@@ -30,10 +41,13 @@ sim: $(READY) ## Run a collective under cocotb: RANKS= SIZE= DTYPE= SEED= WAVES=
 		$(call option,SIZE,size) $(call option,DTYPE,dtype) $(call option,OP,op) \
 		$(call option,SEED,seed) $(if $(filter-out 0,$(WAVES)),--waves build/sim.fst)
 
-sim-nmc sim-engine sim-nic: sim-%: $(READY) ## Run one block's cocotb tests
+sim-nmc sim-engine sim-nic: sim-%: $(DEV) ## Run one block's cocotb tests
 	$(BIN)/python -m pytest --quiet --capture=no tests/$*/test_$*.py
 
-.PHONY: bench
+.PHONY: bench compiler-bench
+compiler-bench: $(READY) ## Time the compiler and the verifier
+	$(BIN)/python -m tests.compiler.benchmark
+
 bench: $(READY) ## Measure docs/performance.md on the RTL, or ONLY="latency reduction"
 	$(BIN)/python -m sim.chip_benchmarks $(ONLY)
 
@@ -47,13 +61,13 @@ accuracy: $(READY) ## Compare the model with the RTL on other programs
 model-bench: $(READY) ## Time the model on 128 and 4,096 ranks
 	$(BIN)/python -m sim.model.benchmark
 
-test: $(READY) ## Run every test but those of `make interop`
+test: $(DEV)-extras ## Run every test but those of `make interop`
 	$(BIN)/python -m pytest --numprocesses=auto --dist=loadfile --durations=15
 
-interop: $(READY) ## Run the NIC against Linux Soft-RoCE under QEMU; needs Debian
+interop: $(DEV) ## Run the NIC against Linux Soft-RoCE under QEMU; needs Debian
 	$(BIN)/python -m pytest --quiet --capture=no --tb=short tests/interop
 
-lint: $(READY) ## Check style, types and import directions
+lint: $(DEV)-extras ## Check style, types and import directions
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright

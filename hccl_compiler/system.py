@@ -102,6 +102,8 @@ class System:
             raise ValueError(
                 f"the network uses {self.network.nics} NICs, but the chip has {self.chip.nics}"
             )
+        if self.network.switch_buffer_bytes < (least := 2 * self.chip.nic.mtu):
+            raise ValueError(f"network.switch_buffer_bytes must be at least {least}, twice the MTU")
 
     def cycles(self, nanoseconds: float) -> int:
         return round(nanoseconds * self.chip.clock_hz / 1e9)

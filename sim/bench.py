@@ -40,6 +40,7 @@ def collective_of(result: Result | Estimate) -> Collective:
 
 def sweep_sizes(first: int, last: int, *, factor: int | None, step: int) -> list[int]:
     """From `first` up to `last`, each `factor` times the one before, or else `step` more."""
+    factor = None if factor == 1 else factor  # as in nccl-tests
     if first > last:
         raise HcclError(f"the first size, {first:,} B, is above the last, {last:,} B")
     if step < 1 if factor is None else factor < 2 or first < 1:

@@ -1,13 +1,24 @@
 """Writes files whole or not at all."""
 
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from hccl_compiler.errors import HcclError
 from sim.errors import SimulationError
+
+
+def require_distinct(
+    *, written: Mapping[str, Path | None], read: Mapping[str, Path | str | None]
+) -> None:
+    """Refuses to let one option's file take the place of another's. Keys name the options."""
+    owners = {os.path.realpath(path): name for name, path in read.items() if path}
+    for name, path in written.items():
+        if path and (owner := owners.setdefault(os.path.realpath(path), name)) != name:
+            raise HcclError(f"--{name} would overwrite {path}, which is the file of --{owner}")
 
 
 @contextmanager
@@ -34,5 +45,9 @@ def replacing(path: Path, *, keep_on_fault: bool = False) -> Iterator[Path]:
         raise
     finally:
         if keep and draft.stat().st_size:
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
             draft.replace(target)
         draft.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """The `mtia` command. Commands import their work when they run, so that --help is quick."""
 
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -10,7 +11,6 @@ from sim.cli import bench, programs, replay, reproduce, run, sweep
 
 EXIT_WRONG = 1
 EXIT_BAD_INPUT = 2
-EXIT_INTERRUPTED = 130
 
 app = typer.Typer(
     help="Compile collectives, and run them on an open MTIA 300.",
@@ -31,10 +31,10 @@ app.command("show")(programs.show)
 
 def main(command: typer.Typer = app) -> None:
     """Runs `command`, and turns each error that has a cause to name into one line and a status."""
+    # Unwinds as Ctrl-C does, so that no half-written file stays behind.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         command()
-    except KeyboardInterrupt:
-        _fail("interrupted", EXIT_INTERRUPTED)
     except BrokenPipeError:  # as in `mtia show ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except MemoryError:
@@ -48,6 +48,8 @@ def main(command: typer.Typer = app) -> None:
         if isinstance(error, SimulationError):
             _fail(str(error), EXIT_WRONG)
         raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _fail(message: str, status: int) -> NoReturn:

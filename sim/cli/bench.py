@@ -1,6 +1,7 @@
 """`mtia bench`."""
 
 import json as json_module
+import sys
 from dataclasses import replace
 from typing import Annotated
 
@@ -112,8 +113,8 @@ def bench(
     for size in sizes:
         both = measure(size, False), measure(size, True)
         rows.append(table.Row(table.collective_of(next(filter(None, both))), *both))
-        if not json:
-            print(table.row_line(rows[-1]), flush=True)
+        # Beside JSON the row is progress, and keeps the figures if a later size fails.
+        print(table.row_line(rows[-1]), file=sys.stderr if json else sys.stdout, flush=True)
 
     if json:
         runs = [

@@ -38,9 +38,13 @@ def compile_(
     from hccl_compiler.program_file import save_program
     from hccl_compiler.show import listing
     from sim.cli.request import Request
+    from sim.files import require_distinct
 
     if not (output or verify or explain):
         raise HcclError("say where to save the program, with -o F.hccl")
+    require_distinct(
+        written={"output": output}, read={"msccl": msccl, "splits": splits, "system": system}
+    )
     request = Request(
         collective=collective,
         msccl=msccl,

@@ -46,7 +46,7 @@ def run(
     from sim.cli.progress import progress_of
     from sim.cli.request import Request, choose_engine, only_collective
     from sim.fabric import Impairments
-    from sim.files import replacing
+    from sim.files import replacing, require_distinct
     from sim.native.cluster import Waves
     from sim.run import require_room, run_program
     from sim.session import RtlOptions
@@ -54,7 +54,7 @@ def run(
     from sim.trace import write_trace
 
     engine = choose_engine(engine, system)
-    for name, value in {"loss": loss, "pcap": pcap, "waves": waves}.items():
+    for name, value in {"loss": loss, "pcap": pcap, "waves": waves, "threads": threads}.items():
         if value and engine != "rtl":
             raise HcclError(f"--{name} needs the rtl engine")
     if trace and engine == "reference":
@@ -64,6 +64,15 @@ def run(
             raise HcclError(f"--{name} needs the rtl or reference engine: the model moves no data")
     if not (window := re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", waves_cycles)):
         raise HcclError(f"--waves-cycles is FROM:TO, such as 2000:5000, not {waves_cycles!r}")
+    cycles = range(int(window[1] or 0), int(window[2] or 1 << 62))
+    if not cycles:
+        raise HcclError(f"--waves-cycles {waves_cycles} holds no cycle")
+    if not waves and (waves_rank or waves_cycles != ":"):
+        raise HcclError("--waves-rank and --waves-cycles have no meaning without --waves")
+    records = {"trace": trace, "pcap": pcap, "waves": waves}
+    sources = {"program": program, "msccl": msccl, "splits": splits, "system": system}
+    require_distinct(written={"output": output, **records}, read=sources)
+    require_distinct(written=records, read={"input": input})  # a result may replace its input
     impairments = Impairments(loss=loss)
     request = Request(
         collective=collective,
@@ -105,7 +114,6 @@ def run(
             stack.enter_context(replacing(path, keep_on_fault=True)) if path else None
             for path in (pcap, waves)
         )
-        cycles = range(int(window[1] or 0), int(window[2] or 1 << 62))
         options = RtlOptions(
             impairments=impairments,
             threads=threads,

@@ -48,8 +48,9 @@ class Launch:
 class Driver:
     """One host for each chip. `run` does it all; or `load`, `write_inputs`, `launch`, and read.
 
-    Programs may follow one another, and a fault, with no reset. A run that writes no memory for
-    `patience_cycles` is stuck; by default that is longer than the NICs go on retrying.
+    A loaded program can be launched again and again. Programs may follow one another, and a fault,
+    with no reset. A run that writes no memory for `patience_cycles` is stuck; by default that is
+    longer than the NICs go on retrying.
     """
 
     def __init__(self, cluster: Cluster, *, patience_cycles: int | None = None) -> None:
@@ -60,6 +61,7 @@ class Driver:
         self._ranks = range(cluster.ranks)
         self._program: Program | None = None
         self._connected = False
+        self._spent = False
         self._generation = 0
 
     async def run(self, program: Program, inputs: Tensors = ()) -> tuple[Tensors, Launch]:
@@ -89,9 +91,6 @@ class Driver:
             cluster.store(rank, code.address, code.data)
             for _, address in _guards(program):
                 cluster.store(rank, address, _GUARD)
-            for buffer in program.buffers:
-                if buffer.initial is not None:
-                    cluster.store(rank, buffer.address, buffer.initial.ljust(buffer.bytes, b"\0"))
 
             writes = setup.region_writes(old, withdraw=True) if old else []
             writes += [] if old else setup.port_writes(cluster.system, rank)
@@ -106,10 +105,12 @@ class Driver:
         booted = _BOOT_CYCLES_A_SLOT * cluster.system.chip.engine.subgraph_slots
         if cluster.cycle < booted:
             await cluster.idle(booted - cluster.cycle)
-        self._program, self._connected = program, True
+        self._program, self._connected, self._spent = program, True, True
+        self._rearm()
 
     def write_inputs(self, inputs: Tensors, *, trigger: bool = True) -> None:
         """With `trigger`, also sets the word that a triggered operation waits for."""
+        self._rearm()
         for operation, rank, address, data in _inputs(self._loaded, inputs):
             self.cluster.store(rank, address, data)
             if trigger and operation.trigger is not None:
@@ -123,6 +124,9 @@ class Driver:
 
     async def start(self, ranks: Sequence[int]) -> None:
         """One register write to each of `ranks`."""
+        if not self._connected:
+            raise HcclError("load a program first, and again after a fault")
+        self._rearm()
         await self._apply(dict.fromkeys(ranks, relocate(CONTROL_BASE, control.launch())))
 
     async def wait(self) -> dict[int, int]:
@@ -140,6 +144,7 @@ class Driver:
                 await self._recover()
                 raise error
             ended |= raised
+        self._spent = True
         return ended
 
     def read_outputs(self) -> Tensors:
@@ -192,6 +197,17 @@ class Driver:
             raise ValueError("no program is loaded")
         return self._program
 
+    def _rearm(self) -> None:
+        """Clears the flags that the last run raised; not sooner, so that they can be read."""
+        if not self._spent:
+            return
+        self._spent = False
+        for buffer in self._loaded.buffers:
+            if buffer.initial is not None:
+                contents = buffer.initial.ljust(buffer.bytes, b"\0")
+                for rank in self._ranks:
+                    self.cluster.store(rank, buffer.address, contents)
+
     def _watchdog_cycles(self, program: Program) -> int:
         """A rank may rightly wait while all the others' bytes cross one link."""
         total = int(program.wqes["length"].sum(dtype=np.uint64))
@@ -239,7 +255,7 @@ def _inputs(
             raise HcclError(
                 f"{collective.kind} needs {collective.members} inputs, not {len(arrays)}"
             )
-        for member, array in enumerate(arrays):
+        for member, array in enumerate(map(np.asarray, arrays)):
             count = collective.input_count(member)
             if array.shape != (count,) or (count and array.dtype != dtype):
                 raise HcclError(

@@ -13,7 +13,7 @@ from sim.host.addresses import ip_address, mac_address
 
 RETRIES = 7
 _TIMEOUT_UNIT_NS = 4096
-_LEAST_TIMEOUT_CODE = 3  # 33 us
+_TIMEOUT_CODES = range(3, 32)  # from 33 us
 _PSN_STRIDE = 0x9E_3779  # of 2^24: no two nearby generations start anywhere near each other
 
 
@@ -33,10 +33,15 @@ def _timeout_code(system: System, ranks: int) -> int:
     latency_ns = max(network.latency_ns(nic) for nic in range(network.nics))
     queue_ns = network.switch_buffer_bytes / _drain_gb_per_s(system)
     buffers = max(2, (ranks - 1) / (RETRIES + 1))
-    code = _LEAST_TIMEOUT_CODE
-    while _TIMEOUT_UNIT_NS << code < 4 * latency_ns + buffers * queue_ns:
-        code += 1
-    return code
+    memory_ns = max(system.memory.sram.latency_ns, system.memory.hbm.latency_ns)
+    needed_ns = 4 * (latency_ns + memory_ns) + buffers * queue_ns
+    for code in _TIMEOUT_CODES:
+        if needed_ns <= _TIMEOUT_UNIT_NS << code:
+            return code
+    raise HcclError(
+        f"system {system.name} is too slow for any ACK timeout: with its latencies, bandwidths "
+        f"and switch buffers, a packet may take {needed_ns / 1e9:.3g} s"
+    )
 
 
 def patience_cycles(system: System, ranks: int) -> int:

@@ -29,7 +29,7 @@ def test_json_has_a_run_for_each_size(mtia):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["-b 2K -e 1K", "-b 0 -e 1K -f 2", "-f 1", "-e 1G -i 1", "-e 1T -f 2"]
+    "arguments", ["-b 2K -e 1K", "-b 0 -e 1K -f 2", "-f 0", "-e 1G -i 1", "-e 1T -f 2"]
 )
 def test_a_bad_sweep_is_refused_before_it_starts(mtia, arguments):
     done = mtia(f"bench all_reduce {arguments}")

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -109,6 +110,11 @@ def test_compile_show_and_run_a_program(mtia):
         ("all_reduce --loss 1.5", "probability"),
         ("all_reduce --loss 0.1 --engine reference", "needs the rtl engine"),
         ("all_reduce --pcap missing/x.pcap", "cannot write"),
+        ("all_reduce --input good.npy --trace ./good.npy", "would overwrite"),
+        ("all_reduce --pcap sum.npy", "would overwrite"),
+        ("all_reduce --waves-rank 1", "without --waves"),
+        ("all_reduce --system slow.toml", "too slow"),
+        ("all_reduce --system tiny.toml", "switch_buffer_bytes"),
         ("all_reduce --input missing.npy", "cannot read"),
         ("all_reduce --input text.npy", "not a .npy file"),
         ("all_reduce --input cut.npy", "cut short"),
@@ -133,6 +139,8 @@ def test_bad_input_is_named_and_nothing_is_lost(mtia, arguments, cause):
     Path("cut.npy").write_bytes(good[:-1])
     Path("header.npy").write_bytes(good.replace(b"(2, 5)", b"((2,5 "))
     Path("text.npy").write_text("1 2 3")
+    Path("slow.toml").write_text("memory.hbm.gb_per_s = 1e-9")
+    Path("tiny.toml").write_text("network.switch_buffer_bytes = 1000")
     Path("sum.npy").write_text("precious")
     files = set(Path().iterdir())
 
@@ -141,6 +149,21 @@ def test_bad_input_is_named_and_nothing_is_lost(mtia, arguments, cause):
     assert cause in done.err
     assert Path("sum.npy").read_text() == "precious"
     assert set(Path().iterdir()) == files
+
+
+def test_a_replaced_file_keeps_its_permissions(mtia):
+    Path("sum.npy").touch(0o600)
+    assert not mtia("run all_reduce --size 1K --engine reference --output sum.npy").status
+    assert (np.load("sum.npy").shape, Path("sum.npy").stat().st_mode & 0o777) == ((4, 256), 0o600)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_a_run_and_leaves_no_file(mtia, monkeypatch, number):
+    monkeypatch.setattr(
+        "sim.session.RtlSession._memory_bytes", lambda _: signal.raise_signal(number)
+    )
+    done = mtia("run all_reduce --size 1K --pcap run.pcap --output sum.npy")
+    assert (done.status, list(Path().iterdir())) == (128 + number, [])
 
 
 def test_a_wrong_result_exits_1_and_saves_nothing(mtia, monkeypatch):

@@ -48,3 +48,17 @@ def test_a_triggered_collective_waits_for_its_word_and_then_signals():
         cluster.run(driver.wait())
         assert all(signals())
         assert count_wrong(program, inputs, driver.read_outputs()) == 0
+
+
+@pytest.mark.parametrize("triggered", [False, True])
+def test_a_loaded_program_can_be_launched_again(triggered):
+    collective = Collective(kind=Kind.ALL_REDUCE, group=RANKS, count=5000)
+    program = compile_program(collective, SLICE, algorithm="ring", triggered=triggered)
+    with RtlSession(SLICE, len(RANKS)) as session:
+        cluster, driver = session.cluster, session.driver
+        cluster.run(driver.load(program))
+        for seed in (1, 2):
+            inputs = seeded_inputs(program, seed)
+            driver.write_inputs(inputs)
+            cluster.run(driver.launch())
+            assert count_wrong(program, inputs, driver.read_outputs()) == 0
