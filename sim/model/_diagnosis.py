@@ -16,7 +16,7 @@ from sim.model._tables import NONE, State
 
 def diagnose(program: Program, m: State) -> DeviceFault:
     def word_at(rank: int, address: int) -> int:
-        return int(m.words[rank, np.searchsorted(m.addresses, address)]["value"])
+        return int(m.words[rank, m.addresses.view(np.uint64) == address][0]["value"])
 
     places = _places(m.subgraphs)
     engines = program.subgraphs["engine"]

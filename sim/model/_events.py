@@ -26,11 +26,29 @@ class Kind(enum.IntEnum):
     RETRIED = 12  # so is one that had found no RECV
     ACK_SWITCHED = 13
     LOAD = 14  # a processing element asks for its next piece
+    WRITE = 15  # a NIC writes its next train
 
 
 @compiled
-def _file(m: State, index: int, cycle: int) -> None:
-    place = cycle % BUCKETS
+def allocate(m: State, time: float, kind: Kind, subject: int) -> int:
+    """The row of a new event, which happens only once it is given to `enqueue`."""
+    run = m.run[0]
+    index = run.spare
+    if index == NONE:
+        index = run.used
+        run.used += 1
+    else:
+        run.spare = m.events[index].link
+    event = m.events[index]
+    event.time, event.kind, event.subject, event.link = time, kind.value, subject, NONE
+    run.pending += 1
+    return index
+
+
+@compiled
+def enqueue(m: State, index: int) -> None:
+    """Events of one cycle happen in the order in which they were queued."""
+    place = max(int(m.events[index].time), m.run[0].cycle) % BUCKETS
     bucket = m.buckets[place]
     m.events[index].link = NONE
     if bucket.first == NONE:
@@ -43,19 +61,10 @@ def _file(m: State, index: int, cycle: int) -> None:
 
 @compiled
 def schedule(m: State, time: float, kind: Kind, subject: int) -> Any:
-    """Gives the event, for its other fields. Those of one cycle happen in the order scheduled."""
-    run = m.run[0]
-    index = run.spare
-    if index == NONE:
-        index = run.used
-        run.used += 1
-    else:
-        run.spare = m.events[index].link
-    event = m.events[index]
-    event.time, event.kind, event.subject = time, kind.value, subject
-    run.pending += 1
-    _file(m, index, max(int(time), run.cycle))
-    return event
+    """Gives the event, for its other fields."""
+    index = allocate(m, time, kind, subject)
+    enqueue(m, index)
+    return m.events[index]
 
 
 @compiled

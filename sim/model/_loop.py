@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numba
 
 import rtl.spec
 from sim.model import _firmware as firmware
 from sim.model import _network as network
+from sim.model import _sender as sender
 from sim.model import _units as units
 from sim.model._events import Kind, schedule, take
 from sim.model._memory import book
@@ -47,9 +49,11 @@ def _handle_next(m: State) -> None:
     event = take(m)
     now, kind, subject, wqe, offset = event.time, event.kind, event.subject, event.wqe, event.offset
     if kind == Kind.READ:
-        network.on_read(m, now, subject)
+        sender.on_read(m, now, subject)
     elif kind == Kind.SWITCHED:
         network.on_switched(m, now, subject, wqe, offset)
+    elif kind == Kind.WRITE:
+        network.on_write(m, now, subject, wqe, offset, event.whole_at)
     elif kind == Kind.COMPLETED or kind == Kind.STORED:
         if kind == Kind.STORED:
             units.on_stored(m, now, subject)
@@ -57,7 +61,7 @@ def _handle_next(m: State) -> None:
     elif kind == Kind.ADVANCE:
         firmware.on_advance(m, now, subject)
     elif kind == Kind.DOORBELL:
-        network.on_doorbell(m, now, subject, wqe)
+        sender.on_doorbell(m, now, subject, wqe)
     elif kind == Kind.LANDED or kind == Kind.RETRIED:
         network.on_landed(m, now, subject, wqe if kind == Kind.LANDED else NONE)
     elif kind == Kind.ACK_SWITCHED:
@@ -77,11 +81,11 @@ def _handle_next(m: State) -> None:
 
 def _build() -> Callable[[State, int, int], None]:
     # Numba's cache watches only this file, but also keys on what a function closes over.
-    folders = (Path(__file__).parent, Path(rtl.spec.__file__).parent)
-    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
-    used = [path for path in sources if path.parent != folders[0] or path.name[0] == "_"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in used)).digest()
-    version = int.from_bytes(digest[:7])
+    sources = sorted(Path(__file__).parent.glob("_*.py"))
+    sources += sorted(Path(rtl.spec.__file__).parent.glob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
+    digest.update(repr((network.ACK_BYTES, network.ACK_INTERVAL)).encode())
+    version = int.from_bytes(digest.digest()[:7])
 
     def run_events(m: State, count: int, margin: int) -> None:
         """Handles up to `count` events, while there is room for `margin` more."""
@@ -97,7 +101,8 @@ def _build() -> Callable[[State, int, int], None]:
             run.handled += 1
             count -= 1
 
-    return numba.njit(cache=True, nogil=True, _nrt=False)(run_events)  # pyright: ignore
+    options: dict[str, Any] = {"cache": True, "nogil": True, "_nrt": False}
+    return numba.njit(**options)(run_events)
 
 
 run_events = _build()

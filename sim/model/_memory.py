@@ -33,6 +33,13 @@ def book(m: State, now: float, rank: int, tier: int, direction: int, size: int) 
 
 
 @compiled
+def has_room(m: State, now: float, rank: int, tier: int, direction: int, size: int) -> bool:
+    """Whether a booking now would leave the memory far from slowing anything."""
+    channel = m.channels[rank, tier, direction if m.tiers[tier].duplex else READ]
+    return max(channel.free_at - now, 0.0) + size / m.tiers[tier].rate < m.shape[0].quantum / 4
+
+
+@compiled
 def _first_word_from(m: State, address: int) -> int:
     low, high = 0, len(m.addresses)
     if high == 0 or address > m.addresses[high - 1]:

@@ -85,7 +85,7 @@ def build_state(
         events=_table(t.EVENT, ranks * (PES + 1)),
         buckets=_table(t.BUCKET, BUCKETS, "first last"),
         occupancy=np.zeros(BUCKETS // GROUP, np.int32),
-        wqes=np.require(program.wqes, requirements="CW").view(_SIGNED_WQE),
+        wqes=np.require(program.wqes, requirements=("C", "W")).view(_SIGNED_WQE),
         marks=np.zeros(count, np.uint8),
         owners=np.repeat(
             np.arange(len(program.subgraphs), dtype=np.int32), program.subgraphs["count"]
@@ -102,6 +102,9 @@ def build_state(
             duplex=[tier.duplex for tier in tiers],
         ),
         channels=_table(t.CHANNEL, (ranks, len(tiers), 2)),
+        regions=np.array(
+            [(r.rkey, r.address, r.address + r.bytes) for r in program.regions], t.REGION
+        ),
         addresses=addresses,
         words=words,
         ranks=_table(
@@ -128,7 +131,9 @@ def build_state(
             pause_above=[port.pause_above for port in planes],
             resume_below=[port.resume_below for port in planes],
         ),
-        ports=_table(t.PORT, ranks * nics, "ready again", rank=np.arange(ranks * nics) // nics),
+        ports=_table(
+            t.PORT, ranks * nics, "ready again writes", rank=np.arange(ranks * nics) // nics
+        ),
         trains=_table(t.TRAIN, (ranks * nics, t.TRAINS_KEPT)),
         qps=qps,
         qp_rows=qp_rows,

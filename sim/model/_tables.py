@@ -22,7 +22,8 @@ TRAINS_KEPT = 128
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """For parts of the loop. They allocate nothing, and counting references would dominate."""
     options: dict[str, Any] = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function)
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(**options)(function)
 
 
 def _record(*, floats: str = "", longs: str = "", ints: str = "") -> np.dtype[np.void]:
@@ -38,12 +39,13 @@ SHAPE = _record(
 )
 """What a run does not change. `quantum` is the cycles for which a port books memory at once."""
 RUN = _record(floats="ended", longs="version cycle pending used spare handled fault faulty_wqe")
-EVENT = _record(floats="time", ints="link kind subject wqe offset")
+EVENT = _record(floats="time whole_at", ints="link kind subject wqe offset")
 BUCKET = _record(ints="first last")
 
 TIER = _record(floats="latency rate", longs="base end duplex")
 CHANNEL = _record(floats="free_at", longs="bytes")
 """One direction of one tier of one rank."""
+REGION = _record(longs="rkey address end")
 WORD = _record(longs="value", ints="waiter")
 
 RANK = _record(floats="free_at", ints="next end packet running")
@@ -63,9 +65,9 @@ SUBGRAPH = _record(
 PLANE = _record(floats="cable", longs="pause_above resume_below")
 PORT = _record(
     floats="pick_at read_at room_at read_free_at wire_free_at egress_free_at "
-    "write_free_at landed_at",
-    longs="picked read oldest bytes wire_bytes egress_bytes received_bytes held_bytes",
-    ints="rank ready ready_last again waiting reading paused",
+    "write_free_at write_beat landed_at",
+    longs="picked read oldest bytes wire_bytes egress_bytes received_bytes unwritten held_bytes",
+    ints="rank ready ready_last again waiting reading paused writing writes writes_last",
 )
 """A NIC, and its port of the switch. Trains from `oldest` are in its buffer, and from `read` to
 `picked` they wait for room there; `waiting` counts those trains' packets."""
@@ -73,7 +75,7 @@ TRAIN = _record(floats="start end", longs="bytes_before", ints="qp wqe offset")
 QP = _record(
     floats="refused_at",
     longs="offset",
-    ints="port peer link send send_last receive receive_last inbox inbox_last retrying",
+    ints="port peer link send send_last receive receive_last inbox inbox_last retrying turn",
 )
 
 KERNEL = _record(
@@ -97,6 +99,7 @@ class State(NamedTuple):
     timeline: Any
     tiers: Any
     channels: Any
+    regions: Any
     addresses: Any
     """Of the words whose values are followed, in order."""
     words: Any

@@ -4,15 +4,25 @@ from rtl.spec.work import Status
 from rtl.spec.wqe import FLAG_BYTES, MAX_LENGTH, Compare, Opcode, ReduceOp
 from sim.model._events import Kind, append, fail, schedule
 from sim.model._memory import book, is_mapped, start_wait, store_bytes, store_word, tier_of
-from sim.model._network import qp_of
+from sim.model._sender import qp_of
 from sim.model._tables import NONE, READ, WRITE, State, compiled
 
 _BURST_BYTES = 4096  # the NMC buffers a whole burst before it writes
 
 
 @compiled
+def _may_write(m: State, wqe: int) -> bool:
+    entry = m.wqes[wqe]
+    for index in range(len(m.regions)):
+        region = m.regions[index]
+        if region.rkey == entry.rkey:
+            return region.address <= entry.target <= region.end - entry.length
+    return False
+
+
+@compiled
 def _status(m: State, wqe: int) -> Status:
-    """The faults with which a WQE would have no time to tell."""
+    """Looks for the faults that leave a WQE with no meaning to time. The verifier finds more."""
     entry = m.wqes[wqe]
     opcode = entry.opcode
     if not Opcode.SEND <= opcode <= Opcode.NOP or entry.length > MAX_LENGTH:
@@ -26,6 +36,9 @@ def _status(m: State, wqe: int) -> Status:
         if address % FLAG_BYTES or (opcode == Opcode.WAIT and entry.compare > Compare.LT):
             return Status.BAD_WQE
         return Status.SUCCESS if is_mapped(m, address, FLAG_BYTES) else Status.MEMORY_ERROR
+    is_write = opcode == Opcode.WRITE or opcode == Opcode.WRITE_IMM
+    if is_write and entry.length and not _may_write(m, wqe):
+        return Status.REMOTE_ACCESS_ERROR
     reads_operand = opcode == Opcode.REDUCE and entry.op != ReduceOp.COPY
     if (
         (opcode != Opcode.RECV and not is_mapped(m, entry.source, entry.length))

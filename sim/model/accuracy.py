@@ -102,6 +102,7 @@ POINTS = (
     Point("mtia300", 4, "all_reduce", "1M", racks=2),
     Point("mtia300", 4, "all_gather", "2M", racks=2),
     Point("mtia300", 4, "broadcast", "64K", racks=2),
+    Point("mtia300", 16, "all_reduce", "4K"),
 )
 
 

@@ -96,7 +96,7 @@ def _run(program: Program, m: State) -> State:
     """Gives the tables again, as that of events may have grown."""
     chip, run = program.system.chip, m.run[0]
     # One event can wake every subgraph of a chip, or complete both ends of all of a QP's messages.
-    margin = 4 * (chip.engines * chip.engine.subgraph_slots + chip.engine_credits)
+    margin = 2 * chip.engines * (2 * chip.engine.subgraph_slots + chip.engine_credits)
     while True:
         if run["pending"] + 2 * margin > len(m.events):
             spare = np.zeros(len(m.events) + 2 * margin, m.events.dtype)

@@ -1,0 +1,109 @@
+"""Fails when the model and the RTL drift apart. `make calibrate` follows a change to the RTL."""
+
+import numpy as np
+import pytest
+
+from hccl_compiler import Kind, ProgramBuilder
+from hccl_compiler.system import SLICE
+from hccl_compiler.system_file import override_system
+from rtl.spec.wqe import Flow, Opcode
+from sim.host.diagnosis import DeviceFault
+from sim.model.accuracy import MEAN_LIMIT, WORST_LIMIT, rtl_cycles
+from sim.model.calibrate import measure
+from sim.model.engine import run_model
+from sim.model.microbenchmarks import microbenchmarks
+from sim.session import RtlOptions, RtlSession
+from tests.model.support import program_of
+
+
+def test_the_constants_still_fit_the_microbenchmarks():
+    for name, rtl in measure(microbenchmarks(SLICE)).items():
+        model = run_model(rtl.program, trace=True)
+        assert model.cycles == pytest.approx(rtl.cycles, rel=0.03), f"{name}: make calibrate"
+        apart = np.abs(np.subtract(model.timeline, rtl.timeline)).mean()
+        assert apart < 0.04 * rtl.cycles, f"{name}: make calibrate"
+
+
+def test_collectives_take_as_long_as_on_the_rtl():
+    slow_memory = {"memory.hbm.gb_per_s": 150}
+    programs = [
+        program_of(Kind.ALL_REDUCE, 3, 6000),
+        program_of(Kind.ALL_REDUCE, 3, 600_000),
+        program_of(Kind.GATHER, 3, 900_000),
+        program_of(Kind.ALL_TO_ALL, 3, 150_000, triggered=True),
+        program_of(Kind.ALL_REDUCE, 2, 500_000, changes=slow_memory),
+    ]
+    errors = [
+        abs(run_model(program).cycles / cycles - 1)
+        for program, cycles in zip(programs, rtl_cycles(programs), strict=True)
+    ]
+    assert np.mean(errors) <= MEAN_LIMIT and max(errors) <= WORST_LIMIT, errors
+
+
+def both(program):
+    with RtlSession(program.system, program.ranks) as session:
+        return run_model(program, trace=True), session.run(program, trace=True)
+
+
+def test_pfc_holds_up_a_bystander_as_on_the_rtl():
+    """Rank 1 also writes to rank 3, whose port is idle, but is paused for its part in an incast."""
+    builder = ProgramBuilder(override_system(SLICE, {"network.switch_buffer_bytes": 250_000}), 4)
+    data = builder.buffer("data", 1 << 20)
+    region = builder.region(data)
+    for rank, peer in ((1, 3), (1, 0), (2, 0), (3, 0)):
+        end, _ = builder.connect(rank, peer)
+        builder.subgraph(rank).write(end, data.address, data.address, data.bytes, region)
+    model, rtl = both(builder.build())
+    unhindered = 2 * data.bytes / 51.6 + 5000
+    assert rtl.timeline[1][0] > 1.1 * unhindered
+    assert model.timeline[1][0] == pytest.approx(rtl.timeline[1][0], rel=WORST_LIMIT)
+    assert model.cycles == pytest.approx(rtl.cycles, rel=WORST_LIMIT)
+
+
+def test_a_late_recv_costs_a_back_off_as_on_the_rtl():
+    builder = ProgramBuilder(SLICE, 2)
+    data = builder.buffer("data", 256).address
+    near, far = builder.connect(0, 1)
+    builder.subgraph(0).send(near, data, 256)
+    receiver = builder.subgraph(1)
+    for _ in range(40):
+        receiver.nop(flow=Flow.FENCE)
+    receiver.recv(far, data, 256)
+    model, rtl = both(builder.build())
+    assert rtl.cycles > SLICE.cycles(10_000)
+    assert model.cycles == pytest.approx(rtl.cycles, rel=WORST_LIMIT)
+
+
+def messages(program):
+    with pytest.raises(DeviceFault) as model:
+        run_model(program)
+    options = RtlOptions(patience_cycles=8000)
+    with RtlSession(SLICE, 2, options=options) as session, pytest.raises(DeviceFault) as rtl:
+        session.run(program)
+    return str(model.value), str(rtl.value)
+
+
+def test_a_deadlock_is_reported_in_the_drivers_words():
+    builder = ProgramBuilder(SLICE, 2)
+    flag = builder.buffer("flag", 64, memory="sram", initial=b"\x02").address
+    end, _ = builder.connect(0, 1)
+    builder.subgraph(0, packet=2).nop()
+    receiver = builder.subgraph(0, packet=5)
+    receiver.nop()
+    receiver.nop(after=receiver.recv(end, flag + 8, 16))
+    for _ in range(7):  # one more than has credits
+        builder.subgraph(1, window=256).wait(flag, 5)
+    model, rtl = messages(builder.build())
+    assert model == rtl
+    assert "rank 0, engine 0: packet 1, subgraph 0 is held by wqe_sync at WQE 2" in model
+    assert "subgraph 6 waits for a slot and credits" in model
+
+
+def test_a_fault_is_reported_in_the_drivers_words():
+    builder = ProgramBuilder(SLICE, 2)
+    wqes = builder.subgraph(1)
+    wqes.nop()
+    wqes.add(Opcode.SET, target=64)
+    model, rtl = messages(builder.build())
+    assert model == rtl
+    assert "rank 1: MEMORY_ERROR" in model
