@@ -19,7 +19,7 @@ def load(tmp_path):
 
 
 def test_the_example_is_a_grid_in_which_the_baseline_runs_once():
-    points = load_sweep(Path(__file__).parents[2] / "examples" / "nic-split.toml")
+    points = load_sweep(Path(__file__).parents[2] / "docs" / "examples" / "nic-split.toml")
     chips = [point.system for point in points if point.system.name == "mtia300"]
     assert (len(points), len(chips)) == (50, 40)
     assert {(s.chip.engines, s.network.scale_up_nics, s.network.scale_out_nics) for s in chips} == {

@@ -19,4 +19,6 @@ def test_the_files_shown_load(tmp_path):
     (tmp_path / "w.csv").write_text(blocks("workloads.md", "csv")[0])
     (tmp_path / "s.toml").write_text(blocks("sweeps.md", "toml")[0])
     assert [step.repeat for step in load_workload(tmp_path / "w.csv").steps] == [1, 24, 24, 12]
-    assert load_sweep(tmp_path / "s.toml") == load_sweep(ROOT / "examples" / "nic-split.toml")
+    assert load_sweep(tmp_path / "s.toml") == load_sweep(
+        ROOT / "docs" / "examples" / "nic-split.toml"
+    )
