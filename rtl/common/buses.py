@@ -49,6 +49,13 @@ class AxiWrite(wiring.Signature):
         )
 
 
+class Axi(wiring.Signature):
+    """A whole AXI4 master."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__({"read": Out(AxiRead(width)), "write": Out(AxiWrite(width))})
+
+
 class AxiLite(wiring.Signature):
     """A 32-bit AXI4-Lite master."""
 

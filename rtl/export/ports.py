@@ -3,6 +3,7 @@
 | Member `x`        | Verilog ports                                  |
 |-------------------|------------------------------------------------|
 | AxiRead, AxiWrite | `m_axi_x_araddr`, `m_axi_x_wdata`, ...         |
+| Axi               | both of those halves, under the one name       |
 | AxiLite           | `s_axil_x_awaddr`, ...                         |
 | Frames            | `m_axis_x_tdata` or `s_axis_x_tdata`, ...      |
 | any other         | its path: `x_valid`, `x_payload`, `x0_ready`   |
@@ -15,7 +16,7 @@ from typing import Any
 from amaranth import Const, Value
 from amaranth.lib import data, wiring
 
-from rtl.common.buses import AxiLite, AxiRead, AxiWrite, Frames
+from rtl.common.buses import Axi, AxiLite, AxiRead, AxiWrite, Frames
 
 _INCR_BURST = 0b01
 
@@ -35,7 +36,10 @@ def standard_ports(interface: Any, path: tuple[str, ...] = ()) -> Iterator[Port]
     side = "s" if is_flipped else "m"
     name = "_".join(path)
 
-    if isinstance(bus, AxiRead | AxiWrite):
+    if isinstance(bus, Axi):
+        yield from standard_ports(interface.read, path)
+        yield from standard_ports(interface.write, path)
+    elif isinstance(bus, AxiRead | AxiWrite):
         yield from _axi_channels(f"{side}_axi_{name}", interface)
         yield from _axi_constants(f"{side}_axi_{name}", bus)
     elif isinstance(bus, AxiLite):

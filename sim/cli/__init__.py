@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from sim.cli import bench, programs, replay, reproduce, run, sweep
+from sim.cli import bench, export, programs, replay, reproduce, run, sweep
 
 EXIT_WRONG = 1
 EXIT_BAD_INPUT = 2
@@ -27,6 +27,8 @@ app.command("sweep")(sweep.sweep)
 app.command("reproduce")(reproduce.reproduce)
 app.command("compile")(programs.compile_)
 app.command("show")(programs.show)
+app.command("verilog")(export.verilog)
+app.command("image")(export.image)
 
 
 def main(command: typer.Typer = app) -> None:

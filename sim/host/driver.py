@@ -14,7 +14,6 @@ from hccl_compiler.program import GUARD_BYTES, Operation, Program
 from rtl.spec.registers import CONTROL_BASE, RegisterWrite, engine_base, nic_base, relocate
 from rtl.spec.wqe import FLAG_BYTES
 from sim.errors import SimulationError
-from sim.fabric import link_bytes_per_cycle
 from sim.host import control, engine, nic, setup
 from sim.host.bus import Block
 from sim.host.cluster import Cluster
@@ -26,7 +25,6 @@ Tensors = Sequence[Sequence[NDArray[Any]]]
 
 _GUARD = bytes(range(0xC0, 0xC0 + GUARD_BYTES))
 _BOOT_CYCLES_A_SLOT = 110
-_WATCHDOG_LIMIT = (1 << 32) - 1
 
 
 class MemoryDamage(SimulationError):
@@ -84,7 +82,7 @@ class Driver:
             self._connected and old and np.array_equal(old.connections, program.connections)
         )
         self._generation += reconnect
-        watchdog = self._watchdog_cycles(program)
+        watchdog = setup.watchdog_cycles(program, self.patience_cycles)
         plans = []
         for rank in self._ranks:
             code = image(program, rank)
@@ -207,13 +205,6 @@ class Driver:
                 contents = buffer.initial.ljust(buffer.bytes, b"\0")
                 for rank in self._ranks:
                     self.cluster.store(rank, buffer.address, contents)
-
-    def _watchdog_cycles(self, program: Program) -> int:
-        """A rank may rightly wait while all the others' bytes cross one link."""
-        total = int(program.wqes["length"].sum(dtype=np.uint64))
-        cycles = 4 * self.patience_cycles + int(total / link_bytes_per_cycle(program.system))
-        waits_for_outside = any(operation.trigger is not None for operation in program.operations)
-        return 0 if waits_for_outside else min(cycles, _WATCHDOG_LIMIT)
 
     async def _collect(self, rank: int) -> control.Result:
         block = Block(self.cluster.bus(rank), CONTROL_BASE)

@@ -8,12 +8,14 @@ from hccl_compiler.program import Program
 from hccl_compiler.system import System
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.registers import BLOCK_BYTES, RegisterWrite, nic_base, relocate
+from sim.fabric import link_bytes_per_cycle
 from sim.host import nic as nic_driver
 from sim.host.addresses import ip_address, mac_address
 
 RETRIES = 7
 _TIMEOUT_UNIT_NS = 4096
 _TIMEOUT_CODES = range(3, 32)  # from 33 us
+_WATCHDOG_LIMIT = (1 << 32) - 1
 _PSN_STRIDE = 0x9E_3779  # of 2^24: no two nearby generations start anywhere near each other
 
 
@@ -48,6 +50,14 @@ def patience_cycles(system: System, ranks: int) -> int:
     """Longer than a NIC goes on retrying, so that a dead link is reported as just that."""
     timeout_ns = _TIMEOUT_UNIT_NS << _timeout_code(system, ranks)
     return system.cycles(timeout_ns * (RETRIES + 1) * 1.5)
+
+
+def watchdog_cycles(program: Program, patience: int) -> int:
+    """A rank may rightly wait while all the others' bytes cross one link."""
+    total = int(program.wqes["length"].sum(dtype=np.uint64))
+    cycles = 4 * patience + int(total / link_bytes_per_cycle(program.system))
+    waits_for_outside = any(operation.trigger is not None for operation in program.operations)
+    return 0 if waits_for_outside else min(cycles, _WATCHDOG_LIMIT)
 
 
 def connections_of(program: Program, rank: int) -> NDArray[np.void]:

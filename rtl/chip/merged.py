@@ -1,0 +1,56 @@
+"""The chip with one memory port, for a board with one memory controller."""
+
+from amaranth import Module
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.chip.chip import Chip
+from rtl.chip.chiplet import expose
+from rtl.chip.memory_port import MemoryPort
+from rtl.common.buses import Axi, AxiLite, Frames
+from rtl.spec.config import CONTROL_WIDTH, ChipConfig
+
+
+class MergedChip(wiring.Component):
+    """`memory` is as wide as the wider of the NMC and the NIC, and at least 16 bytes."""
+
+    def __init__(self, config: ChipConfig) -> None:
+        self._config = config
+        width = config.nic.width
+        # The control ports do not reserve room before they read, so they must be widened.
+        self._width = max(width, config.nmc.width, 2 * CONTROL_WIDTH)
+        link = wiring.Signature(
+            {"tx": Out(Frames(width)), "rx": In(Frames(width, back_pressure=False))}
+        )
+        super().__init__(
+            {
+                "host": In(AxiLite()),
+                "irq": Out(1),
+                "memory": Out(Axi(self._width)),
+                "nic": Out(link).array(config.nics),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        m.submodules.chip = chip = Chip(self._config)
+        wiring.connect(m, wiring.flipped(self.host), chip.host)
+        m.d.comb += self.irq.eq(chip.irq)
+        for inside, outside in zip(chip.nic, self.nic, strict=True):
+            expose(m, inside, outside)
+
+        readers = [chip.control, *(nic.read for nic in chip.nic)]
+        writers = [nic.write for nic in chip.nic]
+        for engine in chip.engine:
+            readers += [engine.read, engine.a, engine.b]
+            writers += [engine.write, engine.s]
+        m.submodules.memory_port = port = MemoryPort(
+            self._width,
+            readers=[reader.signature.width for reader in readers],
+            writers=[writer.signature.width for writer in writers],
+        )
+        for kind, masters in (("read", readers), ("write", writers)):
+            for index, master in enumerate(masters):
+                wiring.connect(m, master, getattr(port, f"{kind}{index}"))
+        wiring.connect(m, port.memory, wiring.flipped(self.memory))
+        return m

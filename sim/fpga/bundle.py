@@ -1,0 +1,104 @@
+"""The Verilog of a chip or a block, with the files that tools want beside it."""
+
+from importlib.metadata import version
+
+from amaranth.lib import wiring
+
+from hccl_compiler.errors import HcclError
+from hccl_compiler.system import FPGA, System
+from rtl.chip.chip import ENGINE_MODULE, Chip
+from rtl.chip.chiplet import NIC_MODULE
+from rtl.chip.merged import MergedChip
+from rtl.chip.standalone import Standalone
+from rtl.engine.engine import MessageEngine
+from rtl.engine.link import Subgraph
+from rtl.nic.nic import Nic
+from rtl.nmc.nmc import Nmc
+from rtl.spec import control_registers, engine_registers, nic_registers, registers, work, wqe
+from rtl.spec.c_header import c_header
+from rtl.spec.config import ChipConfig
+from sim.tools.sources import verilog_files
+from sim.tools.verilator import control_file
+
+TOPS = {None: "mtia", "nmc": "mtia_nmc", "engine": "mtia_engine_axil", "nic": "mtia_nic_axil"}
+"""The top module of the chip, and of each block alone."""
+
+_DECLARATIONS = (
+    *(control_registers.ControlRegisters, control_registers.RunState),
+    control_registers.FaultReport,
+    *(engine_registers.EngineRegisters, engine_registers.CoreCommand),
+    *(engine_registers.RamWrite, engine_registers.QueuedSubgraph),
+    *(nic_registers.NicRegisters, nic_registers.QpState, nic_registers.QpCommand),
+    *(nic_registers.QpPolicy, nic_registers.QpStatus, nic_registers.PfcControl),
+    *(work.Status, work.Tag, work.Verb, work.WorkRequest, work.Completion),
+    *(work.RoutedRequest, work.Outcome, work.Reduction, wqe.DType, wqe.ReduceOp, Subgraph),
+)
+
+
+def bundle(
+    system: System, block: str | None = None, *, merged: bool | None = None
+) -> dict[str, str]:
+    """The text of each file, by name. `merged` asks for one memory port, which is `fpga`'s way."""
+    if block not in TOPS:
+        raise HcclError(f"there is no block {block!r}; choose nmc, engine or nic")
+    if block and merged:
+        raise HcclError("only the whole chip can have its memory ports merged")
+    if merged is None:
+        merged = system.name == FPGA.name
+    top, config = TOPS[block], system.chip
+    sources = verilog_files(_design(config, block, merged), top)
+    return sources | {
+        f"{top}.f": "".join(f"{name}\n" for name in sources),
+        f"{top}.vlt": control_file(),
+        f"{top}.sdc": f"create_clock -name clk -period {1e9 / config.clock_hz:.3f} "
+        "[get_ports clk]\n",
+        f"{top}.core": _core(top, list(sources)),
+        "mtia_registers.h": _header(config),
+    }
+
+
+def _design(config: ChipConfig, block: str | None, merged: bool) -> wiring.Component:
+    if block == "nmc":
+        return Nmc(config.nmc)
+    if block == "engine":
+        return Standalone(MessageEngine(config), ENGINE_MODULE)
+    if block == "nic":
+        return Standalone(Nic(config.nic, clock_hz=config.clock_hz), NIC_MODULE)
+    return MergedChip(config) if merged else Chip(config)
+
+
+def _header(config: ChipConfig) -> str:
+    constants = {
+        "clock_hz": config.clock_hz,
+        "engines": config.engines,
+        "nics": config.nics,
+        "control_base": registers.CONTROL_BASE,
+        "engine_base": registers.engine_base(0),
+        "nic_base": registers.nic_base(0),
+        "block_bytes": registers.BLOCK_BYTES,
+    }
+    return c_header("registers", _DECLARATIONS, constants, prefix="mtia_")
+
+
+def _core(top: str, sources: list[str]) -> str:
+    files = "".join(f"      - {name}\n" for name in sources)
+    return f"""CAPI=2:
+name: open-mtia:rtl:{top}:{version("open-mtia")}
+filesets:
+  rtl:
+    file_type: verilogSource-2005
+    files:
+{files}  waivers:
+    file_type: vlt
+    files: [{top}.vlt]
+  clock:
+    file_type: SDC
+    files: [{top}.sdc]
+targets:
+  default:
+    filesets: ["tool_verilator ? (waivers)", rtl]
+    toplevel: {top}
+  out_of_context:
+    filesets: [rtl, clock]
+    toplevel: {top}
+"""

@@ -1,0 +1,65 @@
+"""What a real host needs to run one rank of a program. docs/integration.md gives the form."""
+
+import json
+from typing import Any
+
+from hccl_compiler.image import image
+from hccl_compiler.program import Operation, Program
+from rtl.spec.registers import CONTROL_BASE, relocate
+from sim.host import control, setup
+
+_FORMAT = "open-mtia image 1"
+
+
+def rank_files(program: Program, rank: int) -> dict[str, bytes]:
+    """The contents of image.json and of the files that it names, for a chip fresh from reset."""
+    code = image(program, rank)
+    contents = {code.address: code.data} | {
+        buffer.address: buffer.initial.ljust(buffer.bytes, b"\0")
+        for buffer in program.buffers
+        if buffer.initial is not None and buffer.bytes
+    }
+    names = {address: f"memory-{address:x}.bin" for address, data in contents.items() if data}
+    patience = setup.patience_cycles(program.system, program.ranks)
+    run = control.prepare(code.address, code.packet_bytes, setup.watchdog_cycles(program, patience))
+    manifest = {
+        "format": _FORMAT,
+        "system": program.system.name,
+        "ranks": program.ranks,
+        "rank": rank,
+        "memory": [{"address": address, "file": name} for address, name in names.items()],
+        "operations": [
+            _describe(operation, operation.collective.group.index(rank))
+            for operation in program.operations
+            if rank in operation.collective.group
+        ],
+        "setup": [
+            *setup.port_writes(program.system, rank),
+            *setup.region_writes(program),
+            *setup.connection_writes(program, rank),
+            *relocate(CONTROL_BASE, run),
+        ],
+        "launch": relocate(CONTROL_BASE, control.launch()),
+        "acknowledge": relocate(CONTROL_BASE, control.acknowledge()),
+    }
+    files = {name: contents[address] for address, name in names.items()}
+    return files | {"image.json": json.dumps(manifest, indent=1).encode() + b"\n"}
+
+
+def _describe(operation: Operation, member: int) -> dict[str, Any]:
+    collective = operation.collective
+    each = collective.element_bytes
+    return {
+        "collective": collective.kind.value,
+        "dtype": collective.dtype.name.lower(),
+        "input": {
+            "address": operation.inputs[member],
+            "bytes": collective.input_count(member) * each,
+        },
+        "output": {
+            "address": operation.outputs[member],
+            "bytes": collective.output_count(member) * each,
+        },
+        "trigger": operation.trigger,
+        "signal": operation.signal,
+    }
