@@ -60,7 +60,8 @@ def _find_pins(config: ChipConfig) -> Iterator[str]:
     yield _read("nic", "read", config.nic.width)
     yield _write("nic", "write", config.nic.width)
     tx, rx = _pins("nic->m_axis_tx", _FRAME), _pins("nic->s_axis_rx", _FRAME)
-    yield f"pins.macs.push_back({{{config.nic.width}, {{{tx}}}, {{{rx}}}, &nic->m_axis_tx_tready}});"
+    ready = "&nic->m_axis_tx_tready"
+    yield f"pins.macs.push_back({{{config.nic.width}, {{{tx}}}, {{{rx}}}, {ready}}});"
     yield "}"
 
 
