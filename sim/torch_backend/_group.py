@@ -140,7 +140,7 @@ class Group(dist.ProcessGroup):
     def send(self, *_: object) -> NoReturn:
         raise dist.DistBackendError("the mtia backend has collectives only, and no send or recv")
 
-    recv = recv_anysource = send
+    recv = recv_anysource = send  # pyright: ignore[reportAssignmentType]
 
     def _at_root(self, opts: Any, tensors: _Tensors) -> _Tensors:
         return tensors if self.rank() == _root(opts) else []

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system_file import load_system
@@ -28,7 +29,7 @@ from sim.torch_backend._simulator import Simulator
 class Job:
     """Lasts from `init_process_group` to `destroy_process_group`, or to the process's end."""
 
-    def __init__(self, store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> None:
+    def __init__(self, store: Store, rank: int, ranks: int, timeout: timedelta) -> None:
         engine = os.environ.get("MTIA_ENGINE") or "rtl"
         self._engine = choose("MTIA_ENGINE", engine, {name: name for name in ENGINES})
         self._system = load_system(os.environ.get("MTIA_SYSTEM") or "slice")

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 import psutil
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from hccl_compiler.errors import HcclError
 from sim.errors import SimulationError
@@ -36,11 +36,9 @@ class Meeting:
 class Post:
     """Joins the job, and waits for all ranks to do so with the same `settings`."""
 
-    def __init__(
-        self, store: dist.Store, rank: int, ranks: int, settings: Mapping[str, str]
-    ) -> None:
+    def __init__(self, store: Store, rank: int, ranks: int, settings: Mapping[str, str]) -> None:
         # torchrun's store outlives destroy_process_group, so each life gets keys of its own.
-        self._store = store = dist.PrefixStore(str(store.add(f"lives/{rank}", 1)), store)
+        self._store = store = PrefixStore(str(store.add(f"lives/{rank}", 1)), store)
         self._rank, self._ranks = rank, range(ranks)
         mine = {"the machine": socket.gethostname(), **settings}
         store.set(f"joined/{rank}", json.dumps([os.getpid(), mine]))
