@@ -161,9 +161,10 @@ def _iteration(settings: Settings) -> Iterator[Row]:
     runs = [[replay(workload, system) for system in (MTIA300, H100)] for workload in workloads]
     note = (
         "The published times were taken inside a training run, so they probably include waiting "
-        "for other ranks, where ours are of an idle network. Waiting that both systems share would "
-        "pull the ratio towards 1. Pairwise sizes and the placement of ranks are not "
-        "published: we draw the sizes, and fill racks in order."
+        "for other ranks, which pulls a ratio towards 1; ours are of an idle network. Our compiler "
+        "also relays uneven exchanges through a whole rack's scale-out NICs, which the baseline "
+        "does not. Pairwise sizes and the placement of ranks are not published: we draw the "
+        "sizes, and fill racks in order."
     )
     for replays in zip(*runs, strict=True):
         system = replays[0].system

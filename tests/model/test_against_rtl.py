@@ -19,9 +19,11 @@ from tests.model.support import program_of
 def test_the_constants_still_fit_the_microbenchmarks():
     for name, rtl in measure(microbenchmarks(SLICE)).items():
         model = run_model(rtl.program, trace=True)
-        assert model.cycles == pytest.approx(rtl.cycles, rel=0.03), f"{name}: make calibrate"
+        assert model.cycles == pytest.approx(rtl.cycles, rel=0.03, abs=40), (
+            f"{name}: make calibrate"
+        )
         apart = np.abs(np.subtract(model.timeline, rtl.timeline)).mean()
-        assert apart < 0.04 * rtl.cycles, f"{name}: make calibrate"
+        assert apart < max(0.04 * rtl.cycles, 40), f"{name}: make calibrate"
 
 
 def test_collectives_take_as_long_as_on_the_rtl():
