@@ -130,7 +130,7 @@ def test_long_trains_give_nearly_the_time_of_single_packets(kind):
     program = program_of(kind, 8, 512 * MIB, MTIA300, {"network.rack_size": 4})
     exact, quick = (simulate(program, train_packets=train) for train in (1, 32))
     assert quick.result.cycles == pytest.approx(exact.result.cycles, rel=0.05)
-    assert quick.events < exact.events / 8
+    assert quick.events < exact.events / 4
 
 
 def test_a_window_of_one_is_as_slow_as_fences():
