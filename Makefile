@@ -61,18 +61,21 @@ accuracy: $(READY) ## Compare the model with the RTL on other programs
 model-bench: $(READY) ## Time the model on 128 and 4,096 ranks
 	$(BIN)/python -m sim.model.benchmark
 
-.PHONY: verilog verilog-check fpga formal
+.PHONY: verilog verilog-check synth fpga formal
 verilog: $(READY) ## Export Verilog: SYSTEM= BLOCK= OUT=build/verilog
 	$(BIN)/mtia verilog $(call option,SYSTEM,system) $(call option,BLOCK,block) \
 		-o '$(or $(OUT),build/verilog)'
 
-verilog-check: $(READY) ## Lint and compile the exports that `make test` leaves out
-	$(BIN)/python -m pytest tests/fpga/slow_systems.py
+verilog-check: $(DEV) ## Check the larger exports, and simulate the NMC's netlist
+	$(BIN)/python -m pytest tests/fpga/slow_systems.py tests/fpga/slow_netlist.py
+
+synth: $(READY) ## Size each block for UltraScale+: SYSTEM=
+	$(BIN)/python -m sim.fpga.synth $(call option,SYSTEM,system)
 
 fpga: $(READY) ## Place and route the fpga chip on an ECP5-85F: SYSTEM= SEED=
 	$(BIN)/python -m sim.fpga.route $(call option,SYSTEM,system) $(call option,SEED,seed)
 
-formal: $(READY) ## Run every proof
+formal: $(DEV) ## Run every proof
 	$(BIN)/python -m pytest --verbose tests/formal/test_quick.py tests/formal/slow_axi.py
 
 test: $(DEV)-extras ## Run every test but those of `make interop`

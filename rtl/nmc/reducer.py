@@ -8,6 +8,8 @@ from rtl.common.replicate import replicated
 from rtl.common.streams import Fifo, chain, fires
 from rtl.nmc.lane import LANE_BITS, Lane, Operation
 
+LANE_MODULE = "nmc_lane"
+
 _RESULT_BEATS = 16  # more than the cycles from taking a place to freeing it
 
 
@@ -40,7 +42,7 @@ class Reducer(wiring.Component):
 
         lanes = [Lane() for _ in range(self._bits // LANE_BITS)]
         for index, lane in enumerate(lanes):
-            m.submodules[f"lane{index}"] = replicated(platform, "nmc_lane", lane)
+            m.submodules[f"lane{index}"] = replicated(platform, LANE_MODULE, lane)
             m.d.comb += [
                 lane.enable.eq(enable),
                 lane.operation.eq(self.i.p.operation),

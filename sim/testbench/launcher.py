@@ -36,20 +36,23 @@ def build_testbench(
     ports = ["clk", "rst", *(port.name for port in standard_ports(design))]
     # Opening every signal to cocotb would make the simulation several times slower.
     directives = [f'public_flat_rw -module "{name}" -var "{port}"' for port in ports]
+    control = verilator.control_file(*directives, *verilator.hierarchy_directives(hierarchical))
+    return build_verilog_testbench(
+        name,
+        verilog_files(design, name) | {"control.vlt": control},
+        [*(["--trace-fst"] if waves else []), *(["--hierarchical"] if hierarchical else [])],
+    )
+
+
+def build_verilog_testbench(
+    top: str, files: Mapping[str, str], arguments: Sequence[str] = ()
+) -> Path:
+    """Builds the simulator of Verilog `files`, among which a .vlt file opens signals to tests."""
     libraries = cocotb_tools.config.libs_dir
     main = cocotb_tools.config.share_dir / "lib" / "verilator" / "verilator.cpp"
-    files = verilog_files(design, name) | {
-        "main.cpp": main.read_text(),
-        "control.vlt": verilator.control_file(
-            *directives, *verilator.hierarchy_directives(hierarchical)
-        ),
-    }
-    arguments = [
-        *("--vpi", "-LDFLAGS", f"-Wl,-rpath,{libraries} -L{libraries} -lcocotbvpi_verilator"),
-        *(["--trace-fst"] if waves else []),
-        *(["--hierarchical"] if hierarchical else []),
-    ]
-    return verilator.build(name, files, arguments, output=name)
+    vpi = ("--vpi", "-LDFLAGS", f"-Wl,-rpath,{libraries} -L{libraries} -lcocotbvpi_verilator")
+    files = {**files, "main.cpp": main.read_text()}
+    return verilator.build(top, files, [*vpi, *arguments], output=top)
 
 
 def run_testbench(

@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 import cocotb
-import cocotb_tools.config
 import numpy as np
 import pytest
 from cocotb_tools.check_results import get_results
@@ -16,8 +15,7 @@ from cocotbext.axi import AxiBus, AxiLiteBus, AxiLiteMaster, AxiRam, AxiResp
 
 from sim.testbench.bench import Bench
 from sim.testbench.ethernet import Cable, FrameSink, FrameSource
-from sim.testbench.launcher import run_testbench
-from sim.tools import verilator
+from sim.testbench.launcher import build_verilog_testbench, run_testbench
 from sim.tools.process import run_logged
 from tests.fpga.tools import export, icarus_programs, mtia
 
@@ -54,17 +52,11 @@ def prefixed(port, rank):
 def test_all_reduce_on_verilator(folder, monkeypatch):
     monkeypatch.setenv("IMAGES", str(folder))
     names = [*(folder / "mtia.f").read_text().split(), "pair.v", "mtia.vlt"]
-    libraries = cocotb_tools.config.libs_dir
-    main = cocotb_tools.config.share_dir / "lib" / "verilator" / "verilator.cpp"
     files = {name: (folder / name).read_text() for name in names} | {
-        "main.cpp": main.read_text(),
         "ports.vlt": '`verilator_config\npublic_flat_rw -module "pair" -var "*"\n',
     }
-    arguments = [
-        *("--vpi", "-LDFLAGS", f"-Wl,-rpath,{libraries} -L{libraries} -lcocotbvpi_verilator"),
-        *("-MAKEFLAGS", "OPT_FAST=-O0"),  # the run is far shorter than the build
-    ]
-    assert run_testbench(verilator.build("pair", files, arguments, output="pair"), __name__) == 1
+    quick_build = ("-MAKEFLAGS", "OPT_FAST=-O0")  # the run is far shorter than the build
+    assert run_testbench(build_verilog_testbench("pair", files, quick_build), __name__) == 1
 
 
 def test_all_reduce_on_icarus(folder, monkeypatch):
