@@ -4,8 +4,10 @@ from itertools import pairwise
 from typing import Any
 
 from amaranth import Cat, Module, Mux, Shape, Signal, Value
-from amaranth.lib import fifo, stream, wiring
+from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
+
+from rtl.common.ram import plain_ram
 
 
 def fires(channel: Any) -> Value:
@@ -75,7 +77,11 @@ class SkidBuffer(_Buffer):
 
 
 class Fifo(_Buffer):
-    """A queue in RAM. Latency 2, full rate; no output is combinational from an input."""
+    """A queue in RAM. Latency 2, full rate; no output is combinational from an input.
+
+    It behaves as Amaranth's `SyncFIFOBuffered`, but `i.ready` comes straight from a flip-flop, as
+    the longest paths of the chip start there.
+    """
 
     def __init__(self, shape: Any, *, depth: int) -> None:
         if depth < 1:
@@ -85,11 +91,48 @@ class Fifo(_Buffer):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.queue = queue = fifo.SyncFIFOBuffered(width=self._width, depth=self._depth)
-        chain(m, self.i, queue.w_stream)
-        chain(m, queue.r_stream, self.o)
-        m.d.comb += self.level.eq(queue.level)
+        if self._depth == 1:
+            self._hold_one(m)
+            return m
+
+        words = self._depth - 1  # the RAM's output register holds one more
+        m.submodules.storage = storage = plain_ram(self._width, max(words, 2))
+        write, read = storage.write_port(), storage.read_port()
+        stored = Signal(range(words + 1))
+        has_room, has_word = Signal(init=1), Signal()
+        m.d.comb += [
+            self.i.ready.eq(has_room),
+            write.en.eq(self.i.valid & has_room),
+            write.data.eq(self.i.payload),
+            read.en.eq(has_word & (self.o.ready | ~self.o.valid)),
+            self.o.payload.eq(read.data),
+            self.level.eq(stored + self.o.valid),
+        ]
+        for port in (write, read):
+            with m.If(port.en):
+                m.d.sync += port.addr.eq(_following(port.addr, storage.depth))
+        with m.If(write.en & ~read.en):
+            m.d.sync += [stored.eq(stored + 1), has_word.eq(1), has_room.eq(stored != words - 1)]
+        with m.If(read.en & ~write.en):
+            m.d.sync += [stored.eq(stored - 1), has_word.eq(stored != 1), has_room.eq(1)]
+        with m.If(self.o.ready | ~self.o.valid):
+            m.d.sync += self.o.valid.eq(has_word)
         return m
+
+    def _hold_one(self, m: Module) -> None:
+        held = Signal(self._width, reset_less=True)
+        m.d.comb += [
+            self.i.ready.eq(~self.o.valid),
+            self.o.payload.eq(held),
+            self.level.eq(self.o.valid),
+        ]
+        m.d.sync += self.o.valid.eq(Mux(self.o.valid, ~self.o.ready, self.i.valid))
+        with m.If(fires(self.i)):
+            m.d.sync += held.eq(self.i.payload)
+
+
+def _following(index: Value, count: int) -> Value:
+    return index + 1 if count == 1 << len(index) else Mux(index == count - 1, 0, index + 1)
 
 
 class Arbiter(wiring.Component):

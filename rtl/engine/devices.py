@@ -8,10 +8,11 @@ from rtl.common.streams import Fifo, SkidBuffer, chain
 from rtl.engine.core import DataBus
 from rtl.engine.dispatcher import Command
 from rtl.engine.link import Subgraph
-from rtl.engine.processor import CoreAddress, beyond
+from rtl.engine.processor import CoreAddress, beyond, may_be
 from rtl.engine.wqe_bank import ReadPort
 from rtl.spec.config import EngineConfig
 from rtl.spec.firmware import REGION_BYTES, SLOT_BYTES, CoreRegisters, Event, Region, SlotCommands
+from rtl.spec.registers import RegisterMap
 
 _QUEUED_COMMANDS = 16
 
@@ -19,6 +20,10 @@ _QUEUED_COMMANDS = 16
 class _CommandAddress(data.Struct):
     offset: range(SLOT_BYTES)
     slot: range(REGION_BYTES // SLOT_BYTES)
+
+
+def _offsets(registers: type[RegisterMap]) -> list[int]:
+    return [offset for register in registers.registers() for offset in register.addresses]
 
 
 class Devices(wiring.Component):
@@ -56,9 +61,9 @@ class Devices(wiring.Component):
         m.d.comb += self.asleep.eq(slept & ~events.o.valid)
         m.d.sync += slept.eq(self.asleep)
 
+        self._answer(m, events.o, commands.i)
         with m.Switch(address.region):
             with m.Case(Region.HEADERS.value):
-                m.d.comb += bus.read_data.eq(self.headers.data)
                 m.d.comb += bus.error.eq(is_store | beyond(address.word, headers))
             with m.Case(Region.REGISTERS.value):
                 with m.If(is_store):
@@ -71,8 +76,9 @@ class Devices(wiring.Component):
                 m.d.comb += bus.error.eq(1)
         return m
 
-    def _load(self, m: Module, events: stream.Interface, slept: Signal) -> None:
-        bus = self.bus
+    def _answer(self, m: Module, events: stream.Interface, commands: stream.Interface) -> None:
+        """Drives `read_data` and `retry`, from as few bits of the address as will do."""
+        bus, address = self.bus, data.View(CoreAddress, self.bus.address)
         offer = {
             CoreRegisters.OFFER_ADDRESS: self.offer.address,
             CoreRegisters.OFFER_COUNT: self.offer.count,
@@ -80,33 +86,41 @@ class Devices(wiring.Component):
             CoreRegisters.OFFER_NUMBER: self.offer.number,
         }
         event = Mux(events.valid, Value.cast(events.payload), 0)
-        with m.Switch(bus.address[: (REGION_BYTES - 1).bit_length()]):
-            with m.Case(CoreRegisters.NEXT_EVENT.offset):
-                m.d.comb += [bus.read_data.eq(event), events.ready.eq(bus.valid)]
-                m.d.comb += bus.retry.eq(~events.valid)
-                with m.If(bus.valid & ~events.valid):
-                    m.d.sync += slept.eq(1)
-            with m.Case(CoreRegisters.POLL_EVENT.offset):
-                m.d.comb += [bus.read_data.eq(event), events.ready.eq(bus.valid)]
+        with m.If(may_be(address, Region.HEADERS)):
+            m.d.comb += bus.read_data.eq(self.headers.data)
+        with m.Elif(may_be(address, Region.COMMANDS)):
+            m.d.comb += bus.retry.eq(~commands.ready)
+        with m.Else(), m.Switch(address.word[: (max(_offsets(CoreRegisters)) // 4).bit_length()]):
+            with m.Case(CoreRegisters.NEXT_EVENT.offset // 4):
+                m.d.comb += [bus.read_data.eq(event), bus.retry.eq(~events.valid)]
+            with m.Case(CoreRegisters.POLL_EVENT.offset // 4):
+                m.d.comb += bus.read_data.eq(event)
             for register, value in offer.items():
                 for index, offset in enumerate(register.addresses):
-                    with m.Case(offset):
+                    with m.Case(offset // 4):
                         m.d.comb += bus.read_data.eq(value[32 * index : 32 * (index + 1)])
-            with m.Default():
-                m.d.comb += bus.error.eq(1)
+
+    def _load(self, m: Module, events: stream.Interface, slept: Signal) -> None:
+        bus = self.bus
+        offset = bus.address[: (REGION_BYTES - 1).bit_length()]
+        waits = offset == CoreRegisters.NEXT_EVENT.offset
+        m.d.comb += [
+            bus.error.eq(~offset.matches(*_offsets(CoreRegisters))),
+            events.ready.eq(bus.valid & (waits | (offset == CoreRegisters.POLL_EVENT.offset))),
+        ]
+        with m.If(bus.valid & waits & ~events.valid):
+            m.d.sync += slept.eq(1)
 
     def _store(self, m: Module, commands: stream.Interface) -> None:
         bus = self.bus
         address = Signal(_CommandAddress)
-        offsets = [offset for register in SlotCommands.registers() for offset in register.addresses]
         m.d.comb += [
             address.eq(bus.address),  # the offset within the region
             bus.error.eq(
                 ~bus.write_mask.all()
-                | ~address.offset.matches(*offsets)
+                | ~address.offset.matches(*_offsets(SlotCommands))
                 | beyond(address.slot, self._config.subgraph_slots)
             ),
-            bus.retry.eq(~commands.ready),
             commands.valid.eq(bus.valid & ~bus.error),
             commands.p.offset.eq(address.offset),
             commands.p.slot.eq(address.slot),

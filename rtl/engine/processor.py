@@ -4,6 +4,7 @@ from amaranth import Module, Mux, ResetInserter, Signal, Value
 from amaranth.lib import data, memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common.ram import plain_ram
 from rtl.common.streams import fires
 from rtl.engine.core import Core, DataBus
 from rtl.spec.firmware import REGION_BYTES, Region
@@ -29,6 +30,14 @@ def beyond(index: Value, count: int) -> Value:
     return index[(count - 1).bit_length() :].any()
 
 
+def may_be(address: data.View, region: Region) -> Value:
+    """Tells the regions apart by two bits, which is quick, and right unless the access is an error.
+
+    That is enough to choose `read_data` and `retry`, but not for anything that has an effect.
+    """
+    return address.region[:2] == region % 4
+
+
 class Processor(wiring.Component):
     """Code and data have a RAM each, so that both are simple dual-port. A reset changes neither.
 
@@ -51,7 +60,7 @@ class Processor(wiring.Component):
 
     def _ram(self, image: bytes) -> memory.Memory:
         words = [int.from_bytes(image[at : at + 4], "little") for at in range(0, len(image), 4)]
-        return memory.Memory(shape=32, depth=self._ram_bytes // 4, init=words)
+        return plain_ram(32, self._ram_bytes // 4, words)
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
@@ -123,17 +132,13 @@ class Processor(wiring.Component):
         with m.If(bus.valid):
             m.d.sync += stored_at.eq(write.addr)
 
-        with m.If(address.region == Region.DATA):
-            m.d.comb += [
-                bus.read_data.eq(read.data),
-                bus.error.eq(beyond(address.word, self._ram_bytes // 4)),
-                bus.retry.eq(stored & (stored_at == write.addr) & ~bus.write_mask.any()),
-                write.en.eq(Mux(bus.valid & ~bus.error, bus.write_mask, 0)),
-            ]
-        with m.Else():
-            m.d.comb += [
-                self.devices.valid.eq(bus.valid),
-                bus.read_data.eq(self.devices.read_data),
-                bus.error.eq(self.devices.error),
-                bus.retry.eq(self.devices.retry),
-            ]
+        is_data = address.region == Region.DATA
+        too_high = beyond(address.word, self._ram_bytes // 4)
+        collides = stored & (stored_at == write.addr) & ~bus.write_mask.any()
+        m.d.comb += [
+            self.devices.valid.eq(bus.valid & ~is_data),
+            write.en.eq(Mux(bus.valid & is_data & ~too_high, bus.write_mask, 0)),
+            bus.error.eq(Mux(is_data, too_high, self.devices.error)),
+            bus.read_data.eq(Mux(may_be(address, Region.DATA), read.data, self.devices.read_data)),
+            bus.retry.eq(Mux(may_be(address, Region.DATA), collides, self.devices.retry)),
+        ]

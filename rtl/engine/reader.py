@@ -69,8 +69,7 @@ class Reader(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        # A queue of two would have pointers of no bits, which Verilog cannot declare.
-        depth = max(2 * self._config.subgraph_slots, 4)
+        depth = 2 * self._config.subgraph_slots
         m.submodules.turns = turns = Arbiter(Read, inputs=2)
         m.submodules.waiting = waiting = Fifo(Read, depth=depth)
         m.submodules.in_flight = in_flight = Fifo(Read, depth=depth)

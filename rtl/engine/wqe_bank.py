@@ -1,9 +1,10 @@
 """The half of context RAM that holds prefetched WQEs: a ring for each slot."""
 
 from amaranth import Module
-from amaranth.lib import data, memory, stream, wiring
+from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common.ram import plain_ram
 from rtl.spec.config import CONTROL_WIDTH, EngineConfig
 from rtl.spec.firmware import Entry
 from rtl.spec.wqe import WQE_BYTES
@@ -47,8 +48,8 @@ class WqeBank(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         depth = self._wqes * BEATS_PER_WQE
-        m.submodules.beat_ram = beats = memory.Memory(shape=8 * CONTROL_WIDTH, depth=depth, init=[])
-        m.submodules.header_ram = headers = memory.Memory(shape=32, depth=self._wqes, init=[])
+        m.submodules.beat_ram = beats = plain_ram(8 * CONTROL_WIDTH, depth)
+        m.submodules.header_ram = headers = plain_ram(32, self._wqes)
         fill = self.fill.payload
         wqe_number = fill.address.as_value()[len(fill.address.beat) :]
 

@@ -1,9 +1,10 @@
 """Stores each packet until it is known to be good, and then until memory can take it."""
 
 from amaranth import Module, Signal
-from amaranth.lib import data, memory, stream, wiring
+from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common.ram import plain_ram
 from rtl.common.streams import SkidBuffer, chain
 from rtl.nic.records import Records, counts
 
@@ -43,7 +44,7 @@ class ReceiveBuffer(wiring.Component):
         m = Module()
         config, layout, arriving = self._records.config, self._records.beat, self.i.p
         depth = config.rx_buffer_bytes // config.width
-        m.submodules.ring = ring = memory.Memory(shape=layout.size, depth=depth, init=[])
+        m.submodules.ring = ring = plain_ram(layout.size, depth)
         write, read = ring.write_port(), ring.read_port()
         written, kept, taken, level = (
             Signal(range(depth), name=name) for name in ("written", "kept", "taken", "level")

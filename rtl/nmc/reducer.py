@@ -33,9 +33,11 @@ class Reducer(wiring.Component):
         enable = Signal()
         occupied = Signal(Lane.LATENCY)
         places = Signal(range(_RESULT_BEATS + 1), init=_RESULT_BEATS)
-        m.d.comb += [self.i.ready.eq(enable & (places != 0)), results.i.valid.eq(occupied[-1])]
+        wanted = self.i.valid | occupied.any()
+        m.d.comb += results.i.valid.eq(occupied[-1])
         m.d.sync += [
-            enable.eq(self.i.valid | occupied.any()),
+            enable.eq(wanted),
+            self.i.ready.eq(wanted & (places > 1)),  # one may go in this very cycle
             occupied.eq(Cat(fires(self.i), occupied[:-1])),
             places.eq(places + fires(self.o) - fires(self.i)),
         ]

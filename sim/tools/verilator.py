@@ -10,12 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rtl.export.verilog import LINT_WAIVERS
-from sim.tools.cache import cached
+from sim.tools.cache import cache_root, cached
 from sim.tools.conda import conda_programs
 from sim.tools.process import announce, run_logged, usable_cores
 
 _OLDEST_VERSION = (5, 36)  # what cocotb 2.1 needs
-_CONDA_PACKAGES = ("verilator=5.052", "zlib", "lz4-c")  # the FST writer needs both libraries
+_CONDA_PACKAGES = (
+    "verilator=5.052",
+    "ccache",
+    "zlib",
+    "lz4-c",
+)  # the FST writer needs the last two
 
 
 @dataclass(frozen=True)
@@ -37,14 +42,12 @@ def find_verilator() -> Verilator:
     """The one on PATH if it is new enough, or else conda-forge's with its own C++ compiler."""
     # An outer make's flags and variables must not reach the make that Verilator runs.
     env = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL")}
-    if shutil.which("ccache"):
-        env.setdefault("OBJCACHE", "ccache")
 
     if on_path := shutil.which("verilator"):
         version = _version(on_path, env)
         number = re.match(r"Verilator (\d+)\.(\d+)", version)
         if number and (int(number[1]), int(number[2])) >= _OLDEST_VERSION:
-            return Verilator(Path(on_path), version, env)
+            return Verilator(Path(on_path), version, _with_ccache(env))
 
     programs = conda_programs("verilator", *_CONDA_PACKAGES)
     prefix = programs.parent
@@ -54,7 +57,15 @@ def find_verilator() -> Verilator:
     env["LDFLAGS"] = f"-L{prefix / 'lib'} -Wl,-rpath,{prefix / 'lib'}"
     # Python may have loaded the system's C++ library already, which is older than this one.
     flags = "-shared -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
-    return Verilator(programs / "verilator", _version(programs / "verilator", env), env, flags)
+    program = programs / "verilator"
+    return Verilator(program, _version(program, env), _with_ccache(env), flags)
+
+
+def _with_ccache(env: dict[str, str]) -> dict[str, str]:
+    """Spares each build the compiling of Verilator's own library, which is the same for all."""
+    if not shutil.which("ccache", path=env.get("PATH")):
+        return env
+    return {"OBJCACHE": "ccache", "CCACHE_DIR": str(cache_root() / "ccache")} | env
 
 
 def control_file(*directives: str) -> str:
@@ -99,6 +110,8 @@ def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *pro
         for name, text in files.items():
             (folder / name).write_text(text)
         jobs = ["-j", str(usable_cores())]
+        if usable_cores() <= 2:  # one big file is then quicker, as each reads the same headers
+            jobs += ["-MAKEFLAGS", "VM_PARALLEL_BUILDS=0"]
         run_logged(
             [verilator.program, *jobs, *command], log=folder / "build.log", env=verilator.env
         )

@@ -1,0 +1,15 @@
+"""RAM that maps to a block RAM with nothing around it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from amaranth.lib import memory
+
+
+def plain_ram(shape: Any, depth: int, init: Iterable[int] = ()) -> memory.Memory:
+    """For a user that ignores what it reads from a word in the cycle in which that is written.
+
+    Synthesis would otherwise make such a read give the old word, by a bypass behind the RAM's
+    slow output.
+    """
+    return memory.Memory(shape=shape, depth=depth, init=init, attrs={"no_rw_check": 1})
