@@ -79,7 +79,7 @@ formal: $(DEV) ## Run every proof
 	$(BIN)/python -m pytest --verbose tests/formal/test_quick.py tests/formal/slow_axi.py
 
 test: $(DEV)-extras ## Run every test but those of `make interop`
-	$(BIN)/python -m pytest --numprocesses=auto --dist=loadfile --durations=15
+	$(BIN)/python -m pytest --numprocesses=auto --dist=loadfile --no-loadscope-reorder --durations=15
 
 interop: $(DEV) ## Run the NIC against Linux Soft-RoCE under QEMU; needs Debian
 	$(BIN)/python -m pytest --quiet --capture=no --tb=short tests/interop

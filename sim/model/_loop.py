@@ -13,6 +13,7 @@ from sim.model import _network as network
 from sim.model import _sender as sender
 from sim.model import _units as units
 from sim.model._events import Kind, schedule, take
+from sim.model._lookahead import look_ahead
 from sim.model._memory import book
 from sim.model._tables import HBM, NONE, READ, SRAM, WRITE, State, compiled
 
@@ -47,6 +48,7 @@ def _on_load(m: State, now: float, index: int) -> None:
 @compiled
 def _handle_next(m: State) -> None:
     event = take(m)
+    look_ahead(m)
     now, kind, subject, wqe, offset = event.time, event.kind, event.subject, event.wqe, event.offset
     if kind == Kind.READ:
         sender.on_read(m, now, subject)

@@ -83,8 +83,9 @@ def test_two_engines_and_two_nics_share_the_work():
         assert block["reduced_bytes" if kind == "engine" else "tx_payload_bytes"] > 0
 
 
-def test_the_fpga_system_reduces_too():
-    result = run_program(all_reduce(3, 9001, DType.FP16, system=FPGA))
+def test_the_fpga_system_reduces_too(tmp_path):
+    options = RtlOptions(waves=Waves(path=tmp_path / "run.fst", cycles=range(1)))  # one build less
+    result = run_program(all_reduce(3, 9001, DType.FP16, system=FPGA), options=options)
     assert (result.wrong, result.retransmits) == (0, 0)
 
 
@@ -116,9 +117,9 @@ def test_the_timeline_has_every_wqe_within_the_run():
 
 
 def test_waves_hold_one_window_of_one_rank(tmp_path):
-    sizes = []
+    program, sizes = all_reduce(2, 3000, system=FPGA), []
     for cycles in (range(10), range(1 << 40)):
         waves = Waves(path=tmp_path / "run.fst", rank=1, cycles=cycles)
-        assert run_program(all_reduce(2, 3000), options=RtlOptions(waves=waves)).wrong == 0
+        assert run_program(program, options=RtlOptions(waves=waves)).wrong == 0
         sizes.append(waves.path.stat().st_size)
     assert 0 < 2 * sizes[0] < sizes[1]
