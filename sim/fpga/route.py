@@ -15,7 +15,7 @@ from sim.tools.process import ToolError, announce, run_logged
 from sim.tools.yosys import run_yosys
 
 _DEVICE = ("--85k", "--speed", "8", "--package", "CABGA381", "--out-of-context")
-_EFFORT = ("--placer-heap-timingweight", "30", "--router", "router2")
+_EFFORT = ("--placer-heap-timingweight", "30")
 
 # ABC's usual script lets every path grow as deep as the deepest, and the placer cannot keep
 # thousands of such paths short. With `if -t`, each is as shallow as it can be, for 4% more LUTs.
