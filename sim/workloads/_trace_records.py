@@ -10,7 +10,8 @@ from typing import Any
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
 
-SCHEMAS = ("1.0.1", "1.1.0")
+SCHEMAS = ("1.0.1", "1.1.0", "1.1.1")
+"""1.1.1 adds the strides of tensors, which do not matter here."""
 
 _RECORD = "record_param_comms"
 _GROUPS = "## process_group:init ##"
@@ -61,7 +62,7 @@ def read_trace(name: str, text: bytes) -> Trace | None:
     if str(schema := document.get("schema")).split("-")[0] not in SCHEMAS:
         raise HcclError(
             f"{name} has the unknown schema {schema!r:.40}; the known ones are "
-            + " and ".join(SCHEMAS)
+            + ", ".join(SCHEMAS)
         )
     where = "the list of nodes"
     try:
@@ -107,7 +108,7 @@ class _Reader:
                     self._ranks[str(group[key])] = tuple(ranks)
 
     def record(self, node: Any) -> Record:
-        """Both schemas list: tensors if any, sequence, group, rank, name, and the two splits."""
+        """All schemas list: tensors if any, sequence, group, rank, name, and the two splits."""
         values, types = _operands(node, "input")
         at = types.index("String") if "String" in types else 0
         if at < 3 or len(values) < at + 3:
