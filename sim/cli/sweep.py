@@ -52,8 +52,13 @@ def sweep(
             f"run, {len(failed):,} failed"
         )
         print(outcome.table, *outcome.plots, sep="\n")
-    for row in failed[:_FAILURES_SHOWN]:
-        point = f"{row['collective']} of {row['size']:,} B on {row['ranks']} x {row['system']}"
-        print(f"mtia: {point} failed: {row['error']}", file=sys.stderr)
+    rows = zip(points, outcome.rows, strict=True)
+    errors = [(point, row["error"]) for point, row in rows if row["error"]]
+    for point, error in errors[:_FAILURES_SHOWN]:
+        fields = "".join(f", {name} = {value}" for name, value in point.fields)
+        what = f"{point.kind} of {point.size:,} B on {point.ranks} x {point.system.name}{fields}"
+        print(f"mtia: {what} failed: {error}", file=sys.stderr)
+    if (more := len(errors) - _FAILURES_SHOWN) > 0:
+        print(f"mtia: {more:,} more failed; see {outcome.table}", file=sys.stderr)
     if failed:
         raise typer.Exit(1)

@@ -13,3 +13,11 @@ def test_a_failed_point_is_named_and_the_others_are_kept(mtia):
     done = mtia("sweep s.toml --json")
     report = json.loads(done.out)
     assert (done.status, report["resumed"], report["table"]) == (0, 1, "s-results/results.csv")
+
+
+def test_failed_points_are_told_apart_by_their_fields(mtia):
+    grid = 'systems = "h100"\ncollectives = "all_reduce"\nsizes = "1T"\n'
+    Path("s.toml").write_text(grid + "fields.network.rack_size = [1, 2, 3, 4, 5, 6, 7]")
+    lines = mtia("sweep s.toml -j 1").err.splitlines()
+    assert "4 x h100, network.rack_size = 2 failed" in lines[1]
+    assert lines[5:] == ["mtia: 2 more failed; see s-results/results.csv"]
