@@ -60,6 +60,8 @@ def bench(
     from sim.sizes import parse_size
     from sim.timing import link_ceiling, load_any_system
 
+    if collective is None:
+        raise HcclError("name a collective, as in: mtia bench all_reduce")
     engine = choose_engine(engine, system)
     if plot:
         require_plot_path(plot)
@@ -73,7 +75,7 @@ def bench(
         parse_size(first), parse_size(last or first), factor=factor, step=parse_size(step)
     )
     request = Request(
-        collective=collective or "",
+        collective=collective,
         ranks=ranks,
         dtype=dtype,
         op=op,

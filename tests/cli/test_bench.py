@@ -42,3 +42,9 @@ def test_a_bad_sweep_is_refused_before_it_starts(mtia, arguments):
 )
 def test_sizes_are_binary_unless_they_say_otherwise(text, size):
     assert parse_size(text) == size
+
+
+def test_a_missing_collective_is_asked_for(mtia):
+    done = mtia("bench --engine model")
+    assert (done.status, done.out) == (2, "")
+    assert "name a collective" in done.err
