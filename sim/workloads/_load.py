@@ -12,6 +12,7 @@ from sim.workloads._trace_merge import load_traces
 from sim.workloads._workload import Workload
 
 _BUILT_IN_RANKS = {"dlrm": 40}
+_SPREADSHEETS = (".xlsx", ".xls", ".ods")
 
 
 def load_workload(
@@ -32,4 +33,6 @@ def load_workload(
         raise HcclError(
             f"there is no file {path}; the built-in workloads are: {', '.join(_BUILT_IN_RANKS)}"
         )
+    if path.suffix.lower() in _SPREADSHEETS:
+        raise HcclError(f"{path} is a spreadsheet; save it as CSV")
     return load_traces(path, ranks) if holds_traces(path) else load_table(path, ranks, seed)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 
@@ -55,8 +56,11 @@ def load_table(path: Path, ranks: int | None, seed: int) -> Workload:
         raise HcclError(f"{path} lists no collective")
     notes = (f"pairwise sizes are drawn with seed {seed}",) if drawn else ()
     workload = Workload(name=path.stem, steps=tuple(steps), notes=notes)
-    if not takes_ranks and ranks not in (None, workload.ranks):
+    if ranks not in (None, workload.ranks):  # a row that takes them has that many at least
         raise HcclError(f"{path} is for {workload.ranks} ranks, not {ranks}")
+    if takes_ranks and ranks is None and workload.ranks > DEFAULT_RANKS:
+        note = f"rows that name no ranks run on {DEFAULT_RANKS}; for all, give --ranks"
+        return replace(workload, notes=(*notes, f"{note} {workload.ranks}"))
     return workload
 
 

@@ -25,6 +25,12 @@ class Row(NamedTuple):
     """By column. Empty cells are left out."""
 
 
+class _Line(NamedTuple):
+    number: int
+    text: str
+    comment: str
+
+
 def read_table(path: Path, columns: Sequence[str], key: str) -> Iterator[Row]:
     """The rows under the header, which is the first line with a cell that reads `key`.
 
@@ -33,13 +39,14 @@ def read_table(path: Path, columns: Sequence[str], key: str) -> Iterator[Row]:
     """
     lines = list(_lines(path))
     start, delimiter = _find_header(path, lines, key)
-    number, line = lines[start]
+    number, line, _ = lines[start]
     try:
         header = [_column(cell, columns) for cell in _cells(line, delimiter)]
         if twice := [name for name in header if name in columns and header.count(name) > 1]:
             raise HcclError(f"there are two columns named {twice[0]}")
-        for number, line in lines[start + 1 :]:
-            cells = _cells(line, delimiter)
+        for number, line, comment in lines[start + 1 :]:
+            cells = _cells(line, delimiter) if line else []
+            _require_plain_comment(comment, cells, len(header), delimiter)
             if list(map(_plain, cells)) == list(map(_plain, header)):  # as when files are joined
                 continue
             if named := _named(cells, header, delimiter):
@@ -48,23 +55,36 @@ def read_table(path: Path, columns: Sequence[str], key: str) -> Iterator[Row]:
         raise HcclError(f"{path}, line {number}: {error}") from None
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that hold something, with their numbers. A quoted cell may span several."""
+def _require_plain_comment(comment: str, cells: list[str], columns: int, delimiter: str) -> None:
+    """Spreadsheets do not quote a cell such as `#1` or `layer # 2`, which would hide its row."""
+    hidden = 0 if delimiter == " " else comment.count(delimiter)
+    fills_the_row = hidden and hidden + max(len(cells), 1) == columns
+    if fills_the_row and (cells or re.match(r"#[0-9]", comment)):
+        raise HcclError(
+            f"{comment[:40]!r} could be cells or a comment; quote the cell, or put the comment "
+            "on a line that begins with ##"
+        )
+
+
+def _lines(path: Path) -> Iterator[_Line]:
+    """Those that hold something. A quoted cell may span several."""
     lines = enumerate(read_text(path, max_bytes=_MAX_FILE_BYTES).split("\n"), 1)
     for number, line in lines:
         parts = [_COMMENT.sub(r"\1", line)]
-        quotes = parts[0].count('"')
+        comment, quotes = line[len(parts[0]) :].strip(), parts[0].count('"')
         while quotes % 2:
             if (following := next(lines, None)) is None:
                 raise HcclError(f"{path}, line {number}: a quotation mark is not closed")
             parts.append(following[1])
             quotes += following[1].count('"')
         if not _RULE.fullmatch(line := " ".join(parts)):
-            yield number, line
+            yield _Line(number, line, comment)
+        elif comment:
+            yield _Line(number, "", comment)
 
 
-def _find_header(path: Path, lines: list[tuple[int, str]], key: str) -> tuple[int, str]:
-    for index, (_, line) in enumerate(lines):
+def _find_header(path: Path, lines: list[_Line], key: str) -> tuple[int, str]:
+    for index, (_, line, _) in enumerate(lines):
         if key not in line.lower():
             continue
         for delimiter in _DELIMITERS:

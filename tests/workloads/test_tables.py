@@ -41,6 +41,7 @@ def test_a_table_is_read_however_it_was_saved(load, save):
         TABLE.replace(",", ";"),
         TABLE.replace(",", "\t"),
         TABLE.replace(",", " , "),
+        TABLE.replace("bf16,2", "bf16,2 # big, slow") + "#x,barrier,,,\n## 1,barrier,,,\n#2 next",
         "sep=,\nMy model,,,\n,,,\n# a comment\n" + TABLE + ",,,\n",
         "Name Collective  Size  DType Repeat\n"
         'dérivées AllReduce "1.5 MB" bfloat16 2 # twice\n'
@@ -93,6 +94,8 @@ def test_steps_on_separate_groups_overlap(load):
         ("collective,size\nall_reduce,#REF!\n", "line 2: '#REF!' is not a size"),
         ("collective,size\nall_reduce,1,024\n", "line 2: '024' is under no column"),
         ("collective;size\nall_reduce;1.024\n", "line 2: size '1.024' is ambiguous"),
+        ("name,collective,size\n#1,reduce,8\nb,reduce,8", "line 2: .*cells or a comment"),
+        ("collective,name,repeat\nbarrier,layer # 2,12", "line 2: '# 2,12' could be cells"),
         ("collective,size\nall_gather,8\n", "line 2: 8 bytes round down to nothing"),
         ("collective,size\nbarrier,8\n", "line 2: a barrier has no size"),
         ("collective,size,dtype\nall_reduce,8,uint8\n", "line 2: .*cannot reduce uint8"),
@@ -120,3 +123,17 @@ def test_a_bad_table_is_refused_by_its_line(load, text, cause):
 def test_ranks_that_the_table_overrules_are_refused(load):
     with pytest.raises(HcclError, match="is for 8 ranks, not 16"):
         load("collective,size,ranks\nall_reduce,1M,8\n", ranks=16)
+
+
+def test_rows_that_take_fewer_ranks_than_the_groups_have_are_noted_or_refused(load):
+    text = "collective,size,group\nall_reduce,1M,\nall_reduce,1M,8-15\n"
+    assert load(text).notes == ("rows that name no ranks run on 4; for all, give --ranks 16",)
+    assert (load(text, ranks=32).ranks, load(text, ranks=16).notes) == (32, ())
+    with pytest.raises(HcclError, match="is for 16 ranks, not 8"):
+        load(text, ranks=8)
+
+
+def test_a_spreadsheet_is_not_taken_for_an_archive_of_traces(tmp_path):
+    (tmp_path / "w.xlsx").write_bytes(b"PK\x03\x04")
+    with pytest.raises(HcclError, match="save it as CSV"):
+        load_workload(tmp_path / "w.xlsx")
