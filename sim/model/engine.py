@@ -33,7 +33,7 @@ class Simulation:
     wire_bytes: NDArray[np.int64]
     """With headers and ACKs: towards the switch, and then from it."""
     step_cycles: float | None
-    """The mean time of a step of the kernel, if there was one."""
+    """The mean time of a step of the kernel, if there was one and it finished a step."""
 
 
 def run_model(program: Program, *, trace: bool = False) -> Result:
@@ -59,6 +59,8 @@ def simulate(
     train = packets_in_train(program) if train_packets is None else train_packets
     if not 1 <= train <= 1024:
         raise HcclError(f"a train has 1 to 1,024 packets, not {train}")
+    if not 0 <= kernel_cycles < math.inf:
+        raise HcclError(f"kernel_cycles must be finite, and zero or more, not {kernel_cycles}")
     m = build_state(
         program,
         costs or measured_costs(),
@@ -73,6 +75,7 @@ def simulate(
     cycles = math.ceil(max(m.run[0]["ended"], 1))
     ports = m.ports.reshape(program.ranks, -1)
     wire = np.stack([ports["wire_bytes"], ports["egress_bytes"]])
+    steps = int(m.pes["steps"].sum())
     result = Result(
         program=program,
         engine="model",
@@ -88,7 +91,7 @@ def simulate(
         sent_bytes=ports["bytes"].copy(),
         received_bytes=ports["received_bytes"].copy(),
         wire_bytes=wire,
-        step_cycles=float(m.pes["computed_at"].sum() / m.pes["steps"].sum()) if kernel else None,
+        step_cycles=float(m.pes["computed_at"].sum()) / steps if steps else None,
     )
 
 

@@ -47,8 +47,11 @@ def gemm(size: int = 4096, *, tile: int = 256, depth: int = 64, cached: bool = T
     If `cached`, each operand crosses from HBM once, and is read again from SRAM. Otherwise every
     tile comes from HBM. A tile of the result is written once, spread over its steps.
     """
+    for name, value in {"tile": tile, "depth": depth}.items():
+        if not 1 <= value <= size:
+            raise HcclError(f"a GEMM's {name} must be from 1 to its size, {size}, not {value}")
     operands = 2 * tile * depth * _WORD_BYTES
-    fresh = operands * min(1, tile / size) if cached else operands
+    fresh = operands * tile / size if cached else operands
     return Kernel(
         name=f"GEMM {size}^3" + ("" if cached else ", no reuse in SRAM"),
         compute_cycles=2 * tile * tile * depth / TF32_FLOPS_A_CYCLE,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from hccl_compiler.builder import ProgramBuilder
+from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from sim.model.engine import simulate
 from sim.model.grid import Kernel
@@ -24,7 +25,11 @@ def overlap(program: Program, kernel: Kernel, *, train_packets: int | None = Non
     cycles = together.result.cycles or 1
     idle = ProgramBuilder(program.system, 1).build()
     kernel_alone = simulate(idle, kernel=kernel, kernel_cycles=cycles, train_packets=train)
+    if together.step_cycles is None or kernel_alone.step_cycles is None:
+        raise HcclError(
+            f"the program ends after {cycles:,} cycles, before {kernel.name} has moved one tile"
+        )
     return Overlap(
-        kernel_slowdown=(together.step_cycles or 0) / (kernel_alone.step_cycles or 1) - 1,
+        kernel_slowdown=together.step_cycles / kernel_alone.step_cycles - 1,
         collective_slowdown=cycles / (program_alone.result.cycles or 1) - 1,
     )

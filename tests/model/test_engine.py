@@ -164,3 +164,22 @@ def test_all_gather_on_128_ranks_reaches_the_published_bandwidth():
 
 def test_all_reduce_on_uneven_racks_takes_at_most_6_ms():
     assert run_model(program_of(Kind.ALL_REDUCE, 40, 1_574_000_000, MTIA300)).time_us <= 6000
+
+
+@pytest.mark.parametrize("shape", [{"size": 0}, {"size": 64}, {"depth": 8192}])
+def test_a_gemms_tile_must_fit_in_its_matrices(shape):
+    with pytest.raises(HcclError, match="from 1 to its size"):
+        grid.gemm(**shape)
+
+
+@pytest.mark.parametrize("cycles", [float("inf"), float("nan")])
+def test_a_kernel_that_would_never_stop_is_refused(cycles):
+    with pytest.raises(HcclError, match="kernel_cycles"):
+        simulate(ProgramBuilder(SLICE, 1).build(), kernel=grid.gemm(), kernel_cycles=cycles)
+
+
+def test_a_program_shorter_than_a_tile_gives_no_slowdown_to_report():
+    builder = ProgramBuilder(SLICE, 1)
+    builder.subgraph(0).nop()
+    with pytest.raises(HcclError, match=r"before GEMM .* has moved one tile"):
+        overlap(builder.build(), grid.gemm())
