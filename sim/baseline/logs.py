@@ -51,17 +51,26 @@ def read_logs(folder: Path) -> list[Measurement]:
 
 def _read_log(path: Path) -> list[Measurement]:
     rows: list[Measurement] = []
-    kind, hosts = None, Counter[str]()
-    for line in read_text(path, max_bytes=_MAX_FILE_BYTES).split("\n"):
+    test, hosts = "", Counter[str]()
+    for number, line in enumerate(read_text(path, max_bytes=_MAX_FILE_BYTES).split("\n"), 1):
         if start := _START.match(line):
-            kind, hosts = _TESTS.get(start[1]), Counter[str]()
+            test, hosts = start[1], Counter[str]()
         elif rank := _RANK.match(line):
             hosts[rank[1]] += 1
-        elif kind and hosts and (row := _ROW.match(line)) and int(row[1]):
+        elif hosts and (row := _ROW.match(line)) and int(row[1]):
+            if not test:
+                raise HcclError(
+                    f"{path}, line {number}: the log does not name its collective; begin it with "
+                    "a line such as '# Collective test starting: all_reduce_perf'"
+                )
+            if not float(row[2]):
+                raise HcclError(f"{path}, line {number}: a time must be more than zero")
+            if test not in _TESTS:
+                continue
             rows.append(
                 Measurement(
                     log=path.name,
-                    kind=kind,
+                    kind=_TESTS[test],
                     ranks=hosts.total(),
                     node_gpus=max(hosts.values()),
                     size=int(row[1]),

@@ -1,5 +1,7 @@
 """A kernel beside a collective on the baseline, which share compute units and memory."""
 
+import math
+
 from hccl_compiler.collective import REDUCING, Collective
 from hccl_compiler.errors import HcclError
 from sim.baseline.collectives import estimate
@@ -14,7 +16,7 @@ def kernel_slowdown(
     The kernel does `flops` operations and moves `memory_bytes` to or from HBM, and takes the
     longer of the two times. The collective is served first, and is not slowed itself.
     """
-    if min(flops, memory_bytes) < 0 or not (flops or memory_bytes):
+    if not (0 <= flops < math.inf and 0 <= memory_bytes < math.inf and (flops or memory_bytes)):
         raise HcclError("a kernel needs a positive amount of arithmetic or of memory traffic")
     # Each byte sent is read, and each byte received is written. A reduction reads one more.
     accesses = 3 if collective.kind in REDUCING else 2

@@ -85,3 +85,5 @@ def test_what_cannot_exist_is_refused():
         replace(H100, rack_size=0)
     with pytest.raises(HcclError, match="does not fit"):
         estimate(sized(Kind.ALL_REDUCE, 8, 100 * GIB), H100)
+    with pytest.raises(HcclError, match="a kernel needs"):
+        kernel_slowdown(sized(Kind.ALL_REDUCE, 8), flops=float("nan"), memory_bytes=1)

@@ -63,3 +63,19 @@ def test_a_log_gives_its_shape_and_its_out_of_place_times(tmp_path):
     (row,) = read_logs(tmp_path)
     assert (row.kind, row.ranks, row.node_gpus, row.time_us) == (Kind.ALL_TO_ALL, 4, 2, 31.5)
     assert row.collective.count == 256
+
+
+@pytest.mark.parametrize(
+    ("title", "time", "cause"),
+    [
+        ("# nThread 1 nGpus 1", "31.50", "run.log, line 3: the log does not name its collective"),
+        ("# Collective test starting: alltoall_perf", "0.00", "run.log, line 3: a time"),
+        ("# Collective test starting: hypercube_perf", "31.50", "holds no logs"),
+    ],
+)
+def test_a_log_that_cannot_be_used_is_refused(tmp_path, title, time, cause):
+    rank = "#  Rank  0 Group  0 Pid 1 on node device  0 [0:1b:0] GPU"
+    row = f"  4096  256  float  none  -1  {time}  0.1  0.1  0  99.00  0.1  0.1  N/A"
+    (tmp_path / "run.log").write_text(f"{title}\n{rank}\n{row}")
+    with pytest.raises(HcclError, match=cause):
+        read_logs(tmp_path)
