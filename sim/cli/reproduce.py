@@ -31,13 +31,17 @@ def reproduce(
     json: o.Json = False,
 ) -> None:
     """Measure Meta's published results, and show them beside ours."""
+    from hccl_compiler.errors import HcclError
     from sim.cli.progress import progress_through
     from sim.names import choose
     from sim.reproduce import EXPERIMENTS, Row, Settings, as_text
     from sim.timing import TIMED_ENGINES
 
-    chosen = [choose("experiment", name, EXPERIMENTS) for name in experiments or EXPERIMENTS]
+    names = experiments or EXPERIMENTS
+    chosen = dict.fromkeys(choose("experiment", name, EXPERIMENTS) for name in names)
     engine = choose("engine", engine, {name: name for name in TIMED_ENGINES})
+    if plots.exists() and not plots.is_dir():
+        raise HcclError(f"--plots takes a folder, and {plots} is not one")
     plots.mkdir(parents=True, exist_ok=True)
     settings, rows = Settings(quick_engine=engine, seeds=seeds, plots=plots), list[Row]()
     with progress_through("experiments") as show:
@@ -47,4 +51,6 @@ def reproduce(
     if json:
         print(json_module.dumps({"rows": [asdict(row) for row in rows], "plots": str(plots)}))
     else:
-        print(f"{as_text(rows)}\n\nPlots are in {plots}")
+        print(as_text(rows))
+        if any(plots.glob("*.png")):
+            print(f"\nPlots are in {plots}")

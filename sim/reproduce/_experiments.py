@@ -46,6 +46,8 @@ def _rack(settings: Settings) -> Iterator[Row]:
             published="up to 940 GB/s",
             ours=busbw,
             unit="GB/s",
+            note="Our links and switches are ideal, and lose only headers and ACKs. The published "
+            "figure is from hardware, and its collective and size are not known.",
         )
     if settings.plots:
         ceiling = link_ceiling(MTIA300, _collective(Kind.ALL_GATHER, _RACK, 0))
@@ -93,23 +95,31 @@ def _overlap(settings: Settings) -> Iterator[Row]:
         "GEMM": (grid.gemm(_GEMM_SIZE), gemm_work, ("under 0.5%", "over 20%")),
         "vector add": (grid.vector_add(), {"flops": 1, "memory_bytes": 12}, (None, None)),
     }
+    shared = (
+        "Kernel and collective share only memory. The GEMM reuses its operands from SRAM, which "
+        "is assumed; the vector add is bound by HBM, and shows the contention."
+    )
     names, ours, theirs = list[str](), list[float](), list[float]()
     for kind, size in _BESIDE_GEMMS.items():
         collective = _collective(kind, _RACK, parse_size(size))
         program = compile_program(collective, MTIA300)
         for name, (kernel, work, published) in kernels.items():
             names.append(f"{name} beside {kind}")
-            ours.append(
-                100 * overlap(program, kernel, train_packets=_OVERLAP_TRAIN).kernel_slowdown
-            )
+            found = overlap(program, kernel, train_packets=_OVERLAP_TRAIN)
+            ours.append(100 * found.kernel_slowdown)
             theirs.append(100 * kernel_slowdown(collective, H100, **work))
             yield Row(
                 result=f"slowdown of {names[-1]}, mtia300",
                 published=published[0],
                 ours=ours[-1],
                 unit="%",
-                note="Kernel and collective share only memory. The GEMM reuses its operands from "
-                "SRAM, which is assumed; the vector add is bound by HBM, and shows the contention.",
+                note=shared,
+            )
+            yield Row(
+                result=f"slowdown of {kind} beside {name}, mtia300",
+                ours=100 * found.collective_slowdown,
+                unit="%",
+                note=shared,
             )
             yield Row(
                 result=f"slowdown of {names[-1]}, h100",
@@ -177,8 +187,9 @@ def _iteration(settings: Settings) -> Iterator[Row]:
             note=note,
         )
     ratios = [theirs.total_us / ours.total_us for ours, theirs in runs]
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f} over {len(runs)} seeds"
     yield Row(
-        result=f"their ratio ({min(ratios):.2f} to {max(ratios):.2f} over {len(runs)} seeds)",
+        result=f"their ratio ({spread if len(runs) > 1 else 'one seed'})",
         published="3.9 times",
         ours=fmean(ratios),
         unit="times",

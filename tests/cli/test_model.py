@@ -1,9 +1,12 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 
-from sim.reproduce import EXPERIMENTS
+from hccl_compiler import Kind
+from sim.reproduce import EXPERIMENTS, Settings
+from sim.workloads import load_workload
 
 
 def test_the_model_times_a_run_and_traces_it(mtia):
@@ -35,11 +38,45 @@ def test_reproduce_shows_published_and_ours(mtia):
     first = next(line for line in done.out.splitlines() if line.startswith("reduction"))
     assert "2,800 GB/s" in first and first.split()[-2:] == ["model", "[1]"]
     assert "[1] The assumed SRAM bandwidth" in done.out
+    assert "Plots are in" not in done.out
+
+
+def test_reproduce_runs_an_experiment_once(mtia):
+    assert len(json.loads(mtia("reproduce launch launch --json").out)["rows"]) == 1
+
+
+def test_reproduce_needs_a_folder_for_plots(mtia):
+    Path("taken.png").touch()
+    done = mtia("reproduce launch --plots taken.png")
+    assert done.status == 2 and "--plots takes a folder" in done.err
+
+
+def test_the_overlap_is_reported_both_ways_and_for_both_systems(monkeypatch):
+    monkeypatch.setattr("sim.reproduce._experiments._BESIDE_GEMMS", {Kind.ALL_GATHER: "64MB"})
+    ours = {row.result: row.ours for row in EXPERIMENTS["overlap"](Settings())}
+    assert ours["slowdown of GEMM beside all_gather, mtia300"] < 0.5
+    assert ours["slowdown of GEMM beside all_gather, h100"] == pytest.approx(100 * 24 / 108)
+    assert ours["slowdown of vector add beside all_gather, mtia300"] > 10
+    assert ours["slowdown of all_gather beside vector add, mtia300"] > 50
+
+
+def test_the_iteration_gives_both_times_and_the_spread_of_their_ratio(monkeypatch, tmp_path):
+    table = tmp_path / "short.csv"
+    table.write_text("collective,size,ranks\nall_to_all_v,8M,4\n")
+    monkeypatch.setattr(
+        "sim.reproduce._experiments.load_workload", lambda _, seed: load_workload(table, seed=seed)
+    )
+    ours, theirs, ratio = EXPERIMENTS["iteration"](Settings(seeds=2))
+    published = [row.published for row in (ours, theirs, ratio)]
+    assert published == ["58.3 ms", "225.7 ms", "3.9 times"]
+    least, greatest = map(float, re.findall(r"\d+\.\d+", ratio.result))
+    assert least < ratio.ours < greatest and least < theirs.ours / ours.ours < greatest
+    assert "one seed" in list(EXPERIMENTS["iteration"](Settings(seeds=1)))[-1].result
 
 
 def test_reproduce_gives_json_and_plots(mtia):
     rows = json.loads(mtia("reproduce rack --plots here --json").out)["rows"]
-    assert len(rows) == 4 and all(940 < row["ours"] < 980.4 for row in rows)
+    assert len(rows) == 4 and all(940 < row["ours"] < 980.4 and row["note"] for row in rows)
     assert Path("here/rack.png").read_bytes().startswith(b"\x89PNG")
 
 
