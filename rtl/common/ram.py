@@ -12,4 +12,5 @@ def plain_ram(shape: Any, depth: int, init: Iterable[int] = ()) -> memory.Memory
     Synthesis would otherwise make such a read give the old word, by a bypass behind the RAM's
     slow output.
     """
-    return memory.Memory(shape=shape, depth=depth, init=init, attrs={"no_rw_check": 1})
+    attributes: dict[str, Any] = {"no_rw_check": 1}
+    return memory.Memory(shape=shape, depth=depth, init=init, attrs=attributes)
