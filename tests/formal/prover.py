@@ -9,6 +9,7 @@ from amaranth.back import rtlil
 from amaranth.hdl import Assert, Assume, Cover
 from amaranth.lib.wiring import In
 
+from rtl.common.replicate import mark_used
 from sim.tools.process import ToolError, run_logged
 from sim.tools.yosys import yosys_programs
 
@@ -29,7 +30,7 @@ cover: smtbmc --unroll z3
 [script]
 read_rtlil proof.il
 prep -flatten -top top
-memory_map
+{memories}
 opt -fast
 [files]
 proof.il
@@ -43,7 +44,9 @@ class Refuted(AssertionError):
 class Proof:
     def __init__(self, block):
         self.m = Module()
-        self.m.submodules.block = block
+        self.m.submodules.block = inside = block.elaborate(None)
+        self.parts = inside.submodules
+        mark_used(block)
         members = block.signature.flatten(block)
         inputs = (Value.cast(value) for _, member, value in members if member.flow == In)
         self._free = [value for value in inputs if isinstance(value, Signal)]
@@ -85,10 +88,16 @@ class Proof:
         stalled = self.past(channel.valid & ~channel.ready)
         return ~stalled | channel.valid & (payload == self.past(payload))
 
-    def run(self, folder, *, engine="abc pdr", timeout=600):
-        """Proves every claim for all time, and reaches every cover."""
+    def run(self, folder, *, engine="abc pdr", ram=True, timeout=600):
+        """Proves every claim for all time, and reaches every cover.
+
+        Without `ram`, every read of a RAM gives any value, which is a stronger claim and a far
+        smaller problem.
+        """
+        memories = "memory_map" if ram else "cutpoint t:$mem_v2"
+        script = _SCRIPT.format(engine=engine, memories=memories, timeout=timeout)
         (folder / "proof.il").write_text(rtlil.convert(self.m, ports=self._free))
-        (folder / "proof.sby").write_text(_SCRIPT.format(engine=engine, timeout=timeout))
+        (folder / "proof.sby").write_text(script)
         native, scripts = yosys_programs(), Path(sys.executable).parent
         tools = {"yosys": "yosys", "abc": "yosys-abc", "smtbmc": "yosys-smtbmc"}
         options = [f"--{name}={native / program}" for name, program in tools.items()]
