@@ -42,7 +42,11 @@ def as_json(runs: Runs) -> dict[str, Any]:
 def as_text(runs: Runs) -> str:
     replays, workload = runs[0], runs[0][0].workload
     systems = " and ".join(f"{label(each)} ({each.engine})" for each in replays)
-    times = [f"{each.system.name} (us)" for each in replays]
+    names = [each.system.name for each in replays]
+    times = [
+        f"{name if names.count(name) == 1 else label(each)} (us)"
+        for name, each in zip(names, replays, strict=True)
+    ]
     rows = [["name", "collective", "ranks", "bytes", *times, *["ratio"] * (len(replays) - 1)]]
     for ops in zip(*(each.ops for each in replays), strict=True):
         step = ops[0].step

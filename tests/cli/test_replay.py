@@ -32,6 +32,7 @@ def test_the_example_is_compared_and_plotted(mtia):
     Path("w.csv").write_text((EXAMPLES / "training-step.csv").read_text())
     done = mtia("replay w.csv --ranks 16 --system h100 --system h100 --rack-size 8 --rack-size 16")
     slow, fast, ratio = next(x for x in done.out.splitlines() if x.startswith("total")).split()[1:]
+    assert "h100 in racks of 8 (us)  h100 (us)" in done.out
     assert float(ratio) < 1
     assert float(ratio) == pytest.approx(
         float(fast.replace(",", "")) / float(slow.replace(",", "")), abs=0.01
