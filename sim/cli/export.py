@@ -24,7 +24,7 @@ def verilog(
         bool | None,
         typer.Option(
             "--merged/--separate",
-            help="One memory port, or one for each unit. [default: merged for fpga only]",
+            help="One memory port, or one for each unit. [default: merged for fpga's chip]",
             show_default=False,
         ),
     ] = None,

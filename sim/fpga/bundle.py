@@ -1,5 +1,6 @@
 """The Verilog of a chip or a block, with the files that tools want beside it."""
 
+from dataclasses import replace
 from importlib.metadata import version
 
 from amaranth.lib import wiring
@@ -44,7 +45,7 @@ def bundle(
     if block and merged:
         raise HcclError("only the whole chip can have its memory ports merged")
     if merged is None:
-        merged = system.name == FPGA.name
+        merged = merged_by_default(system)
     top, config = TOPS[block], system.chip
     sources = verilog_files(_design(config, block, merged), top)
     return sources | {
@@ -55,6 +56,11 @@ def bundle(
         f"{top}.core": _core(top, list(sources)),
         "mtia_registers.h": _header(config),
     }
+
+
+def merged_by_default(system: System) -> bool:
+    """A board's system file has its own name, clock, link and memory, but still `fpga`'s chip."""
+    return replace(system.chip, clock_hz=FPGA.chip.clock_hz) == FPGA.chip
 
 
 def _design(config: ChipConfig, block: str | None, merged: bool) -> wiring.Component:

@@ -10,8 +10,10 @@ import yaml
 
 from hccl_compiler import Collective, Kind, compile_program
 from hccl_compiler.program_file import save_program
-from hccl_compiler.system import FPGA
+from hccl_compiler.system import FPGA, SLICE
+from hccl_compiler.system_file import load_system
 from rtl.spec.wqe import DType
+from sim.fpga.bundle import merged_by_default
 from tests.fpga.tools import check_with_every_tool, export, mtia
 
 
@@ -31,6 +33,12 @@ def test_the_fpga_chip_satisfies_verilator_icarus_and_yosys(chip):
 def test_the_fpga_chip_has_one_memory_port(chip):
     (ports,) = re.findall(r"^module mtia\((.*?)\);", (chip / "mtia.v").read_text(), re.M | re.S)
     assert set(re.findall(r"m_axi_(\w+)_", ports)) == {"memory"}
+
+
+def test_a_board_that_is_based_on_fpga_keeps_the_one_port(tmp_path):
+    (tmp_path / "board.toml").write_text('base = "fpga"\nchip.clock_hz = 50_000_000\n')
+    assert merged_by_default(load_system(tmp_path / "board.toml"))
+    assert not merged_by_default(SLICE)
 
 
 def test_no_file_names_a_local_path(chip):
