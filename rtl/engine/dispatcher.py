@@ -173,7 +173,9 @@ class Dispatcher(wiring.Component):
 
     def _look_up_table(self, m: Module, name: str, shape: Any, key: Any, depth: int) -> Any:
         """A RAM that is read and written at `key`, of which it takes the low bits."""
-        m.submodules[name] = ram = memory.Memory(shape=shape, depth=depth, init=[])
+        # Yosys 0.69 would put a deeper single-port RAM in UltraScale+ LUTs, and then fail.
+        attrs = {"ram_style": "block"} if depth > 256 else {}
+        m.submodules[name] = ram = memory.Memory(shape=shape, depth=depth, init=[], attrs=attrs)
         read, write = ram.read_port(), ram.write_port()
         m.d.comb += [read.addr.eq(key), read.en.eq(~self.idle), write.addr.eq(key)]
         return read.data, write

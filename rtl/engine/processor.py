@@ -87,6 +87,7 @@ class Processor(wiring.Component):
         granted = self.host.ready
         was_granted = Signal()
         was_code = Signal(reset_less=True)
+        was_read = Signal(reset_less=True)
         access = self.host.payload
         is_code = access.address.region == Region.CODE
         m.d.comb += [
@@ -100,7 +101,7 @@ class Processor(wiring.Component):
             was_granted.eq(granted),
         ]
         with m.If(fires(self.host)):
-            m.d.sync += was_code.eq(is_code)
+            m.d.sync += [was_code.eq(is_code), was_read.eq(~access.write)]
         with m.If(granted):
             m.d.comb += [
                 code_read.addr.eq(access.address.word),
@@ -112,7 +113,7 @@ class Processor(wiring.Component):
                 data_write.data.eq(access.word),
                 data_write.en.eq(Mux(access.write & (access.address.region == Region.DATA), -1, 0)),
             ]
-        with m.If(was_granted):
+        with m.If(was_granted & was_read):
             m.d.sync += self.host_data.eq(Mux(was_code, code_read.data, data_read.data))
         return m
 

@@ -4,6 +4,7 @@ import json
 
 import typer
 
+from hccl_compiler.system import SLICE
 from hccl_compiler.system_file import load_system
 from rtl.chip.chip import ENGINE_MODULE
 from rtl.chip.chiplet import NIC_MODULE
@@ -11,10 +12,12 @@ from rtl.nmc.reducer import LANE_MODULE
 from sim.cli import main
 from sim.fpga.bundle import bundle
 from sim.fpga.netlist import Resources, lut_levels, resources
+from sim.tools.process import ToolError
 from sim.tools.yosys import run_yosys
 
 SYNTHESIZE = "synth_xilinx -family xcup -flatten -noiopad -noclkbuf"
 LARGE_MEMORY_WORDS = 8
+_SLICE_LUT_BUDGET = 120_000
 
 _NMC_MODULE = f"{ENGINE_MODULE}__nmc"
 # The lane is kept so that it is mapped once, and then flattened so that paths run through it.
@@ -60,6 +63,8 @@ def synthesize(system: str = "slice") -> None:
         total += used * count
         _show(title, count, *_figures(used), lut_levels(cells))
     _show(chosen.name, "", *_figures(total))
+    if chosen == SLICE and total.luts > _SLICE_LUT_BUDGET:
+        raise ToolError(f"slice is over its budget of {_SLICE_LUT_BUDGET:,} LUTs")
 
 
 if __name__ == "__main__":

@@ -90,6 +90,18 @@ async def random_programs_match_unicorn(dut, stall):
 
 
 @cocotb.test
+async def a_host_write_leaves_the_word_last_read(dut):
+    """What a RAM gives for a word that is being written is undefined on an FPGA."""
+    rig = Rig(dut)
+    await rig.bench.start()
+    await rig.write(rv.DATA, [11, 22])
+    assert await rig.read(rv.DATA) == 11
+    await rig.write(rv.DATA + 4, [33])
+    await rig.bench.cycles(4)
+    assert dut.host_data.value == 11
+
+
+@cocotb.test
 async def instructions_take_the_documented_cycles(dut):
     rig = Rig(dut)
     await rig.bench.start()
