@@ -3,6 +3,7 @@
 import enum
 from typing import Any
 
+from sim.model._prefetch import fetch
 from sim.model._tables import NONE, State, compiled
 
 BUCKETS = 1 << 16
@@ -39,6 +40,7 @@ def allocate(m: State, time: float, kind: Kind, subject: int) -> int:
         run.used += 1
     else:
         run.spare = m.events[index].link
+        fetch(m.events, run.spare)
     event = m.events[index]
     event.time, event.kind, event.subject, event.link = time, kind.value, subject, NONE
     run.pending += 1

@@ -52,7 +52,7 @@ def _pick_until(m: State, now: float, index: int) -> None:
         qp = m.qps[row]
         train = m.trains[index, port.picked % TRAINS_KEPT]
         train.qp, train.wqe, train.offset = row, qp.send, qp.offset
-        size = min(m.wqes[qp.send].length - qp.offset, shape.train_bytes)
+        size = train.length = min(m.wqes[qp.send].length - qp.offset, shape.train_bytes)
         qp.offset += size
         if qp.offset == m.wqes[qp.send].length:
             qp.send, qp.offset = m.links[qp.send], 0
@@ -115,9 +115,8 @@ def _room_at(m: State, index: int) -> float:
             return train.start
         if must_have_left <= train.bytes_before:
             break
-        size = min(m.wqes[train.wqe].length - train.offset, shape.train_bytes)
-        if must_have_left < train.bytes_before + size:
-            share = (must_have_left - train.bytes_before) / size
+        if must_have_left < train.bytes_before + train.length:
+            share = (must_have_left - train.bytes_before) / train.length
             return train.start + (train.end - train.start) * share
         port.oldest += 1
         port.room_at = train.end
@@ -133,8 +132,7 @@ def on_read(m: State, now: float, index: int) -> None:
         return
     _pick_until(m, max(now, 0.0 if port.waiting else port.pick_at), index)
     train = m.trains[index, port.read % TRAINS_KEPT]
-    entry, offset = m.wqes[train.wqe], train.offset
-    size = min(entry.length - offset, shape.train_bytes)
+    entry, offset, size = m.wqes[train.wqe], train.offset, train.length
     head, packets, tier = min(size, shape.mtu), packets_of(m, size), tier_of(m, entry.source)
     beat = book(m, now, port.rank, tier, READ, size) / shape.nic_width
     reading = max(now + (m.tiers[tier].latency if size else 0), port.read_free_at)

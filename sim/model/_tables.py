@@ -71,7 +71,7 @@ PORT = _record(
 )
 """A NIC, and its port of the switch. Trains from `oldest` are in its buffer, and from `read` to
 `picked` they wait for room there; `waiting` counts those trains' packets."""
-TRAIN = _record(floats="start end", longs="bytes_before", ints="qp wqe offset")
+TRAIN = _record(floats="start end", longs="bytes_before", ints="qp wqe offset length")
 QP = _record(
     floats="refused_at",
     longs="offset",
