@@ -14,6 +14,9 @@ CONTROL = """`verilator_config
 public_flat_rw -module "mtia_nmc" -port "*"
 lint_off -file "*cells.v"
 lint_off -rule PINMISSING // unused outputs of cells
+lint_off -rule MULTIDRIVEN // a flip-flop's model also sets its output in an initial block
+lint_off -rule SPECIFYIGN // the models' timing
+lint_off -rule UNOPTFLAT -file "*cells.v" // one bit of a carry cell leads to another
 """
 
 
