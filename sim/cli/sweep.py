@@ -40,7 +40,8 @@ def sweep(
         outcome = run_sweep(
             points, folder, jobs=jobs, scheduler=scheduler, fresh=fresh, progress=show
         )
-    failed = outcome.failed
+    rows = zip(points, outcome.rows, strict=True)
+    failed = [(point, row["error"]) for point, row in rows if row["error"]]
     if json:
         files = {"table": str(outcome.table), "plots": list(map(str, outcome.plots))}
         counts = {"resumed": outcome.resumed, "failed": len(failed)}
@@ -52,13 +53,11 @@ def sweep(
             f"run, {len(failed):,} failed"
         )
         print(outcome.table, *outcome.plots, sep="\n")
-    rows = zip(points, outcome.rows, strict=True)
-    errors = [(point, row["error"]) for point, row in rows if row["error"]]
-    for point, error in errors[:_FAILURES_SHOWN]:
+    for point, error in failed[:_FAILURES_SHOWN]:
         fields = "".join(f", {name} = {value}" for name, value in point.fields)
         what = f"{point.kind} of {point.size:,} B on {point.ranks} x {point.system.name}{fields}"
         print(f"mtia: {what} failed: {error}", file=sys.stderr)
-    if (more := len(errors) - _FAILURES_SHOWN) > 0:
+    if (more := len(failed) - _FAILURES_SHOWN) > 0:
         print(f"mtia: {more:,} more failed; see {outcome.table}", file=sys.stderr)
     if failed:
         raise typer.Exit(1)
