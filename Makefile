@@ -36,7 +36,7 @@ $(DEV)-extras: $(DEV)
 	@touch $@
 
 sim: $(READY) ## Run a collective under cocotb: RANKS= SIZE= DTYPE= SEED= WAVES=1 ...
-	@$(BIN)/python -m sim.testbench.make_sim $(COLLECTIVE) $(call option,PROGRAM,program) \
+	@$(BIN)/python -m sim.make.sim $(COLLECTIVE) $(call option,PROGRAM,program) \
 		$(call option,ALGORITHM,algorithm) $(call option,SYSTEM,system) $(call option,RANKS,ranks) \
 		$(call option,SIZE,size) $(call option,DTYPE,dtype) $(call option,OP,op) \
 		$(call option,SEED,seed) $(if $(filter-out 0,$(WAVES)),--waves build/sim.fst)
@@ -49,17 +49,17 @@ compiler-bench: $(READY) ## Time the compiler and the verifier
 	$(BIN)/python -m tests.compiler.benchmark
 
 bench: $(READY) ## Measure docs/performance.md on the RTL, or ONLY="latency reduction"
-	$(BIN)/python -m sim.chip_benchmarks $(ONLY)
+	$(BIN)/python -m sim.make.bench $(ONLY)
 
 .PHONY: calibrate accuracy model-bench
 calibrate: $(READY) ## Derive the model's constants from the RTL
-	$(BIN)/python -m sim.model.calibrate
+	$(BIN)/python -m sim.make.calibrate
 
 accuracy: $(READY) ## Compare the model with the RTL on other programs
-	$(BIN)/python -m sim.model.accuracy
+	$(BIN)/python -m sim.make.accuracy
 
 model-bench: $(READY) ## Time the model on 128 and 4,096 ranks
-	$(BIN)/python -m sim.model.benchmark
+	$(BIN)/python -m sim.make.model_bench
 
 .PHONY: verilog verilog-check synth fpga formal
 verilog: $(READY) ## Export Verilog: SYSTEM= BLOCK= OUT=build/verilog
@@ -70,10 +70,10 @@ verilog-check: $(DEV) ## Check the larger exports, and simulate the NMC's netlis
 	$(BIN)/python -m pytest tests/fpga/slow_systems.py tests/fpga/slow_netlist.py
 
 synth: $(READY) ## Size each block for UltraScale+: SYSTEM=
-	$(BIN)/python -m sim.fpga.synth $(call option,SYSTEM,system)
+	$(BIN)/python -m sim.make.synth $(call option,SYSTEM,system)
 
 fpga: $(READY) ## Place and route the fpga chip on an ECP5-85F: SYSTEM= SEED=
-	$(BIN)/python -m sim.fpga.route $(call option,SYSTEM,system) $(call option,SEED,seed)
+	$(BIN)/python -m sim.make.fpga $(call option,SYSTEM,system) $(call option,SEED,seed)
 
 formal: $(DEV) ## Run every proof
 	$(BIN)/python -m pytest --verbose tests/formal/test_quick.py tests/formal/slow_axi.py

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
-from sim.host.driver import Tensors
+from sim.native.session import RtlOptions, RtlSession
+from sim.reference.dtypes import Tensors
 from sim.reference.engine import run_reference
-from sim.result import Result
-from sim.scoreboard import count_wrong, seeded_inputs
-from sim.session import RtlOptions, RtlSession
+from sim.reference.scoreboard import count_wrong, seeded_inputs
+from sim.results.result import Result
 
 ENGINES = ("rtl", "reference", "model")
 

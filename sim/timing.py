@@ -10,7 +10,7 @@ from hccl_compiler.system import System
 from hccl_compiler.system_file import load_system, override_system
 from sim.baseline.collectives import Estimate, estimate
 from sim.baseline.system import H100, GpuSystem
-from sim.result import Result
+from sim.results.result import Result
 from sim.run import run_program
 
 AnySystem = System | GpuSystem

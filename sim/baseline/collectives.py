@@ -10,7 +10,7 @@ import numpy as np
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
 from sim.baseline.system import GpuSystem
-from sim.sizes import bus_factor, format_size, size_of
+from sim.inputs.sizes import bus_factor, format_size, size_of
 
 _LOGGED_NODE_GPUS = 8
 _BYTES_PER_US = 1000  # at 1 GB/s
@@ -19,7 +19,7 @@ _RINGS = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.BROADCAST, Kind.REDUCE)
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """Reads as a `sim.result.Result` does. No data moves, so `wrong` and `cycles` are None."""
+    """Reads as a `Result` does. No data moves, so `wrong` and `cycles` are None."""
 
     collective: Collective
     system: GpuSystem

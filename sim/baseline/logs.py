@@ -9,7 +9,7 @@ from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.text import read_text
 from rtl.spec.wqe import ELEMENT_BYTES, DType
-from sim.sizes import count_for_size
+from sim.inputs.sizes import count_for_size
 
 _MAX_FILE_BYTES = 16 << 20
 _TESTS = {

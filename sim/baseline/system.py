@@ -11,7 +11,7 @@ FITTED_FILE = Path(__file__).with_name("fitted.csv")
 
 @dataclass(frozen=True, kw_only=True)
 class Fitted:
-    """What `sim.baseline.calibrate` derives from nccl-tests logs. Rates are payload, one way."""
+    """What `sim.make.fit_baseline` derives from nccl-tests logs. Rates are payload, one way."""
 
     nvlink_gb_per_s: float
     """Between one GPU and the others of its node."""

@@ -47,17 +47,17 @@ def bench(
 ) -> None:
     """Time a collective over a range of sizes, as nccl-tests does."""
     from hccl_compiler.errors import HcclError
-    from sim import bench as table
     from sim.baseline.collectives import Estimate
     from sim.cli.progress import progress_of
     from sim.cli.request import Request, choose_engine
     from sim.fabric import Impairments
-    from sim.names import choose
-    from sim.plots import plot_bandwidth, require_plot_path
-    from sim.result import Result
+    from sim.inputs.names import choose
+    from sim.inputs.sizes import parse_size
+    from sim.native.session import RtlOptions
+    from sim.results import table
+    from sim.results.plots import plot_bandwidth, require_plot_path
+    from sim.results.result import Result
     from sim.run import require_room, run_program
-    from sim.session import RtlOptions
-    from sim.sizes import parse_size
     from sim.timing import link_ceiling, load_any_system
 
     if collective is None:

@@ -55,7 +55,7 @@ def image(
 def _save(folder: Path, make: Callable[[], Mapping[str, bytes]]) -> None:
     """No file is replaced until all are written. Other files in the folder are left alone."""
     from hccl_compiler.errors import HcclError
-    from sim.files import replacing
+    from sim.tools.files import replacing
 
     if folder.exists() and not folder.is_dir():  # before the slow part
         raise HcclError(f"cannot write into {folder}: it is not a folder")

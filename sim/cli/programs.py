@@ -38,7 +38,7 @@ def compile_(
     from hccl_compiler.program_file import save_program
     from hccl_compiler.show import listing
     from sim.cli.request import Request
-    from sim.files import require_distinct
+    from sim.tools.files import require_distinct
 
     if not (output or verify or explain):
         raise HcclError("say where to save the program, with -o F.hccl")

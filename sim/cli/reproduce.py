@@ -33,7 +33,7 @@ def reproduce(
     """Measure Meta's published results, and show them beside ours."""
     from hccl_compiler.errors import HcclError
     from sim.cli.progress import progress_through
-    from sim.names import choose
+    from sim.inputs.names import choose
     from sim.reproduce import EXPERIMENTS, Row, Settings, as_text
     from sim.timing import TIMED_ENGINES
 

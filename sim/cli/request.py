@@ -18,10 +18,10 @@ from hccl_compiler.splits import load_splits
 from hccl_compiler.system import MAX_RANKS, System
 from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
 from sim.baseline.collectives import Estimate
-from sim.names import DEFAULT_RANKS, ROOTED, choose, parse_dtype, parse_kind, parse_op
+from sim.inputs.names import DEFAULT_RANKS, ROOTED, choose, parse_dtype, parse_kind, parse_op
+from sim.inputs.sizes import count_for_size, parse_size, seeded_splits
+from sim.inputs.tensors import load_rows
 from sim.run import ENGINES
-from sim.sizes import count_for_size, parse_size, seeded_splits
-from sim.tensors import load_rows
 from sim.timing import load_any_system, names_baseline, time_collective
 
 _DEFAULT_SIZE = "1M"

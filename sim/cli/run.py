@@ -46,12 +46,12 @@ def run(
     from sim.cli.progress import progress_of
     from sim.cli.request import Request, choose_engine, only_collective
     from sim.fabric import Impairments
-    from sim.files import replacing, require_distinct
+    from sim.inputs.tensors import inputs_from_rows, save_rows
     from sim.native.cluster import Waves
+    from sim.native.session import RtlOptions
+    from sim.results.trace import write_trace
     from sim.run import require_room, run_program
-    from sim.session import RtlOptions
-    from sim.tensors import inputs_from_rows, save_rows
-    from sim.trace import write_trace
+    from sim.tools.files import replacing, require_distinct
 
     engine = choose_engine(engine, system)
     for name, value in {"loss": loss, "pcap": pcap, "waves": waves, "threads": threads}.items():

@@ -18,10 +18,7 @@ from sim.host import control, engine, nic, setup
 from sim.host.bus import Block
 from sim.host.cluster import Cluster
 from sim.host.diagnosis import diagnose
-from sim.reference.dtypes import NUMPY_DTYPE
-
-Tensors = Sequence[Sequence[NDArray[Any]]]
-"""For each operation of a program, one flat array for each member."""
+from sim.reference.dtypes import NUMPY_DTYPE, Tensors
 
 _GUARD = bytes(range(0xC0, 0xC0 + GUARD_BYTES))
 _BOOT_CYCLES_A_SLOT = 110

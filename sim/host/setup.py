@@ -9,8 +9,8 @@ from hccl_compiler.system import System
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.registers import BLOCK_BYTES, RegisterWrite, nic_base, relocate
 from sim.fabric import link_bytes_per_cycle
+from sim.fabric.addresses import ip_address, mac_address
 from sim.host import nic as nic_driver
-from sim.host.addresses import ip_address, mac_address
 
 RETRIES = 7
 _TIMEOUT_UNIT_NS = 4096

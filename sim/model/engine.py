@@ -15,7 +15,7 @@ from sim.model._setup import build_state, packets_in_train
 from sim.model._tables import HBM, SRAM, State
 from sim.model.costs import Costs, measured_costs
 from sim.model.grid import Kernel
-from sim.result import Result
+from sim.results.result import Result
 
 _EVENTS_AT_ONCE = 1 << 21  # between chances for an interrupt
 

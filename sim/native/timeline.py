@@ -8,7 +8,7 @@ from rtl.engine.sequencer import Completed
 from rtl.spec.layout import unpack
 from sim.native.cluster import NativeCluster
 from sim.native.pins import PROBES
-from sim.trace import Timeline
+from sim.results.trace import Timeline
 
 
 def take_timeline(cluster: NativeCluster, program: Program, launched: int) -> Timeline:

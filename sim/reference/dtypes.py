@@ -1,5 +1,6 @@
 """How NumPy holds each element type."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -7,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rtl.spec.wqe import DType
+
+Tensors = Sequence[Sequence[NDArray[Any]]]
+"""For each operation of a program, one flat array for each member."""
 
 NUMPY_DTYPE: dict[DType, np.dtype[Any]] = {
     DType.FP32: np.dtype(np.float32),

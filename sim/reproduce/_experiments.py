@@ -8,14 +8,14 @@ from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.compiler import compile_program
 from hccl_compiler.system import MTIA300
 from rtl.spec.wqe import DType
-from sim import plots
 from sim.baseline.overlap import kernel_slowdown
 from sim.baseline.system import H100
+from sim.inputs.sizes import count_for_size, format_size, parse_size
 from sim.model import grid
 from sim.model.overlap import overlap
 from sim.reproduce._report import Row, Settings
+from sim.results import plots
 from sim.run import run_program
-from sim.sizes import count_for_size, format_size, parse_size
 from sim.timing import link_ceiling, time_collective
 from sim.workloads import load_workload, replay
 from sim.workloads.report import DLRM_PUBLISHED_US, label

@@ -15,9 +15,9 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS, PRESETS, System
 from hccl_compiler.system_file import MAX_FILE_BYTES, override_system
 from hccl_compiler.text import read_text
-from sim.bench import sweep_sizes
-from sim.names import DEFAULT_RANKS, choose, parse_algorithm, parse_dtype, parse_kind
-from sim.sizes import parse_size
+from sim.inputs.names import DEFAULT_RANKS, choose, parse_algorithm, parse_dtype, parse_kind
+from sim.inputs.sizes import parse_size
+from sim.results.table import sweep_sizes
 from sim.sweep._point import Point
 from sim.timing import TIMED_ENGINES, AnySystem, load_any_system, names_baseline
 

@@ -9,7 +9,7 @@ from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
 from rtl.spec.wqe import ELEMENT_BYTES, DType
 from sim.errors import SimulationError
-from sim.sizes import count_for_size, seeded_splits
+from sim.inputs.sizes import count_for_size, seeded_splits
 from sim.timing import AnySystem, time_collective
 
 MEASURED = ("bytes", "chosen_algorithm", "time_us", "algbw", "busbw", "bottleneck", "wrong")

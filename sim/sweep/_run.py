@@ -12,11 +12,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from hccl_compiler.errors import HcclError
-from sim.files import replacing
-from sim.plots import plot_bandwidth
+from sim.results.plots import plot_bandwidth
 from sim.sweep._point import MEASURED, Point, Row, keys_of
 from sim.sweep._workers import in_processes, on_dask
 from sim.timing import link_ceiling
+from sim.tools.files import replacing
 
 _JOURNAL = "points.jsonl"
 _TABLE = "results.csv"

@@ -8,7 +8,7 @@ import cocotb
 
 from hccl_compiler.program_file import load_program
 from sim.host.driver import Driver
-from sim.scoreboard import count_wrong, seeded_inputs
+from sim.reference.scoreboard import count_wrong, seeded_inputs
 from sim.testbench.cluster import BenchCluster
 from sim.testbench.launcher import parameters
 from sim.testbench.links import steady_gb_per_s

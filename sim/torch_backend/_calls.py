@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hccl_compiler.collective import REDUCING, Collective, Kind, agreed_splits
 from hccl_compiler.errors import HcclError
 from rtl.spec.wqe import DType, ReduceOp
-from sim.names import ROOTED
+from sim.inputs.names import ROOTED
 
 _DTYPES = {
     "float32": DType.FP32,

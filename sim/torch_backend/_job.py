@@ -17,9 +17,9 @@ from torch._C._distributed_c10d import Store
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system_file import load_system
 from sim.errors import SimulationError
-from sim.files import replacing
-from sim.names import choose
+from sim.inputs.names import choose
 from sim.run import ENGINES
+from sim.tools.files import replacing
 from sim.torch_backend._calls import Call, agree
 from sim.torch_backend._post import Meeting, Post
 from sim.torch_backend._report import Tally, format_report, make_report

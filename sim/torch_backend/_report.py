@@ -6,7 +6,7 @@ from typing import Any
 
 from hccl_compiler.collective import Collective
 from hccl_compiler.system import System
-from sim.sizes import size_of
+from sim.inputs.sizes import size_of
 
 
 class Tally:

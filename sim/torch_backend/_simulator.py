@@ -11,10 +11,10 @@ from hccl_compiler.compiler import compile_program
 from hccl_compiler.program import Program
 from hccl_compiler.system import System
 from sim.errors import SimulationError
+from sim.native.session import RtlSession
 from sim.reference.dtypes import NUMPY_DTYPE
 from sim.reference.engine import run_reference
 from sim.run import require_room, run_program
-from sim.session import RtlSession
 
 _CACHED_PROGRAMS = 256
 

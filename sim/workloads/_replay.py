@@ -10,7 +10,7 @@ from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import System
 from sim.errors import SimulationError
-from sim.sizes import bus_factor, size_of
+from sim.inputs.sizes import bus_factor, size_of
 from sim.timing import AnySystem, require_engine, time_collective
 from sim.workloads._workload import Step, Workload
 

@@ -13,8 +13,15 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.splits import load_splits
 from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import ELEMENT_BYTES
-from sim.names import DEFAULT_RANKS, ROOTED, parse_algorithm, parse_dtype, parse_kind, parse_op
-from sim.sizes import count_for_size, parse_size, seeded_splits
+from sim.inputs.names import (
+    DEFAULT_RANKS,
+    ROOTED,
+    parse_algorithm,
+    parse_dtype,
+    parse_kind,
+    parse_op,
+)
+from sim.inputs.sizes import count_for_size, parse_size, seeded_splits
 from sim.workloads._pairwise import Spread, draw_splits
 from sim.workloads._table import read_table
 from sim.workloads._workload import Step, Workload

@@ -11,7 +11,7 @@ from hccl_compiler.collective import REDUCING, Collective, Kind, agreed_splits
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import DType
-from sim.names import ROOTED
+from sim.inputs.names import ROOTED
 from sim.workloads._archives import documents
 from sim.workloads._trace_records import Record, Trace, read_trace
 from sim.workloads._workload import Skipped, Step, Workload

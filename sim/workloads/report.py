@@ -7,7 +7,7 @@ from typing import Any
 
 from hccl_compiler.system import MTIA300
 from sim.baseline.system import H100
-from sim.sizes import size_of
+from sim.inputs.sizes import size_of
 from sim.workloads._replay import Replay
 
 DLRM_PUBLISHED_US = {MTIA300.name: 58_300, H100.name: 225_700}

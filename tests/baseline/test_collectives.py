@@ -9,7 +9,7 @@ from hccl_compiler.errors import HcclError
 from sim.baseline.collectives import estimate
 from sim.baseline.overlap import kernel_slowdown
 from sim.baseline.system import H100
-from sim.sizes import count_for_size
+from sim.inputs.sizes import count_for_size
 from sim.timing import link_ceiling
 
 GIB = 1 << 30

@@ -5,9 +5,9 @@ import pytest
 
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
-from sim.baseline.calibrate import LARGE_BYTES, fit, time_ratios
 from sim.baseline.logs import read_logs
 from sim.baseline.system import H100
+from sim.make.fit_baseline import LARGE_BYTES, fit, time_ratios
 
 FOLDER = Path(__file__).parents[3] / "shared" / "data" / "nccl-tests"
 MAIN = {Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL}

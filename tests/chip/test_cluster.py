@@ -14,8 +14,8 @@ from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.registers import nic_base
 from rtl.spec.wqe import DType
 from sim.host.driver import Driver
+from sim.reference.scoreboard import count_wrong, seeded_inputs
 from sim.run import run_program
-from sim.scoreboard import count_wrong, seeded_inputs
 from sim.testbench.bench import Bench
 from sim.testbench.cluster import BenchCluster, build_cluster
 from sim.testbench.launcher import parameters, run_testbench

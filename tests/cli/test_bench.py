@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sim.sizes import parse_size
+from sim.inputs.sizes import parse_size
 
 
 def test_the_table_reads_like_nccl_tests(mtia):

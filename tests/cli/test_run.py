@@ -160,7 +160,7 @@ def test_a_replaced_file_keeps_its_permissions(mtia):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_a_run_and_leaves_no_file(mtia, monkeypatch, number):
     monkeypatch.setattr(
-        "sim.session.RtlSession._memory_bytes", lambda _: signal.raise_signal(number)
+        "sim.native.session.RtlSession._memory_bytes", lambda _: signal.raise_signal(number)
     )
     done = mtia("run all_reduce --size 1K --pcap run.pcap --output sum.npy")
     assert (done.status, list(Path().iterdir())) == (128 + number, [])

@@ -10,8 +10,8 @@ from hccl_compiler import Kind, compile_program
 from hccl_compiler.system import SLICE
 from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import FLAG_BYTES, DType, ReduceOp
-from sim.scoreboard import count_wrong, seeded_inputs
-from sim.session import RtlOptions, RtlSession
+from sim.native.session import RtlOptions, RtlSession
+from sim.reference.scoreboard import count_wrong, seeded_inputs
 from tests.compiler.support import KIND_AND_ALGORITHM, collective, examples
 
 RANKS = 3

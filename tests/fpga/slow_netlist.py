@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from hccl_compiler.system import FPGA
 from sim.fpga.bundle import bundle
-from sim.fpga.synth import SYNTHESIZE
+from sim.make.synth import SYNTHESIZE
 from sim.testbench.launcher import build_verilog_testbench, run_testbench
 from sim.tools.yosys import run_yosys, yosys_programs
 

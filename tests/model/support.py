@@ -1,7 +1,7 @@
 from hccl_compiler import Collective, compile_program
 from hccl_compiler.system import SLICE
 from hccl_compiler.system_file import override_system
-from sim.sizes import count_for_size
+from sim.inputs.sizes import count_for_size
 
 MIB = 1 << 20
 LINK_BYTES_A_CYCLE = 100e9 / 1.9e9

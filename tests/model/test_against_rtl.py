@@ -8,11 +8,11 @@ from hccl_compiler.system import SLICE
 from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import Flow, Opcode
 from sim.host.diagnosis import DeviceFault
-from sim.model.accuracy import MEAN_LIMIT, WORST_LIMIT, rtl_cycles
-from sim.model.calibrate import measure
+from sim.make.accuracy import MEAN_LIMIT, WORST_LIMIT, rtl_cycles
+from sim.make.calibrate import measure
 from sim.model.engine import run_model
 from sim.model.microbenchmarks import microbenchmarks
-from sim.session import RtlOptions, RtlSession
+from sim.native.session import RtlOptions, RtlSession
 from tests.model.support import program_of
 
 

@@ -11,8 +11,8 @@ from hccl_compiler.system import FPGA, SLICE
 from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import DType, ReduceOp
 from sim.native.cluster import Waves
+from sim.native.session import RtlOptions, RtlSession
 from sim.run import run_program
-from sim.session import RtlOptions, RtlSession
 
 MTU = SLICE.chip.nic.mtu
 CHUNK = 8192

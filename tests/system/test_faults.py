@@ -14,8 +14,8 @@ from sim.host import control, engine
 from sim.host.bus import Block, BusError
 from sim.host.diagnosis import DeviceFault
 from sim.host.driver import MemoryDamage
-from sim.scoreboard import count_wrong, seeded_inputs
-from sim.session import RtlOptions, RtlSession
+from sim.native.session import RtlOptions, RtlSession
+from sim.reference.scoreboard import count_wrong, seeded_inputs
 
 GOOD = compile_program(Collective(kind=Kind.ALL_REDUCE, group=(0, 1), count=3001), SLICE)
 

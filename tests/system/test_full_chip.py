@@ -4,9 +4,9 @@ from hccl_compiler import Collective, Kind, compile_program
 from hccl_compiler.system import MTIA300
 from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import DType
-from sim.chip_benchmarks import TWELVE_UP
+from sim.make.bench import TWELVE_UP
+from sim.native.session import RtlSession
 from sim.run import run_program
-from sim.session import RtlSession
 
 
 def test_two_full_chips_use_every_engine_and_ten_nics():

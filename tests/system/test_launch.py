@@ -4,8 +4,8 @@ import pytest
 
 from hccl_compiler import Collective, Kind, compile_program
 from hccl_compiler.system import SLICE
-from sim.scoreboard import count_wrong, seeded_inputs
-from sim.session import RtlSession
+from sim.native.session import RtlSession
+from sim.reference.scoreboard import count_wrong, seeded_inputs
 
 RANKS = (0, 1, 2)
 

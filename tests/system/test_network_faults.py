@@ -9,8 +9,8 @@ from rtl.spec.work import Status
 from rtl.spec.wqe import DType
 from sim.fabric import Impairments
 from sim.host.diagnosis import DeviceFault
-from sim.scoreboard import seeded_inputs
-from sim.session import RtlOptions, RtlSession
+from sim.native.session import RtlOptions, RtlSession
+from sim.reference.scoreboard import seeded_inputs
 
 
 def all_reduce(group, count):

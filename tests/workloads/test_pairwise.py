@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sim.workloads
-from sim.sizes import size_of
+from sim.inputs.sizes import size_of
 from sim.workloads import load_workload
 from sim.workloads._pairwise import Spread, draw_splits
 

@@ -23,11 +23,11 @@ from sim.cli import main
 from sim.cli.progress import progress_of
 from sim.cli.request import Request, choose
 from sim.errors import SimulationError
+from sim.inputs.sizes import count_for_size, parse_size
+from sim.native.session import RtlOptions, RtlSession
 from sim.reference.oracle import random_inputs
-from sim.result import Result
+from sim.results.result import Result
 from sim.run import run_program
-from sim.session import RtlOptions, RtlSession
-from sim.sizes import count_for_size, parse_size
 
 TWO_RACKS = override_system(MTIA300, {"network.rack_size": 4})
 TWELVE_UP = override_system(MTIA300, {"network.scale_up_nics": 12, "network.scale_out_nics": 0})

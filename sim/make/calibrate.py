@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from hccl_compiler.program import Program
 from hccl_compiler.system import SLICE
-from sim.files import replacing
 from sim.model.costs import COSTS_FILE, Costs
 from sim.model.engine import simulate
 from sim.model.microbenchmarks import microbenchmarks
-from sim.result import Result
-from sim.session import RtlSession
+from sim.native.session import RtlSession
+from sim.results.result import Result
+from sim.tools.files import replacing
 
 _Vector = NDArray[np.float64]
 _Errors = Callable[[_Vector], _Vector]

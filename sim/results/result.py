@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hccl_compiler.program import Program
-from sim.host.driver import Tensors
-from sim.sizes import bus_factor, format_size, size_of
-from sim.trace import Timeline
+from sim.inputs.sizes import bus_factor, format_size, size_of
+from sim.reference.dtypes import Tensors
+from sim.results.trace import Timeline
 
 _LEAST_BOTTLENECK = 0.5
 
@@ -21,7 +21,7 @@ class Result:
     wall_s: float
     outputs: Tensors | None = None
     wrong: int | None = None
-    """Wrong output elements, as `sim.scoreboard.count_wrong` counts them."""
+    """Wrong output elements, as `sim.reference.scoreboard.count_wrong` counts them."""
     cycles: int | None = None
     """From the launch to the last rank's interrupt."""
     counters: Mapping[str, int] = field(default_factory=dict[str, int])
@@ -30,6 +30,8 @@ class Result:
     """For each kind of resource, the share of the run for which the busiest one was in use."""
     timeline: Timeline | None = None
     """Only if the run was traced."""
+    warnings: tuple[str, ...] = ()
+    """Sentences that say why the figures may not be trusted. There are none if they can be."""
 
     @property
     def bytes(self) -> int:

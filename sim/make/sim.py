@@ -16,9 +16,9 @@ from hccl_compiler.system import SLICE
 from sim.cli import main
 from sim.cli import options as o
 from sim.cli.request import Request
-from sim.result import Result
+from sim.inputs.sizes import size_of
+from sim.results.result import Result
 from sim.run import require_room
-from sim.sizes import size_of
 from sim.testbench.cluster import build_cluster
 from sim.testbench.launcher import BenchFailure, run_testbench
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import System
-from sim.host.addresses import mac_address
+from sim.fabric.addresses import mac_address
 
 _SPARE_FRAMES = 8  # for frames under way at both ends when a pause is sent, and the NIC's reaction
 _HEADER_BYTES = 128

@@ -16,9 +16,9 @@ from hccl_compiler.system import MTIA300, SLICE, System
 from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import DType
 from sim.cli.request import Request
-from sim.files import replacing
 from sim.model.engine import run_model
-from sim.session import RtlSession
+from sim.native.session import RtlSession
+from sim.tools.files import replacing
 
 MEAN_LIMIT, WORST_LIMIT = 0.04, 0.10
 

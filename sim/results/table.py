@@ -8,9 +8,9 @@ from hccl_compiler.collective import REDUCING, Collective, Kind
 from hccl_compiler.errors import HcclError
 from rtl.spec.wqe import DType
 from sim.baseline.collectives import Estimate
-from sim.names import ROOTED
-from sim.result import Result
-from sim.sizes import size_of
+from sim.inputs.names import ROOTED
+from sim.inputs.sizes import size_of
+from sim.results.result import Result
 
 MAX_POINTS = 1000
 

@@ -10,11 +10,12 @@ from typing import Self
 from hccl_compiler.program import Program
 from hccl_compiler.system import System
 from sim.fabric import Impairments, link_bytes_per_cycle
-from sim.host.driver import Driver, Tensors
+from sim.host.driver import Driver
 from sim.native.cluster import NativeCluster, Waves
 from sim.native.timeline import take_timeline
-from sim.result import Result
-from sim.scoreboard import count_wrong, seeded_inputs
+from sim.reference.dtypes import Tensors
+from sim.reference.scoreboard import count_wrong, seeded_inputs
+from sim.results.result import Result
 
 Progress = Callable[[int, int], object]
 """Takes the cycles simulated so far, and the bytes that all NICs have put on the wire."""

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hccl_compiler.errors import HcclError
-from sim.files import replacing
-from sim.sizes import format_size
+from sim.inputs.sizes import format_size
+from sim.tools.files import replacing
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MARKERS = "osD^vPX"

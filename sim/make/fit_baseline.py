@@ -1,4 +1,4 @@
-"""Derives the baseline's parameters: `python -m sim.baseline.calibrate FOLDER [--write]`."""
+"""Derives the baseline's parameters: `python -m sim.make.fit_baseline FOLDER [--write]`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from sim.baseline.collectives import estimate
 from sim.baseline.logs import Measurement, read_logs
 from sim.baseline.system import FITTED_FILE, Fitted, GpuSystem
 from sim.cli import main
-from sim.files import replacing
+from sim.tools.files import replacing
 
 LARGE_BYTES = (1 << 30) - (1 << 20)
 """1 GiB, less what nccl-tests may round away."""

@@ -3,8 +3,7 @@
 import numpy as np
 
 from hccl_compiler.program import Program
-from sim.host.driver import Tensors
-from sim.reference.dtypes import bits_of
+from sim.reference.dtypes import Tensors, bits_of
 from sim.reference.engine import run_reference
 from sim.reference.oracle import random_inputs, wrong_elements
 

@@ -1,0 +1,1 @@
+"""What users give to a run: names, sizes and tensors."""
