@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hccl_compiler.allocator import Allocator, Tier
-from hccl_compiler.collective import Collective
+from hccl_compiler.collective import Collective, parse_dtype, parse_op
 from hccl_compiler.errors import HcclError
 from hccl_compiler.image import code_bytes
 from hccl_compiler.program import (
@@ -97,10 +97,11 @@ class SubgraphBuilder:
         source: int,
         operand: int,
         length: int,
-        dtype: DType = DType.FP32,
-        op: ReduceOp = ReduceOp.SUM,
+        dtype: DType | str = DType.FP32,
+        op: ReduceOp | str = ReduceOp.SUM,
         **fields: int,
     ) -> int:
+        dtype, op = parse_dtype(dtype), parse_op(op)
         addresses = {"target": target, "source": source, "operand": operand}
         return self.add(Opcode.REDUCE, length=length, dtype=dtype, op=op, **addresses, **fields)
 

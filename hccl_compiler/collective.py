@@ -2,12 +2,14 @@
 
 import enum
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
+from hccl_compiler._names import choose, suggestion
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
@@ -28,13 +30,45 @@ class Kind(enum.StrEnum):
 
 
 REDUCING = frozenset({Kind.ALL_REDUCE, Kind.REDUCE_SCATTER, Kind.REDUCE})
+ROOTED = (Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER)
+UNDIVIDED = frozenset({Kind.ALL_REDUCE, Kind.BROADCAST, Kind.REDUCE, Kind.SEND_RECV})
+"""The kinds whose buffer is one block. The others have a block for each member."""
 
 _MAX_COUNT = 1 << 48  # beyond any memory, and safe to add up in 64 bits
+_SHARE_ALIGNMENT = 16  # nccl-tests rounds a member's share down to a multiple of these bytes
+
+_KINDS = {kind.value: kind for kind in Kind}
+_DTYPES = {dtype.name.lower(): dtype for dtype in DType}
+_DTYPE_ALIASES = {
+    "float": DType.FP32,
+    "float32": DType.FP32,
+    "bfloat16": DType.BF16,
+    "half": DType.FP16,
+    "float16": DType.FP16,
+    "int": DType.INT32,
+}
+_OPS = {op.name.lower(): op for op in (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX)}
+
+
+def parse_kind(text: Kind | str) -> Kind:
+    return text if isinstance(text, Kind) else choose("collective", text, _KINDS)
+
+
+def parse_dtype(text: DType | str) -> DType:
+    return choose("type", text, _DTYPES, _DTYPE_ALIASES) if isinstance(text, str) else text
+
+
+def parse_op(text: ReduceOp | str) -> ReduceOp:
+    return choose("reduction", text, _OPS) if isinstance(text, str) else text
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collective:
-    """A member is a position in `group`. `root`, `splits` and the order of blocks go by member."""
+    """One collective on one group of ranks.
+
+    A member is a position in `group`. `root`, `splits` and the order of blocks go by member.
+    `kind`, `dtype` and `op` may be given by name, such as "all_reduce", "bf16" and "max".
+    """
 
     kind: Kind
     group: tuple[int, ...]
@@ -49,10 +83,68 @@ class Collective:
     """Elements that each member (the row) sends to each member (the column)."""
     in_place: bool = False
 
+    if TYPE_CHECKING:  # the constructor accepts more than the fields hold
+
+        def __init__(
+            self,
+            *,
+            kind: Kind | str,
+            group: Sequence[int],
+            count: int = ...,
+            dtype: DType | str = ...,
+            op: ReduceOp | str = ...,
+            root: int = ...,
+            splits: Sequence[Sequence[int]] | None = ...,
+            in_place: bool = ...,
+        ) -> None: ...
+
     def __post_init__(self) -> None:
+        for name, parse in (("kind", parse_kind), ("dtype", parse_dtype), ("op", parse_op)):
+            if isinstance(value := getattr(self, name), str):
+                with suppress(HcclError):  # every fault is left for `validate` to report
+                    object.__setattr__(self, name, parse(value))
         # Lists and arrays would not compare or hash, and NumPy's integers would overflow.
         for name in ("group", "count", "root", "splits"):
             object.__setattr__(self, name, _plain(getattr(self, name)))
+
+    @classmethod
+    def of_size(
+        cls,
+        kind: Kind | str,
+        group: int | Sequence[int],
+        size: int,
+        *,
+        dtype: DType | str = DType.FP32,
+        op: ReduceOp | str = ReduceOp.SUM,
+        root: int = 0,
+        in_place: bool = False,
+        seed: int | np.random.Generator = 1,
+        alignment: int = _SHARE_ALIGNMENT,
+    ) -> Self:
+        """The collective that nccl-tests runs for `size`, the bytes of its largest buffer.
+
+        `group` lists the ranks, or is their number. Where a buffer is divided among the members,
+        each share is rounded down to a multiple of `alignment` bytes. An AllToAllv draws its
+        splits with `seed`.
+        """
+        kind, dtype = parse_kind(kind), parse_dtype(dtype)
+        _require_member("dtype", dtype, DType)
+        ranks = group if isinstance(group, Sized) else range(group)
+        _require_group_size(len(ranks) if isinstance(group, Sized) else group)
+        if size < 0:
+            raise HcclError(f"a size cannot be negative, as {size} is")
+        count = count_for_size(kind, len(ranks), size, ELEMENT_BYTES[dtype], alignment)
+        uneven = kind is Kind.ALL_TO_ALL_V
+        return cls(
+            kind=kind,
+            group=ranks,
+            count=0 if uneven else count,
+            dtype=dtype,
+            op=op,
+            root=root,
+            splits=seeded_splits(len(ranks), count, seed) if uneven else None,
+            in_place=in_place,
+        )
 
     @property
     def members(self) -> int:
@@ -95,8 +187,7 @@ class Collective:
         _require_member("kind", self.kind, Kind)
         _require_member("dtype", self.dtype, DType)
         _require_member("op", self.op, ReduceOp)
-        if not 1 <= self.members <= MAX_RANKS:
-            raise HcclError(f"a group has 1 to {MAX_RANKS} ranks, not {self.members}")
+        _require_group_size(self.members)
         for rank in self.group:
             _require_whole("a rank", rank, MAX_RANKS - 1)
         rank, times = Counter(self.group).most_common(1)[0]
@@ -114,6 +205,26 @@ class Collective:
             _require_matrix("splits", self.splits, self.members)
         elif self.splits is not None:
             raise HcclError(f"only all_to_all_v takes splits, not {self.kind}")
+
+
+def count_for_size(
+    kind: Kind, members: int, size: int, element_bytes: int, alignment: int = _SHARE_ALIGNMENT
+) -> int:
+    """The `Collective.count` for a size. For an AllToAllv, it is the nominal count of a pair."""
+    if kind is Kind.BARRIER:
+        return 0
+    if kind in UNDIVIDED:
+        return size // element_bytes
+    return size // members // alignment * alignment // element_bytes
+
+
+def seeded_splits(
+    members: int, share: int, seed: int | np.random.Generator
+) -> tuple[tuple[int, ...], ...]:
+    """For an AllToAllv that has only a size: from none to twice the nominal share for each pair."""
+    limit = min(2 * share, 1 << 62)
+    counts = np.random.default_rng(seed).integers(0, limit, (members, members), endpoint=True)
+    return tuple(map(tuple, counts.tolist()))
 
 
 def agreed_splits(
@@ -145,8 +256,16 @@ def _plain(value: Any) -> Any:
 
 def _require_member(name: str, value: object, choices: type[enum.Enum]) -> None:
     if value not in list(choices):
-        names = ", ".join(choice.name for choice in choices)
-        raise HcclError(f"{name} must be a {choices.__name__} ({names}), not {value!r}")
+        names = [choice.name.lower() for choice in choices]
+        hint = suggestion(value, names) if isinstance(value, str) else ""
+        raise HcclError(
+            f"{name} must be a {choices.__name__} ({', '.join(names)}), not {value!r}{hint}"
+        )
+
+
+def _require_group_size(members: int) -> None:
+    if not 1 <= members <= MAX_RANKS:
+        raise HcclError(f"a group has 1 to {MAX_RANKS} ranks, not {members}")
 
 
 def _require_whole(name: str, value: object, most: int) -> None:

@@ -1,10 +1,10 @@
 """Compiles collectives into a program. docs/compiler.md is its manual."""
 
-import difflib
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from hccl_compiler._names import choose_name
 from hccl_compiler.algorithms import BUILT_IN, algorithms_for
 from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import Collective, Kind
@@ -139,12 +139,7 @@ def _resolve(algorithm: AlgorithmLike) -> Algorithm | None:
         return algorithm
     if not isinstance(algorithm, str):
         return Algorithm(getattr(algorithm, "__name__", "custom"), algorithm)
-    name, names = algorithm.lower().replace("-", "_"), ["auto", *BUILT_IN]
-    if name not in names:
-        close = difflib.get_close_matches(name, names, n=1)
-        hint = f" (did you mean {close[0]}?)" if close else ""
-        raise HcclError(f"unknown algorithm {algorithm!r}{hint}; choose from {', '.join(names)}")
-    return BUILT_IN.get(name)
+    return BUILT_IN.get(choose_name("algorithm", algorithm, ("auto", *BUILT_IN)))
 
 
 def _choose(

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hccl_compiler.collective import REDUCING, Kind
+from hccl_compiler.collective import REDUCING, ROOTED, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Operation, Program
 from rtl.spec.wqe import Compare, DType, Flow, Opcode, ReduceOp
 
 _SENDING = [Opcode.SEND, Opcode.WRITE, Opcode.WRITE_IMM]
-_ROOTED = frozenset({Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER})
 _SIGNS: dict[int, str] = {Compare.EQ: "==", Compare.NE: "!=", Compare.GE: ">=", Compare.LT: "<"}
 _MOST_BUFFERS = 12
 
@@ -91,7 +90,7 @@ def _describe(operation: Operation) -> str:
         parts.append(f"{collective.count:,} x {dtype}")
     options = {
         _name(ReduceOp, collective.op): collective.kind in REDUCING,
-        f"root {collective.root}": collective.kind in _ROOTED,
+        f"root {collective.root}": collective.kind in ROOTED,
         "in place": collective.in_place,
         "triggered": operation.trigger is not None,
     }

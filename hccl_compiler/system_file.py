@@ -1,16 +1,16 @@
 """Systems by name, or from a TOML file that overrides a preset."""
 
 import dataclasses
-import difflib
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
+from hccl_compiler._names import suggestion
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import PRESETS, System
 from hccl_compiler.text import read_text
@@ -76,12 +76,7 @@ def _is_file(path: Path) -> bool:
 
 
 def _unknown_preset(name: str) -> str:
-    return f"unknown system {name!r}{_suggestion(name, PRESETS)}; choose from {', '.join(PRESETS)}"
-
-
-def _suggestion(name: str, choices: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(name.lower(), list(choices), n=1)
-    return f" (did you mean {matches[0]}?)" if matches else ""
+    return f"unknown system {name!r}{suggestion(name, PRESETS)}; choose from {', '.join(PRESETS)}"
 
 
 def _flatten(table: Mapping[str, Any], prefix: _Key) -> Iterator[tuple[_Key, Any]]:
@@ -104,7 +99,7 @@ def _checked(key: _Key, value: Any, types: Mapping[_Key, Any]) -> Any:
     name, kind = ".".join(key), types.get(key)
     if kind is None:
         elsewhere = [".".join(known) for known in types if known[-1] == key[-1]]
-        hint = _suggestion(name, (".".join(known) for known in types))
+        hint = suggestion(name, (".".join(known) for known in types))
         if elsewhere:
             hint = f" (did you mean {' or '.join(elsewhere)}?)"
         if key[-1] == "base" and isinstance(value, str):

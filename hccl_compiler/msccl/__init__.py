@@ -1,5 +1,6 @@
 """Imports algorithms in MSCCL's XML, as RCCL and microsoft/msccl write it. See docs/msccl.md."""
 
+from dataclasses import replace
 from os import PathLike
 
 from hccl_compiler import verifier
@@ -7,7 +8,7 @@ from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
 from hccl_compiler.msccl._algorithm import Algorithm, read_algorithm
-from hccl_compiler.msccl._layout import count_for_size
+from hccl_compiler.msccl._layout import chunks_in_block
 from hccl_compiler.msccl._lowering import Lowering
 from hccl_compiler.msccl._xml import parse_xml
 from hccl_compiler.program import Program
@@ -26,8 +27,8 @@ def import_msccl(
     *,
     count: int | None = None,
     size: int | None = None,
-    dtype: DType = DType.FP32,
-    op: ReduceOp = ReduceOp.SUM,
+    dtype: DType | str = DType.FP32,
+    op: ReduceOp | str = ReduceOp.SUM,
     root: int = 0,
     in_place: bool | None = None,
     memory: Tier = "hbm",
@@ -47,13 +48,20 @@ def import_msccl(
         algorithm = read_algorithm(parse_xml(text))
         collective = Collective(
             kind=algorithm.kind,
-            group=tuple(range(len(algorithm.gpus))),
-            count=count_for_size(algorithm, size or 0, dtype) if count is None else count,
+            group=range(len(algorithm.gpus)),
+            count=count or 0,
             dtype=dtype,
             op=op,
             root=root,
             in_place=_placement(algorithm, in_place),
         )
+        collective.validate()
+        if size is not None:
+            whole_chunks = chunks_in_block(algorithm) * collective.element_bytes
+            sized = Collective.of_size(
+                algorithm.kind, collective.group, size, dtype=dtype, alignment=whole_chunks
+            )
+            collective = replace(collective, count=sized.count)
         collective.validate()
         lowering = Lowering(algorithm, collective, system, memory)
     except HcclError as error:

@@ -2,12 +2,10 @@
 
 from hccl_compiler.allocator import Tier
 from hccl_compiler.builder import ProgramBuilder
-from hccl_compiler.collective import Collective, Kind
+from hccl_compiler.collective import UNDIVIDED, Collective, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.msccl._algorithm import Algorithm, Place, Step
-from rtl.spec.wqe import ELEMENT_BYTES, DType
 
-_UNDIVIDED = frozenset({Kind.ALL_REDUCE, Kind.BROADCAST, Kind.REDUCE})
 _SMALLER_BUFFER = {
     Kind.ALL_GATHER: "i",
     Kind.GATHER: "i",
@@ -16,16 +14,9 @@ _SMALLER_BUFFER = {
 }
 
 
-def count_for_size(algorithm: Algorithm, size: int, dtype: DType) -> int:
-    elements = size // ELEMENT_BYTES.get(dtype, 1)
-    if algorithm.kind in _UNDIVIDED:
-        return elements
-    return elements // algorithm.chunks * _chunks_in_block(algorithm)
-
-
-def _chunks_in_block(algorithm: Algorithm) -> int:
+def chunks_in_block(algorithm: Algorithm) -> int:
     """The chunks in the `count` elements of a collective."""
-    blocks = 1 if algorithm.kind in _UNDIVIDED else len(algorithm.gpus)
+    blocks = 1 if algorithm.kind in UNDIVIDED else len(algorithm.gpus)
     if algorithm.chunks % blocks:
         raise HcclError(f"nchunksperloop={algorithm.chunks} does not divide among {blocks} GPUs")
     return algorithm.chunks // blocks
@@ -38,8 +29,8 @@ class Layout:
         self, algorithm: Algorithm, collective: Collective, builder: ProgramBuilder, memory: Tier
     ) -> None:
         self._algorithm = algorithm
-        share, count = _chunks_in_block(algorithm), collective.count
-        if count % share and algorithm.kind not in _UNDIVIDED:
+        share, count = chunks_in_block(algorithm), collective.count
+        if count % share and algorithm.kind not in UNDIVIDED:
             raise HcclError(f"the count must be a multiple of {share} chunks, and {count} is not")
         self.chunk_bytes = -(-count // share) * collective.element_bytes
         smaller = _SMALLER_BUFFER.get(algorithm.kind)

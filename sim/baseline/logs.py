@@ -8,8 +8,6 @@ from pathlib import Path
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.text import read_text
-from rtl.spec.wqe import ELEMENT_BYTES, DType
-from sim.inputs.sizes import count_for_size
 
 _MAX_FILE_BYTES = 16 << 20
 _TESTS = {
@@ -37,8 +35,7 @@ class Measurement:
 
     @property
     def collective(self) -> Collective:
-        count = count_for_size(self.kind, self.ranks, self.size, ELEMENT_BYTES[DType.FP32])
-        return Collective(kind=self.kind, group=tuple(range(self.ranks)), count=count)
+        return Collective.of_size(self.kind, self.ranks, self.size)
 
 
 def read_logs(folder: Path) -> list[Measurement]:

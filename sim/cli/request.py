@@ -16,10 +16,10 @@ from hccl_compiler.program import Program
 from hccl_compiler.program_file import load_program
 from hccl_compiler.splits import load_splits
 from hccl_compiler.system import MAX_RANKS, System
-from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
+from rtl.spec.wqe import DType, ReduceOp
 from sim.baseline.collectives import Estimate
 from sim.inputs.names import DEFAULT_RANKS, ROOTED, choose, parse_dtype, parse_kind, parse_op
-from sim.inputs.sizes import count_for_size, parse_size, seeded_splits
+from sim.inputs.sizes import parse_size
 from sim.inputs.tensors import load_rows
 from sim.run import ENGINES
 from sim.timing import load_any_system, names_baseline, time_collective
@@ -116,24 +116,20 @@ class Request:
         self._refuse([] if splits is None else ["size"], "--splits, which gives the sizes")
         members = self._members(rows, splits)
 
+        common: dict[str, Any] = {
+            "dtype": dtype,
+            "op": op if kind in REDUCING else ReduceOp.SUM,
+            "root": self.root or 0,
+            "in_place": self.in_place,
+        }
+        if splits is not None:
+            return Collective(kind=kind, group=range(members), splits=splits, **common)
         if rows is None:
-            count = count_for_size(kind, members, self._size(), ELEMENT_BYTES[dtype])
-        else:
-            count = _count_of(kind, rows)
-        if kind is Kind.ALL_TO_ALL_V and splits is None:
-            if rows is not None:
-                raise HcclError("all_to_all_v with --input needs --splits")
-            splits = seeded_splits(members, count, seed)
-        return Collective(
-            kind=kind,
-            group=tuple(range(members)),
-            count=0 if kind in (Kind.ALL_TO_ALL_V, Kind.BARRIER) else count,
-            dtype=dtype,
-            op=op if kind in REDUCING else ReduceOp.SUM,
-            root=self.root or 0,
-            splits=splits,
-            in_place=self.in_place,
-        )
+            return Collective.of_size(kind, members, self._size(), seed=seed, **common)
+        if kind is Kind.ALL_TO_ALL_V:
+            raise HcclError("all_to_all_v with --input needs --splits")
+        count = 0 if kind is Kind.BARRIER else _count_of(kind, rows)
+        return Collective(kind=kind, group=range(members), count=count, **common)
 
     def _members(self, rows: NDArray[Any] | None, splits: tuple[Any, ...] | None) -> int:
         claims = {

@@ -3,14 +3,12 @@
 import re
 from fractions import Fraction
 
-import numpy as np
-
-from hccl_compiler.collective import Collective, Kind
+from hccl_compiler.collective import UNDIVIDED, Collective, Kind, count_for_size, seeded_splits
 from hccl_compiler.errors import HcclError
 
+__all__ = ["bus_factor", "count_for_size", "format_size", "parse_size", "seeded_splits", "size_of"]
+
 _PREFIXES = "KMGT"
-_SHARE_ALIGNMENT = 16
-_WHOLE_BUFFER = frozenset({Kind.ALL_REDUCE, Kind.BROADCAST, Kind.REDUCE, Kind.SEND_RECV})
 
 
 def parse_size(text: str) -> int:
@@ -32,24 +30,6 @@ def format_size(size: int) -> str:
     return f"{size:,} B"
 
 
-def count_for_size(kind: Kind, members: int, size: int, element_bytes: int) -> int:
-    """The `Collective.count` for a size. One member's share is rounded down to 16 bytes."""
-    if kind is Kind.BARRIER:
-        return 0
-    if kind in _WHOLE_BUFFER:
-        return size // element_bytes
-    return size // members // _SHARE_ALIGNMENT * _SHARE_ALIGNMENT // element_bytes
-
-
-def seeded_splits(
-    members: int, share: int, seed: int | np.random.Generator
-) -> tuple[tuple[int, ...], ...]:
-    """For an AllToAllv that has only a size: from none to twice the nominal share for each pair."""
-    limit = min(2 * share, 1 << 62)
-    counts = np.random.default_rng(seed).integers(0, limit, (members, members), endpoint=True)
-    return tuple(map(tuple, counts.tolist()))
-
-
 def size_of(collective: Collective) -> int:
     """The bytes of the largest input or output."""
     members = range(collective.members)
@@ -62,4 +42,4 @@ def bus_factor(collective: Collective) -> float:
     others = (collective.members - 1) / collective.members
     if collective.kind is Kind.ALL_REDUCE:
         return 2 * others
-    return 1 if collective.kind in _WHOLE_BUFFER else others
+    return 1 if collective.kind in UNDIVIDED else others

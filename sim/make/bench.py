@@ -21,9 +21,10 @@ from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import DType
 from sim.cli import main
 from sim.cli.progress import progress_of
-from sim.cli.request import Request, choose
+from sim.cli.request import Request
 from sim.errors import SimulationError
-from sim.inputs.sizes import count_for_size, parse_size
+from sim.inputs.names import choose
+from sim.inputs.sizes import parse_size
 from sim.native.session import RtlOptions, RtlSession
 from sim.reference.oracle import random_inputs
 from sim.results.result import Result
@@ -52,8 +53,7 @@ class Figure:
 
 
 def _run(kind: Kind, system: System, ranks: int, size: str, algorithm: str = "auto") -> Result:
-    count = count_for_size(kind, ranks, parse_size(size), element_bytes=2)
-    collective = Collective(kind=kind, group=tuple(range(ranks)), count=count, dtype=DType.BF16)
+    collective = Collective.of_size(kind, ranks, parse_size(size), dtype=DType.BF16)
     program = compile_program(collective, system, algorithm=algorithm)
     with progress_of(program) as progress:
         result = run_program(program, options=RtlOptions(progress=progress))

@@ -16,7 +16,7 @@ _COLUMNS = ("ranks", "WQEs", "events", "time (us)", "compile (s)", "model (s)", 
 
 
 def _all_reduce(ranks: int, size: int) -> Collective:
-    return Collective(kind=Kind.ALL_REDUCE, group=tuple(range(ranks)), count=size // 4)
+    return Collective.of_size(Kind.ALL_REDUCE, ranks, size)
 
 
 def _show(*cells: object) -> None:

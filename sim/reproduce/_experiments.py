@@ -10,7 +10,7 @@ from hccl_compiler.system import MTIA300
 from rtl.spec.wqe import DType
 from sim.baseline.overlap import kernel_slowdown
 from sim.baseline.system import H100
-from sim.inputs.sizes import count_for_size, format_size, parse_size
+from sim.inputs.sizes import format_size, parse_size
 from sim.model import grid
 from sim.model.overlap import overlap
 from sim.reproduce._report import Row, Settings
@@ -28,8 +28,7 @@ _OVERLAP_TRAIN = 16  # the grid books memory a train's time at once, so short on
 
 
 def _collective(kind: Kind, ranks: int, size: int) -> Collective:
-    count = count_for_size(kind, ranks, size, element_bytes=2)
-    return Collective(kind=kind, group=tuple(range(ranks)), count=count, dtype=DType.BF16)
+    return Collective.of_size(kind, ranks, size, dtype=DType.BF16)
 
 
 def _curve(kind: Kind, ranks: int, largest: int, points: int) -> list[tuple[int, float]]:

@@ -7,9 +7,8 @@ from typing import Any
 
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
-from rtl.spec.wqe import ELEMENT_BYTES, DType
+from rtl.spec.wqe import DType
 from sim.errors import SimulationError
-from sim.inputs.sizes import count_for_size, seeded_splits
 from sim.timing import AnySystem, time_collective
 
 MEASURED = ("bytes", "chosen_algorithm", "time_us", "algbw", "busbw", "bottleneck", "wrong")
@@ -32,14 +31,8 @@ class Point:
 
     @property
     def collective(self) -> Collective:
-        count = count_for_size(self.kind, self.ranks, self.size, ELEMENT_BYTES[self.dtype])
-        uneven = self.kind is Kind.ALL_TO_ALL_V
-        return Collective(
-            kind=self.kind,
-            group=tuple(range(self.ranks)),
-            count=0 if uneven else count,
-            dtype=self.dtype,
-            splits=seeded_splits(self.ranks, count, self.seed) if uneven else None,
+        return Collective.of_size(
+            self.kind, self.ranks, self.size, dtype=self.dtype, seed=self.seed
         )
 
     def as_row(self) -> Row:

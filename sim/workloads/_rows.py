@@ -21,7 +21,7 @@ from sim.inputs.names import (
     parse_kind,
     parse_op,
 )
-from sim.inputs.sizes import count_for_size, parse_size, seeded_splits
+from sim.inputs.sizes import count_for_size, parse_size
 from sim.workloads._pairwise import Spread, draw_splits
 from sim.workloads._table import read_table
 from sim.workloads._workload import Step, Workload
@@ -90,21 +90,15 @@ def _collective(
         size = max(sent.greatest, received.greatest) * element_bytes
         if kind is Kind.ALL_TO_ALL_V:
             splits = draw_splits(sent, received, len(group), rng)
-    count = count_for_size(kind, len(group), size, element_bytes)
-    if size and not count and splits is None:
+    if size and splits is None and not count_for_size(kind, len(group), size, element_bytes):
         raise HcclError(f"{size} bytes round down to nothing for {kind} on {len(group)} ranks")
-    if kind is Kind.ALL_TO_ALL_V and splits is None:
-        splits = seeded_splits(len(group), count, rng)
 
-    collective = Collective(
-        kind=kind,
-        group=group,
-        count=count if splits is None else 0,
-        dtype=dtype,
-        op=parse_op(cells.get("op", "sum") if kind in REDUCING else "sum"),
-        root=_whole(cells, "root", 0, len(group) - 1) if "root" in cells else 0,
-        splits=splits,
-    )
+    op = parse_op(cells.get("op", "sum") if kind in REDUCING else "sum")
+    root = _whole(cells, "root", 0, len(group) - 1) if "root" in cells else 0
+    if splits is None:
+        collective = Collective.of_size(kind, group, size, dtype=dtype, op=op, root=root, seed=rng)
+    else:
+        collective = Collective(kind=kind, group=group, dtype=dtype, splits=splits)
     collective.validate()
     return collective
 

@@ -1,12 +1,12 @@
 """Reads a table with named columns, as people type it or spreadsheets save it."""
 
 import csv
-import difflib
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hccl_compiler._names import choose, plain
 from hccl_compiler.errors import HcclError
 from hccl_compiler.text import read_text
 
@@ -47,7 +47,7 @@ def read_table(path: Path, columns: Sequence[str], key: str) -> Iterator[Row]:
         for number, line, comment in lines[start + 1 :]:
             cells = _cells(line, delimiter) if line else []
             _require_plain_comment(comment, cells, len(header), delimiter)
-            if list(map(_plain, cells)) == list(map(_plain, header)):  # as when files are joined
+            if list(map(plain, cells)) == list(map(plain, header)):  # as when files are joined
                 continue
             if named := _named(cells, header, delimiter):
                 yield Row(number, named)
@@ -88,9 +88,9 @@ def _find_header(path: Path, lines: list[_Line], key: str) -> tuple[int, str]:
         if key not in line.lower():
             continue
         for delimiter in _DELIMITERS:
-            if delimiter in line and key in map(_plain, line.replace('"', "").split(delimiter)):
+            if delimiter in line and key in map(plain, line.replace('"', "").split(delimiter)):
                 return index, delimiter
-        if _plain(line) == key:
+        if plain(line) == key:
             return index, " "
     raise HcclError(f"{path} has no header; begin it with a line such as: name,{key},size")
 
@@ -105,17 +105,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[-_\s]", "", name.lower())
-
-
 def _column(cell: str, columns: Sequence[str]) -> str:
-    known = {_plain(name): name for name in ("", *columns, *_REMARKS)}
-    if _plain(cell) in known:
-        return known[_plain(cell)]
-    close = difflib.get_close_matches(cell.lower(), columns, n=1)
-    hint = f" (did you mean {close[0]}?)" if close else ""
-    raise HcclError(f"unknown column {cell[:40]!r}{hint}; choose from {', '.join(columns)}")
+    ignored = {name: name for name in ("", *_REMARKS)}
+    return choose("column", cell, {name: name for name in columns}, ignored)
 
 
 def _named(cells: list[str], header: list[str], delimiter: str) -> dict[str, str]:

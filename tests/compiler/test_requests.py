@@ -27,7 +27,8 @@ VARIABLE = {"kind": Kind.ALL_TO_ALL_V}
         ({"count": 1.5}, "count must be"),
         ({"count": 2**70}, "count must be"),
         ({"root": 2}, "root must be a whole number from 0 to 1"),
-        ({"dtype": "fp32"}, "dtype must be a DType"),
+        ({"dtype": 9}, "dtype must be a DType"),
+        ({"dtype": "bf61"}, "dtype must be a DType .*did you mean bf16"),
         ({"dtype": DType.UINT8}, "cannot reduce uint8"),
         ({"op": ReduceOp.COPY}, "needs sum, min or max"),
         ({"splits": ((1, 1), (1, 1))}, "only all_to_all_v takes splits"),
@@ -83,3 +84,28 @@ def test_the_package_imports_its_api_on_first_use():
     script = "import sys, hccl_compiler; sys.exit('numpy' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
     assert all(getattr(hccl_compiler, name).__name__ == name for name in dir(hccl_compiler))
+
+
+def test_the_supported_api_imports():
+    names = {}
+    exec("from hccl_compiler import *", names)
+    assert names.keys() - {"__builtins__"} == set(hccl_compiler.__all__)
+    assert (names["DType"], names["ReduceOp"]) == (DType, ReduceOp)
+
+
+def test_names_stand_for_kinds_types_and_reductions():
+    named = Collective(kind="AllReduce", group=(0, 1), count=8, dtype="bfloat16", op="max")
+    assert named.kind is Kind.ALL_REDUCE and named.dtype is DType.BF16 and named.op is ReduceOp.MAX
+    by_name, by_member = (hccl_compiler.ProgramBuilder(SLICE, 1).subgraph(0) for _ in range(2))
+    by_name.reduce(0, 0, 0, 8, "bf16", "max")
+    by_member.reduce(0, 0, 0, 8, DType.BF16, ReduceOp.MAX)
+    assert by_name.rows() == by_member.rows()
+
+
+def test_a_size_is_rounded_as_nccl_tests_rounds_it():
+    gather = Collective.of_size("all_gather", 40, 32 << 20, dtype="bf16")
+    assert gather.output_count(0) * 2 == 33_553_920  # as its logs print for 40 ranks
+    assert Collective.of_size("all_reduce", (2, 5), 1001).count == 250
+    assert Collective.of_size("barrier", 4, 1024).count == 0
+    splits = np.array(Collective.of_size("all_to_all_v", 4, 1024, seed=3).splits)
+    assert splits.shape == (4, 4) and 0 <= splits.min() < splits.max() <= 128
