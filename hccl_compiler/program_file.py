@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import secrets
 import stat
 import struct
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from hccl_compiler import verifier
+from hccl_compiler._files import write_whole
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import (
     CONNECTION_DTYPE,
@@ -58,10 +58,7 @@ def save_program(program: Program, path: str | PathLike[str]) -> None:
     _check_sizes(len(header), [len(table) for table in tables])
     parts = [_PREAMBLE.pack(_MAGIC, VERSION, len(header), *map(len, tables)), header]
     parts += [table.view(np.uint8).data for table in tables]
-    try:
-        _write_whole(Path(path), [*parts, _digest(parts)])
-    except OSError as error:
-        raise HcclError(f"cannot write {path}: {error.strerror}") from None
+    write_whole(path, [*parts, _digest(parts)])
 
 
 def load_program(
@@ -98,25 +95,6 @@ def _digest(parts: list[Any]) -> bytes:
     for part in parts:
         digest.update(part)
     return digest.digest()
-
-
-def _write_whole(path: Path, parts: list[Any]) -> None:
-    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-        with path.open("wb") as file:
-            file.writelines(parts)
-        return
-    path = path.resolve()
-    draft = path.with_name(f".{secrets.token_hex(8)}.hccl.part")
-    try:
-        with draft.open("xb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            draft.chmod(stat.S_IMODE(path.stat().st_mode))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _check_sizes(header_bytes: int, rows: list[int]) -> None:
