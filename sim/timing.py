@@ -8,9 +8,9 @@ from hccl_compiler.compiler import compile_program
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import System
 from hccl_compiler.system_file import load_system, override_system
-from sim.baseline.collectives import Estimate, estimate
+from sim.baseline.collectives import estimate
 from sim.baseline.system import H100, GpuSystem
-from sim.results.result import Result
+from sim.results.base import BaseResult
 from sim.run import run_program
 
 AnySystem = System | GpuSystem
@@ -46,11 +46,10 @@ def time_collective(
     engine: str = "model",
     algorithm: str = "auto",
     seed: int = 1,
-) -> Result | Estimate:
+) -> BaseResult:
     """Compiles and runs `collective` alone, with its buffers in HBM.
 
-    Either kind of answer has `time_us`, `bytes`, `algbw`, `busbw`, `wrong`, `bottleneck`,
-    `as_json()` and `summary()`.
+    The answer is a `Result` for a chip, and an `Estimate` for the baseline.
     """
     require_engine(system, engine)
     if isinstance(system, System):

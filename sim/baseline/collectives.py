@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
 from sim.baseline.system import GpuSystem
-from sim.inputs.sizes import bus_factor, format_size, size_of
+from sim.inputs.sizes import bus_factor, size_of
+from sim.results.base import BaseResult
 
 _LOGGED_NODE_GPUS = 8
 _BYTES_PER_US = 1000  # at 1 GB/s
@@ -18,8 +20,8 @@ _RINGS = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.BROADCAST, Kind.REDUCE)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
-    """Reads as a `Result` does. No data moves, so `wrong` and `cycles` are None."""
+class Estimate(BaseResult):
+    """A collective's time on the baseline. No data moves, so `wrong` and `cycles` are None."""
 
     collective: Collective
     system: GpuSystem
@@ -27,28 +29,36 @@ class Estimate:
     latency_us: float
     nvlink_us: float
     nic_us: float
+    warnings: tuple[str, ...] = ()
+    """Sentences that say where this goes beyond the logs that the baseline was fitted to."""
     engine = "model"
+    wall_s = 0.0
     wrong = None
     cycles = None
+    counters = MappingProxyType(dict[str, int]())
+
+    @property
+    def collectives(self) -> tuple[Collective, ...]:
+        return (self.collective,)
+
+    @property
+    def algorithms(self) -> tuple[str, ...]:
+        return (self.algorithm,)
+
+    @property
+    def system_name(self) -> str:
+        return self.system.name
+
+    @property
+    def ranks(self) -> int:
+        return max(self.collective.group) + 1
 
     @property
     def time_us(self) -> float:
         return self.latency_us + max(self.nvlink_us, self.nic_us)
 
     @property
-    def bytes(self) -> int:
-        return size_of(self.collective)
-
-    @property
-    def algbw(self) -> float:
-        return self.bytes / self.time_us / _BYTES_PER_US
-
-    @property
-    def busbw(self) -> float:
-        return self.algbw * bus_factor(self.collective)
-
-    @property
-    def utilisation(self) -> dict[str, float]:
+    def utilisation(self) -> dict[str, float]:  # pyright: ignore[reportIncompatibleVariableOverride]
         busy = {"scale-up links": self.nvlink_us, "scale-out links": self.nic_us}
         return {name: time / self.time_us for name, time in busy.items()}
 
@@ -57,39 +67,9 @@ class Estimate:
         shares = {"latency": self.latency_us / self.time_us, **self.utilisation}
         return max(shares, key=lambda name: shares[name])
 
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "collective": self.collective.kind.value,
-            "algorithm": self.algorithm,
-            "dtype": self.collective.dtype.name.lower(),
-            "engine": self.engine,
-            "system": self.system.name,
-            "ranks": max(self.collective.group) + 1,
-            "bytes": self.bytes,
-            "cycles": None,
-            "time_us": self.time_us,
-            "algbw": self.algbw,
-            "busbw": self.busbw,
-            "wrong": None,
-            "retransmits": None,
-            "wall_s": 0.0,
-            "bottleneck": self.bottleneck,
-            "utilisation": self.utilisation,
-            "counters": None,
-        }
-
-    def summary(self) -> str:
-        collective, system = self.collective, self.system
-        rows = {
-            collective.kind.value: f"{format_size(self.bytes)} of "
-            f"{collective.dtype.name.lower()}, {self.algorithm}",
-            "system": f"{collective.members} x {system.name} in nodes of {system.rack_size}, "
-            "analytic model",
-            "time": f"{self.time_us:,.2f} us",
-            "bandwidth": f"{self.busbw:.2f} GB/s bus, {self.algbw:.2f} GB/s algorithm",
-            "bottleneck": self.bottleneck,
-        }
-        return "\n".join(f"{name:<15}{text}" for name, text in rows.items())
+    def _describe_system(self) -> str:
+        nodes = f"in nodes of {self.system.rack_size}"
+        return f"{self.collective.members} x {self.system.name} {nodes}, analytic model"
 
 
 def estimate(collective: Collective, system: GpuSystem) -> Estimate:

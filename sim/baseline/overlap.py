@@ -20,7 +20,7 @@ def kernel_slowdown(
         raise HcclError("a kernel needs a positive amount of arithmetic or of memory traffic")
     # Each byte sent is read, and each byte received is written. A reduction reads one more.
     accesses = 3 if collective.kind in REDUCING else 2
-    spare_gb_per_s = system.hbm_gb_per_s - accesses * estimate(collective, system).busbw
+    spare_gb_per_s = system.hbm_gb_per_s - accesses * (estimate(collective, system).busbw or 0)
     if spare_gb_per_s <= 0:
         raise HcclError(f"{collective.kind} alone needs more than hbm_gb_per_s")
     spare_units = 1 - system.collective_units / system.compute_units

@@ -7,10 +7,9 @@ from statistics import fmean
 from hccl_compiler.collective import REDUCING, Collective, Kind
 from hccl_compiler.errors import HcclError
 from rtl.spec.wqe import DType
-from sim.baseline.collectives import Estimate
 from sim.inputs.names import ROOTED
 from sim.inputs.sizes import size_of
-from sim.results.result import Result
+from sim.results.base import BaseResult
 
 MAX_POINTS = 1000
 
@@ -24,18 +23,16 @@ class Row:
     """One size. A placement that was not run is None."""
 
     collective: Collective
-    out_of_place: Result | Estimate | None
-    in_place: Result | Estimate | None
+    out_of_place: BaseResult | None
+    in_place: BaseResult | None
 
     @property
-    def results(self) -> list[Result | Estimate]:
+    def results(self) -> list[BaseResult]:
         return [result for result in (self.out_of_place, self.in_place) if result]
 
 
-def collective_of(result: Result | Estimate) -> Collective:
-    if isinstance(result, Estimate):
-        return result.collective
-    return result.program.operations[0].collective
+def collective_of(result: BaseResult) -> Collective:
+    return result.collectives[0]
 
 
 def sweep_sizes(first: int, last: int, *, factor: int | None, step: int) -> list[int]:

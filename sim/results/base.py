@@ -1,0 +1,127 @@
+"""The figures that a run on a chip and an estimate for the GPU baseline both give."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hccl_compiler.collective import Collective
+from sim.inputs.sizes import bus_factor, format_size, size_of
+
+_BYTES_PER_US = 1000  # at 1 GB/s
+
+
+class BaseResult(ABC):
+    """What an engine cannot know is None. Bandwidths are in GB/s, as nccl-tests defines them."""
+
+    engine: str
+    wall_s: float
+    wrong: int | None
+    cycles: int | None
+    counters: Mapping[str, int]
+    utilisation: Mapping[str, float]
+    warnings: tuple[str, ...]
+
+    @property
+    @abstractmethod
+    def collectives(self) -> tuple[Collective, ...]: ...
+
+    @property
+    @abstractmethod
+    def algorithms(self) -> tuple[str, ...]:
+        """One name for each of `collectives`."""
+
+    @property
+    @abstractmethod
+    def system_name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def ranks(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def time_us(self) -> float | None: ...
+
+    @property
+    @abstractmethod
+    def bottleneck(self) -> str | None: ...
+
+    @property
+    def bytes(self) -> int:
+        return sum(map(size_of, self.collectives))
+
+    @property
+    def algbw(self) -> float | None:
+        return self.bytes / self.time_us / _BYTES_PER_US if self.time_us else None
+
+    @property
+    def busbw(self) -> float | None:
+        moved = sum(size_of(collective) * bus_factor(collective) for collective in self.collectives)
+        return moved / self.time_us / _BYTES_PER_US if self.time_us else None
+
+    @property
+    def retransmits(self) -> int | None:
+        return self.counters.get("nic.retransmits")
+
+    def as_json(self) -> dict[str, Any]:
+        def joined(names: Iterable[str]) -> str | None:
+            return ",".join(names) or None
+
+        return {
+            "collective": joined(collective.kind.value for collective in self.collectives),
+            "algorithm": joined(self.algorithms),
+            "dtype": joined(collective.dtype.name.lower() for collective in self.collectives),
+            "engine": self.engine,
+            "system": self.system_name,
+            "ranks": self.ranks,
+            "bytes": self.bytes,
+            "cycles": self.cycles,
+            "time_us": self.time_us,
+            "algbw": self.algbw,
+            "busbw": self.busbw,
+            "wrong": self.wrong,
+            "retransmits": self.retransmits,
+            "wall_s": round(self.wall_s, 3),
+            "bottleneck": self.bottleneck,
+            "utilisation": dict(self.utilisation) or None,
+            "counters": dict(self.counters) or None,
+            "warnings": list(self.warnings),
+        }
+
+    def summary(self) -> str:
+        """A few lines for a person."""
+        rows = [
+            (each.kind.value, f"{format_size(size_of(each))} of {each.dtype.name.lower()}, {name}")
+            for each, name in zip(self.collectives, self.algorithms, strict=True)
+        ]
+        rows.append(("system", self._describe_system()))
+        if self.wrong is not None:
+            rows.append(("result", self._verdict()))
+        if self.time_us is not None:
+            cycles = "" if self.cycles is None else f" ({self.cycles:,} cycles)"
+            rows.append(("time", f"{self.time_us:,.2f} us{cycles}"))
+        if self.algbw:
+            rows.append(
+                ("bandwidth", f"{self.busbw:.2f} GB/s bus, {self.algbw:.2f} GB/s algorithm")
+            )
+        if self.utilisation:
+            shares = ", ".join(f"{name} {share:.0%}" for name, share in self.utilisation.items())
+            rows += [("in use", shares), ("bottleneck", str(self.bottleneck))]
+        if self.retransmits:
+            rows.append(("retransmits", f"{self.retransmits:,} packets"))
+        if self.wall_s:
+            rows.append(("wall time", f"{self.wall_s:.1f} s"))
+        rows += [("warning", warning) for warning in self.warnings]
+        return "\n".join(f"{name:<15}{text}" for name, text in rows)
+
+    def _describe_system(self) -> str:
+        return f"{self.ranks} x {self.system_name}, {self.engine} engine"
+
+    def _verdict(self) -> str:
+        if not self.collectives:
+            return "completed; the program claims no collective to check"
+        if self.wrong:
+            return f"WRONG in {self.wrong:,} elements"
+        if self.engine == "reference":
+            return "right: agrees with NumPy"
+        return "right: agrees with NumPy, and bit for bit with the reference engine"
