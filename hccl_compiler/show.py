@@ -10,9 +10,8 @@ import numpy as np
 from hccl_compiler.collective import REDUCING, ROOTED, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Operation, Program
-from rtl.spec.wqe import Compare, DType, Flow, Opcode, ReduceOp
+from rtl.spec.wqe import SENDING_OPCODES, Compare, DType, Flow, Opcode, ReduceOp
 
-_SENDING = [Opcode.SEND, Opcode.WRITE, Opcode.WRITE_IMM]
 _SIGNS: dict[int, str] = {Compare.EQ: "==", Compare.NE: "!=", Compare.GE: ">=", Compare.LT: "<"}
 _MOST_BUFFERS = 12
 
@@ -30,7 +29,7 @@ class Traffic:
 
 def traffic(program: Program) -> Traffic:
     network, wqes, ends = program.system.network, program.wqes, program.connections
-    sends = np.flatnonzero(np.isin(wqes["opcode"], _SENDING))
+    sends = np.flatnonzero(np.isin(wqes["opcode"], SENDING_OPCODES))
     rank = np.repeat(program.subgraphs["rank"], program.subgraphs["count"])[sends]
     nic, length = wqes["nic"][sends], wqes["length"][sends].astype(np.int64)
     by_nic = tuple(int(length[nic == each].sum()) for each in range(network.nics))

@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 
 from rtl.spec import config
 from rtl.spec.config import ChipConfig
+from rtl.spec.wire import PACKET_OVERHEAD_BYTES
 
 MAX_RANKS = 4096
-PACKET_OVERHEAD_BYTES = 82
-"""What a packet costs on the wire beyond its payload: preamble, gap, headers, ICRC and FCS."""
 
 
 def _require_positive(section: str, **values: float) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from hccl_compiler.verifier._arrays import NONE, Array, find, first, ints, run_starts
 from hccl_compiler.verifier._tables import qp_key
 from hccl_compiler.verifier._wqes import Wqes
-from rtl.spec.wqe import Opcode
+from rtl.spec.wqe import RECV_TAKING_OPCODES, REMOTE_WRITE_OPCODES, SENDING_OPCODES, Opcode
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ def match_messages(wqes: Wqes) -> Messages:
     near, table = near[order], table[order]
     other_end = find(near, qp_key(table["peer"], table["nic"], table["peer_qp"]))
 
-    send, qp = _by_qp(wqes, near, Opcode.SEND, Opcode.WRITE, Opcode.WRITE_IMM)
+    send, qp = _by_qp(wqes, near, *SENDING_OPCODES)
     receives, receive_qp = _by_qp(wqes, near, Opcode.RECV)
     sender_qp = other_end[receive_qp]
     order = np.argsort(sender_qp, kind="stable")
     receives, sender_qp = receives[order], sender_qp[order]
 
-    takes_receive = ~wqes.are(Opcode.WRITE)[send]
+    takes_receive = wqes.are(*RECV_TAKING_OPCODES)[send]
     sent = np.bincount(qp[takes_receive], minlength=len(near))
     posted = np.bincount(sender_qp, minlength=len(near))
     if (odd := first(sent != posted)) is not None:
@@ -85,7 +85,7 @@ def _by_qp(wqes: Wqes, qps: Array, *opcodes: Opcode) -> tuple[Array, Array]:
 
 
 def _check_regions(wqes: Wqes) -> None:
-    writes = np.flatnonzero(wqes.are(Opcode.WRITE, Opcode.WRITE_IMM) & (wqes["length"] > 0))
+    writes = np.flatnonzero(wqes.are(*REMOTE_WRITE_OPCODES) & (wqes["length"] > 0))
     rkey, target, length = (wqes[field][writes] for field in ("rkey", "target", "length"))
     allowed = np.zeros(len(writes), np.bool_)
     for region in wqes.program.regions:

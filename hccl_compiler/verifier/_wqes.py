@@ -9,6 +9,7 @@ from rtl.spec.wqe import (
     ELEMENT_BYTES,
     FLAG_BYTES,
     MAX_LENGTH,
+    NETWORK_OPCODES,
     Compare,
     DType,
     Flow,
@@ -76,7 +77,7 @@ def check_wqes(wqes: Wqes) -> None:
 
     source, operand, target, length = (wqes[f] for f in ("source", "operand", "target", "length"))
     waits, local = wqes.are(Opcode.WAIT), wqes.are(Opcode.REDUCE)
-    moves_data = ~wqes.are(Opcode.SET, Opcode.WAIT, Opcode.NOP)
+    moves_data = wqes.are(*NETWORK_OPCODES, Opcode.REDUCE)
     refuse(moves_data & (length > MAX_LENGTH), f"is longer than {MAX_LENGTH} bytes")
     refuse(wqes.are(Opcode.SET) & (target % FLAG_BYTES != 0), "has a misaligned flag address")
     refuse(waits & (source % FLAG_BYTES != 0), "has a misaligned flag address")

@@ -7,13 +7,13 @@ from amaranth.lib.wiring import In, Out
 from rtl.chip.chiplet import Chiplet, expose, nic_ports
 from rtl.chip.host_port import HostPort, RegisterRouter
 from rtl.chip.network import Network, chiplet_nics
-from rtl.common.buses import AxiLite, AxiRead, AxiWrite
+from rtl.common.buses import AxiLite, AxiRead, memory_ports
 from rtl.common.replicate import replicated
 from rtl.common.streams import chain
 from rtl.control.control import Control
-from rtl.engine.dispatcher import Issued
 from rtl.engine.engine import MessageEngine
-from rtl.engine.sequencer import Completed
+from rtl.engine.sequencer import SHARED_MEMBERS
+from rtl.nmc.nmc import operand_ports
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 from rtl.spec.registers import CONTROL_BASE, engine_base, nic_base
 
@@ -22,17 +22,9 @@ ENGINE_MODULE = "mtia_engine"
 
 def engine_ports(config: ChipConfig) -> wiring.Signature:
     """What one message engine shows outside the chip."""
-    return wiring.Signature(
-        {
-            "read": Out(AxiRead(CONTROL_WIDTH)),
-            "write": Out(AxiWrite(CONTROL_WIDTH)),
-            "a": Out(AxiRead(config.nmc.width)),
-            "b": Out(AxiRead(config.nmc.width)),
-            "s": Out(AxiWrite(config.nmc.width)),
-            "issued": Out(Issued),
-            "completed": Out(Completed),
-        }
-    )
+    members = SHARED_MEMBERS | operand_ports(config.nmc)
+    shown = [*memory_ports(wiring.Signature(members)), "issued", "completed"]
+    return wiring.Signature({name: members[name] for name in shown})
 
 
 def chip_ports(config: ChipConfig) -> wiring.Signature:

@@ -7,7 +7,7 @@ from amaranth.lib.wiring import In, Out
 from rtl.chip.chip import Chip
 from rtl.chip.chiplet import expose
 from rtl.chip.memory_port import MemoryPort
-from rtl.common.buses import Axi, AxiLite, Frames
+from rtl.common.buses import Axi, AxiLite, AxiRead, Frames, memory_ports
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 
 
@@ -39,11 +39,10 @@ class MergedChip(wiring.Component):
         for inside, outside in zip(chip.nic, self.nic, strict=True):
             expose(m, inside, outside)
 
-        readers = [chip.control, *(nic.read for nic in chip.nic)]
-        writers = [nic.write for nic in chip.nic]
-        for engine in chip.engine:
-            readers += [engine.read, engine.a, engine.b]
-            writers += [engine.write, engine.s]
+        readers, writers = [], []
+        for block in (chip, *chip.nic, *chip.engine):
+            for name, bus in memory_ports(block.signature).items():
+                (readers if isinstance(bus, AxiRead) else writers).append(getattr(block, name))
         m.submodules.memory_port = port = MemoryPort(
             self._width,
             readers=[reader.signature.width for reader in readers],

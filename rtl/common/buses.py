@@ -56,6 +56,15 @@ class Axi(wiring.Signature):
         super().__init__({"read": Out(AxiRead(width)), "write": Out(AxiWrite(width))})
 
 
+def memory_ports(signature: wiring.Signature) -> dict[str, AxiRead | AxiWrite]:
+    """The memory ports that are direct members of `signature`, by name and in order.
+
+    Whatever serves or merges a block's ports finds them here, and so keeps no list of its own.
+    """
+    buses = {name: each.signature for name, each in signature.members.items() if each.is_signature}
+    return {name: bus for name, bus in buses.items() if isinstance(bus, AxiRead | AxiWrite)}
+
+
 class AxiLite(wiring.Signature):
     """A 32-bit AXI4-Lite master."""
 

@@ -10,6 +10,7 @@ from rtl.spec.wqe import (
     ELEMENT_BYTES,
     FLAG_BYTES,
     MAX_LENGTH,
+    NETWORK_OPCODES,
     Compare,
     DType,
     Flow,
@@ -54,10 +55,9 @@ class Checker(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         wqe, route = self.wqe, self.route
-        on_nic = (Opcode.SEND, Opcode.RECV, Opcode.WRITE, Opcode.WRITE_IMM)
         with m.If(self.enable):
             m.d.sync += [
-                route.nic.eq(_is_one_of(wqe.opcode, on_nic)),
+                route.nic.eq(_is_one_of(wqe.opcode, NETWORK_OPCODES)),
                 route.nmc.eq(wqe.opcode == Opcode.REDUCE),
                 route.set.eq(wqe.opcode == Opcode.SET),
                 route.wait.eq(wqe.opcode == Opcode.WAIT),

@@ -17,7 +17,7 @@ from rtl.spec.control_registers import FaultReport
 from rtl.spec.firmware import Entry, Event, EventKind, Failure, SlotCommands
 from rtl.spec.layout import size_in_bytes
 from rtl.spec.work import Reduction, RoutedRequest, Status, Verb
-from rtl.spec.wqe import Opcode, Wqe
+from rtl.spec.wqe import NETWORK_OPCODES, Opcode, Wqe
 
 _SLOT = data.Layout.cast(Entry)["slot"].shape
 
@@ -226,7 +226,7 @@ class Dispatcher(wiring.Component):
         read = self.reads.payload
         verb = Signal(Verb)
         with m.Switch(wqe.opcode):
-            for opcode in (Opcode.SEND, Opcode.RECV, Opcode.WRITE, Opcode.WRITE_IMM):
+            for opcode in NETWORK_OPCODES:
                 with m.Case(opcode):
                     m.d.comb += verb.eq(Verb[opcode.name])
         m.d.comb += [

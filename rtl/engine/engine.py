@@ -2,12 +2,10 @@
 
 from amaranth import Module
 from amaranth.lib import wiring
-from amaranth.lib.wiring import Out
 
-from rtl.common.buses import AxiRead, AxiWrite
 from rtl.common.streams import chain
 from rtl.engine.sequencer import SHARED_MEMBERS, Sequencer
-from rtl.nmc.nmc import Nmc
+from rtl.nmc.nmc import Nmc, operand_ports
 from rtl.spec.config import ChipConfig
 
 
@@ -21,9 +19,7 @@ class MessageEngine(wiring.Component):
 
     def __init__(self, config: ChipConfig) -> None:
         self._config = config
-        width = config.nmc.width
-        operands = {"a": Out(AxiRead(width)), "b": Out(AxiRead(width)), "s": Out(AxiWrite(width))}
-        super().__init__(SHARED_MEMBERS | operands)
+        super().__init__(SHARED_MEMBERS | operand_ports(config.nmc))
 
     def elaborate(self, platform: object) -> Module:
         m = Module()

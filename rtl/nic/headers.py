@@ -5,7 +5,14 @@ from typing import Any
 from amaranth import Cat, Module, Mux, Value
 from amaranth.lib import data, enum
 
-from rtl.spec.layout import size_in_bytes
+from rtl.spec.wire import ETHERNET_BYTES as ETHERNET_BYTES
+from rtl.spec.wire import ICRC_BYTES as ICRC_BYTES
+from rtl.spec.wire import IMMEDIATE_BYTES, RETH_BYTES
+from rtl.spec.wire import IPV4_BYTES as IPV4_BYTES
+from rtl.spec.wire import MAX_HEADER_BYTES as MAX_HEADER_BYTES
+from rtl.spec.wire import MIN_FRAME_BYTES as MIN_FRAME_BYTES
+from rtl.spec.wire import MIN_HEADER_BYTES as MIN_HEADER_BYTES
+from rtl.spec.wire import RESPONSE_HEADER_BYTES as RESPONSE_HEADER_BYTES
 
 
 def network_layout(**fields: Any) -> data.StructLayout:
@@ -29,7 +36,6 @@ def byte_range(layout: Any, *path: str) -> range:
     return range(start // 8, (start + field.width) // 8)  # pyright: ignore[reportPossiblyUnboundVariable]
 
 
-MIN_FRAME_BYTES = 60
 BROADCAST_MAC = 0xFFFF_FFFF_FFFF
 PFC_MAC = 0x0180_C200_0001
 ETHERTYPE_IPV4 = 0x0800
@@ -43,7 +49,6 @@ IPV4_WITHOUT_OPTIONS = 0x45
 PROTOCOL_UDP = 17
 ROCE_PORT = 4791
 DEFAULT_PKEY = 0xFFFF
-ICRC_BYTES = 4
 PSN_BITS = 24
 
 ETHERNET = network_layout(destination=48, source=48, type=16)
@@ -120,12 +125,6 @@ PFC_FRAME = network_layout(
     ethernet=ETHERNET, opcode=16, reserved=8, enabled=8, times_from_last=data.ArrayLayout(16, 8)
 )
 
-ETHERNET_BYTES = size_in_bytes(ETHERNET)
-IPV4_BYTES = size_in_bytes(IPV4)
-MIN_HEADER_BYTES = byte_range(ROCE_FRAME, "bth").stop
-MAX_HEADER_BYTES = size_in_bytes(ROCE_FRAME)
-RESPONSE_HEADER_BYTES = MIN_HEADER_BYTES + 4
-
 ACKNOWLEDGE = 0x11
 
 
@@ -169,9 +168,9 @@ def encode_opcode(m: Module, kind: Any, opcode: Any) -> None:
 
 def header_bytes(kind: Any) -> Value:
     """The bytes of a request's frame that come before its payload."""
-    with_reth = MIN_HEADER_BYTES + size_in_bytes(RETH)
+    with_reth = MIN_HEADER_BYTES + RETH_BYTES
     return Mux(
         kind.write & kind.first,
-        Mux(kind.immediate, with_reth + 4, with_reth),
-        Mux(kind.immediate, MIN_HEADER_BYTES + 4, MIN_HEADER_BYTES),
+        Mux(kind.immediate, with_reth + IMMEDIATE_BYTES, with_reth),
+        Mux(kind.immediate, MIN_HEADER_BYTES + IMMEDIATE_BYTES, MIN_HEADER_BYTES),
     )

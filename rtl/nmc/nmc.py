@@ -40,6 +40,12 @@ class _Ticket(data.Struct):
     has_data: 1
 
 
+def operand_ports(config: NmcConfig) -> dict[str, wiring.Member]:
+    """The NMC's memory ports, for S = A (op) B."""
+    width = config.width
+    return {"a": Out(AxiRead(width)), "b": Out(AxiRead(width)), "s": Out(AxiWrite(width))}
+
+
 class Nmc(wiring.Component):
     """Computes S = A (op) B in memory, `config.width` bytes a cycle, for each `work`.
 
@@ -58,9 +64,7 @@ class Nmc(wiring.Component):
             {
                 "work": In(stream.Signature(Reduction)),
                 "done": Out(stream.Signature(Outcome)),
-                "a": Out(AxiRead(config.width)),
-                "b": Out(AxiRead(config.width)),
-                "s": Out(AxiWrite(config.width)),
+                **operand_ports(config),
                 "busy": Out(1),
                 "starved": Out(1),
                 "blocked": Out(1),

@@ -1,10 +1,13 @@
 """What an engine's firmware sees of the hardware, and what it shows to the host."""
 
+from itertools import count
+
 from amaranth.lib import data, enum
 
 from rtl.spec.config import MAX_WINDOW, EngineConfig
 from rtl.spec.registers import Access, Register, RegisterMap
 from rtl.spec.work import Status
+from rtl.spec.wqe import NETWORK_OPCODES
 
 REGION_BYTES = 0x1_0000
 
@@ -19,6 +22,9 @@ The mark of WQE i is byte i % MAX_WINDOW. It is the WQE's opcode, and zero once 
 
 AWAITED = 0x80
 """Added to the mark of the WQE whose completion the subgraph waits for."""
+
+LAST_PLAIN_OPCODE = next(code for code in count() if code + 1 not in NETWORK_OPCODES)
+"""Every opcode up to this one goes to a NIC, so one comparison finds a WQE that needs no checks."""
 
 FETCH_WQES = 16
 """One fetch stays within an aligned block of this many WQEs."""

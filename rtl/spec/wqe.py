@@ -24,6 +24,44 @@ class Opcode(enum.IntEnum, shape=8):
     NOP = 8  # does nothing, to carry one more flow-control field
 
 
+class Trait(enum.Flag):
+    """What an opcode does. Code that treats several opcodes alike uses the tuples below."""
+
+    NETWORK = enum.auto()  # a NIC carries it out, on the QP that `nic` and `qp` name
+    SENDS = enum.auto()  # puts a message on the wire
+    READS = enum.auto()  # reads memory at `source`
+    WRITES = enum.auto()  # may write memory at `target`, which is the peer's if it also SENDS
+    TAKES_RECV = enum.auto()  # its message completes the peer's next RECV
+
+
+_SENDS_SOURCE = Trait.NETWORK | Trait.SENDS | Trait.READS
+
+TRAITS: dict[Opcode, Trait] = {
+    Opcode.SEND: _SENDS_SOURCE | Trait.TAKES_RECV,
+    Opcode.RECV: Trait.NETWORK | Trait.WRITES,
+    Opcode.WRITE: _SENDS_SOURCE | Trait.WRITES,
+    Opcode.WRITE_IMM: _SENDS_SOURCE | Trait.WRITES | Trait.TAKES_RECV,
+    Opcode.REDUCE: Trait.READS | Trait.WRITES,
+    Opcode.SET: Trait.WRITES,
+    Opcode.WAIT: Trait.READS,
+    Opcode.NOP: Trait(0),
+}
+
+
+def opcodes_with(traits: Trait) -> tuple[Opcode, ...]:
+    """The opcodes that have all of `traits`, as a tuple, which NumPy and Numba both accept."""
+    return tuple(opcode for opcode in Opcode if traits in TRAITS[opcode])
+
+
+OPCODES = tuple(Opcode)
+NETWORK_OPCODES = opcodes_with(Trait.NETWORK)
+SENDING_OPCODES = opcodes_with(Trait.SENDS)
+READING_OPCODES = opcodes_with(Trait.READS)
+WRITING_OPCODES = opcodes_with(Trait.WRITES)
+REMOTE_WRITE_OPCODES = opcodes_with(Trait.SENDS | Trait.WRITES)
+RECV_TAKING_OPCODES = opcodes_with(Trait.TAKES_RECV)
+
+
 class Flow(enum.IntFlag, shape=8):
     FENCE = 1  # issue nothing later until this WQE has completed
     SYNC = 2  # issue only after all earlier WQEs have completed

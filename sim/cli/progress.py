@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from hccl_compiler.program import Program
 from hccl_compiler.show import traffic
-from hccl_compiler.system import PACKET_OVERHEAD_BYTES
+from rtl.spec.wire import PACKET_OVERHEAD_BYTES
 from sim.native.session import Progress
 
 _TERMINAL_SECONDS = 1

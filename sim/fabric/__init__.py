@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import System
+from rtl.spec.wire import MAX_PACKET_OVERHEAD_BYTES
 from sim.fabric.addresses import mac_address
 
 _SPARE_FRAMES = 8  # for frames under way at both ends when a pause is sent, and the NIC's reaction
-_HEADER_BYTES = 128
+_HEADER_BYTES = 1 << MAX_PACKET_OVERHEAD_BYTES.bit_length()  # rounded up to a power of two
 
 
 @dataclass(frozen=True, kw_only=True)

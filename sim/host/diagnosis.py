@@ -8,7 +8,7 @@ import numpy as np
 from hccl_compiler.program import Program
 from rtl.spec.registers import engine_base
 from rtl.spec.work import Status
-from rtl.spec.wqe import FLAG_BYTES, Compare, Opcode
+from rtl.spec.wqe import FLAG_BYTES, NETWORK_OPCODES, Compare, Opcode
 from sim.errors import SimulationError
 from sim.host import engine as engine_driver
 from sim.host.bus import Block
@@ -18,7 +18,6 @@ from sim.host.setup import connections_of
 
 _WordAt = Callable[[int, int], int]
 _LINES_SHOWN = 24
-_NETWORK = (Opcode.SEND, Opcode.RECV, Opcode.WRITE, Opcode.WRITE_IMM)
 _HINTS = {
     Status.RETRY_EXCEEDED: "the peer never answered; is the link down?",
     Status.REMOTE_ACCESS_ERROR: "the peer refused the key or the address",
@@ -118,7 +117,7 @@ def _describe(word_at: _WordAt, program: Program, rank: int, place: tuple[int, i
     wqe = find_wqe(program, rank, *place)
     if wqe is None:
         return ""
-    if wqe["opcode"] in _NETWORK:
+    if wqe["opcode"] in NETWORK_OPCODES:
         ends = connections_of(program, rank)
         peers = ends["peer"][(ends["nic"] == wqe["nic"]) & (ends["qp"] == wqe["qp"])]
         peer = f"rank {peers[0]}" if len(peers) else "nothing"

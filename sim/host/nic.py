@@ -21,6 +21,7 @@ from rtl.spec.nic_registers import (
     QpStatus,
 )
 from rtl.spec.registers import Register, RegisterWrite
+from rtl.spec.wire import ACK_BYTES, FRAMING_BYTES, MAX_PACKET_OVERHEAD_BYTES, PAYLOAD_ALIGNMENT
 from rtl.spec.work import Status
 from sim.host.bus import Block
 
@@ -29,8 +30,6 @@ DEFAULT_QPN_BASE = 0x100
 
 _MTU_CODES = {None: 0} | {MIN_MTU << shift: shift + 1 for shift in range(5)}
 _QUANTUM_BITS = 512
-_WIRE_OVERHEAD_BYTES = 24  # preamble, FCS and gap
-_MAX_HEADER_BYTES = 78  # with the ICRC
 _PFC_REACTION_CYCLES = 32  # from the buffer's level to the port, and from the port to the buffer
 
 
@@ -82,13 +81,13 @@ def configure_port(
 
 def _pause_threshold(config: NicConfig, bytes_per_cycle: float, round_trip_cycles: float) -> int:
     """The fullest that the buffer may get, and still hold all that arrives before a pause acts."""
-    frame = config.mtu + _MAX_HEADER_BYTES + _WIRE_OVERHEAD_BYTES
+    frame = config.mtu + MAX_PACKET_OVERHEAD_BYTES
     # Each end first finishes the frame that it has begun.
     arriving = (round_trip_cycles + _PFC_REACTION_CYCLES) * bytes_per_cycle + 2 * frame
     # A frame takes whole beats of the buffer, so one that just spills into another costs most.
     swelling = max(
-        math.ceil(size / config.width) * config.width / (size + _WIRE_OVERHEAD_BYTES)
-        for size in range(62, 256, 4)
+        math.ceil(size / config.width) * config.width / (size + FRAMING_BYTES)
+        for size in range(ACK_BYTES - FRAMING_BYTES, 256, PAYLOAD_ALIGNMENT)
     )
     headroom = math.ceil(arriving * max(swelling, 1))
     least = 2 * frame  # a packet leaves the buffer only once all of it has arrived

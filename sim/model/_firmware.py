@@ -3,7 +3,7 @@
 from typing import Any
 
 from rtl.spec.config import CONTROL_WIDTH
-from rtl.spec.firmware import AWAITED, FETCH_WQES, Hold
+from rtl.spec.firmware import AWAITED, FETCH_WQES, LAST_PLAIN_OPCODE, Hold
 from rtl.spec.wqe import WQE_BYTES, Flow, Opcode
 from sim.model._events import Kind, schedule
 from sim.model._tables import NONE, State, compiled
@@ -100,7 +100,7 @@ def _issue(m: State, now: float, index: int) -> Hold:
         entry = m.wqes[wqe]
         if _await(m, s, wqe - s.window):
             return Hold.WINDOW
-        if entry.opcode > Opcode.WRITE_IMM or entry.flow or entry.wqe_sync:
+        if entry.opcode > LAST_PLAIN_OPCODE or entry.flow or entry.wqe_sync:
             _work(engine, now, costs.check)
             hold = _check(m, index)
             if hold != Hold.NONE:

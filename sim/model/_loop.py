@@ -86,7 +86,7 @@ def _build() -> Callable[[State, int, int], None]:
     sources = sorted(Path(__file__).parent.glob("_*.py"))
     sources += sorted(Path(rtl.spec.__file__).parent.glob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
-    digest.update(repr((network.ACK_BYTES, network.ACK_INTERVAL)).encode())
+    digest.update(repr(network.ACK_INTERVAL).encode())
     version = int.from_bytes(digest.digest()[:7])
 
     def run_events(m: State, count: int, margin: int) -> None:

@@ -1,15 +1,14 @@
 """The switch, the receiving NIC, and the way of an ACK back."""
 
-from hccl_compiler.system import PACKET_OVERHEAD_BYTES
 from rtl.nic.sender import ACK_INTERVAL
+from rtl.spec.wire import ACK_BYTES
 from rtl.spec.work import Status
-from rtl.spec.wqe import Opcode
+from rtl.spec.wqe import RECV_TAKING_OPCODES, REMOTE_WRITE_OPCODES, Opcode
 from sim.model._events import Kind, allocate, append, enqueue, fail, schedule
 from sim.model._memory import book, has_room, store_bytes, tier_of
 from sim.model._sender import keep_reading, packets_of, wire_bytes
 from sim.model._tables import NONE, TRAINS_KEPT, WRITE, State, compiled
 
-ACK_BYTES = PACKET_OVERHEAD_BYTES + 4
 _BRIEF_SHARE = 16  # trains that queue for less than this part of a full buffer cannot fill it
 
 
@@ -66,7 +65,7 @@ def on_switched(m: State, now: float, row: int, wqe: int, offset: int) -> None:
 @compiled
 def _tier_written(m: State, row: int, wqe: int) -> int:
     """For a SEND that is early, or behind others, this is a guess."""
-    if m.wqes[wqe].opcode != Opcode.SEND:
+    if m.wqes[wqe].opcode in REMOTE_WRITE_OPCODES:
         return tier_of(m, m.wqes[wqe].target)
     receive = m.qps[m.qps[row].peer].receive
     return tier_of(m, m.wqes[wqe].source if receive == NONE else m.wqes[receive].target)
@@ -127,7 +126,7 @@ def on_landed(m: State, now: float, row: int, wqe: int) -> None:
         wqe = qp.inbox
         entry = m.wqes[wqe]
         target = entry.target
-        if entry.opcode != Opcode.WRITE:
+        if entry.opcode in RECV_TAKING_OPCODES:
             receive = qp.receive
             if receive == NONE:
                 qp.refused_at = now

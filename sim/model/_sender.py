@@ -4,13 +4,11 @@ The unit is a train: consecutive packets of one message, which cross the switch 
 other. In all but very large runs a train is one packet.
 """
 
-from hccl_compiler.system import PACKET_OVERHEAD_BYTES
-from rtl.spec.wqe import Opcode
+from rtl.spec.wire import IMMEDIATE_BYTES, PACKET_OVERHEAD_BYTES, PAYLOAD_ALIGNMENT, RETH_BYTES
+from rtl.spec.wqe import REMOTE_WRITE_OPCODES, SENDING_OPCODES, Opcode
 from sim.model._events import Kind, append, schedule
 from sim.model._memory import book, tier_of
 from sim.model._tables import NONE, READ, TRAINS_KEPT, State, compiled
-
-_RETH_BYTES, _IMMEDIATE_BYTES = 16, 4
 
 
 @compiled
@@ -81,7 +79,7 @@ def keep_reading(m: State, now: float, index: int) -> None:
 @compiled
 def on_doorbell(m: State, now: float, index: int, wqe: int) -> None:
     qp = m.qps[index]
-    if m.wqes[wqe].opcode != Opcode.RECV:
+    if m.wqes[wqe].opcode in SENDING_OPCODES:
         _pick_until(m, now, qp.port)
         if qp.send == NONE:
             _make_ready(m, index)
@@ -98,9 +96,9 @@ def on_doorbell(m: State, now: float, index: int, wqe: int) -> None:
 @compiled
 def wire_bytes(m: State, opcode: int, size: int, first: bool, last: bool) -> int:
     headers = packets_of(m, size) * PACKET_OVERHEAD_BYTES
-    headers += _RETH_BYTES if first and opcode != Opcode.SEND else 0
-    headers += _IMMEDIATE_BYTES if last and opcode == Opcode.WRITE_IMM else 0
-    return headers + (size + 3) // 4 * 4
+    headers += RETH_BYTES if first and opcode in REMOTE_WRITE_OPCODES else 0
+    headers += IMMEDIATE_BYTES if last and opcode == Opcode.WRITE_IMM else 0
+    return headers + size + -size % PAYLOAD_ALIGNMENT
 
 
 @compiled

@@ -12,7 +12,7 @@ from hccl_compiler.program import Program
 from rtl.nic.records import Records
 from rtl.spec.config import MAX_WINDOW
 from rtl.spec.packet import PACKET_ENTRY_BYTES
-from rtl.spec.wqe import FLAG_BYTES, WQE_BYTES, WQE_DTYPE, Opcode
+from rtl.spec.wqe import FLAG_BYTES, SENDING_OPCODES, WQE_BYTES, WQE_DTYPE, Opcode
 from sim.fabric import link_bytes_per_cycle, switch_ports
 from sim.model import _tables as t
 from sim.model._events import BUCKETS, GROUP
@@ -39,7 +39,7 @@ def _table(dtype: np.dtype[np.void], shape: Any, /, empty: str = "", **columns: 
 def packets_in_train(program: Program) -> int:
     """One if the run can afford it. A train stays a small part of a switch's buffer."""
     wqes, system = program.wqes, program.system
-    sends = np.isin(wqes["opcode"], (Opcode.SEND, Opcode.WRITE, Opcode.WRITE_IMM))
+    sends = np.isin(wqes["opcode"], SENDING_OPCODES)
     packets = int(wqes["length"].sum(where=sends, dtype=np.int64)) / system.chip.nic.mtu
     longest = min(_LONGEST_TRAIN, system.network.switch_buffer_bytes // system.chip.nic.mtu // 7)
     return max(1, min(longest, math.ceil(packets / _TRAINS_WORTH_HAVING)))

@@ -1,7 +1,18 @@
 """What becomes of a posted WQE: its checks, its route, and the NMC."""
 
 from rtl.spec.work import Status
-from rtl.spec.wqe import FLAG_BYTES, MAX_LENGTH, Compare, Opcode, ReduceOp
+from rtl.spec.wqe import (
+    FLAG_BYTES,
+    MAX_LENGTH,
+    NETWORK_OPCODES,
+    OPCODES,
+    READING_OPCODES,
+    REMOTE_WRITE_OPCODES,
+    WRITING_OPCODES,
+    Compare,
+    Opcode,
+    ReduceOp,
+)
 from sim.model._events import Kind, append, fail, schedule
 from sim.model._memory import book, is_mapped, start_wait, store_bytes, store_word, tier_of
 from sim.model._sender import qp_of
@@ -25,7 +36,7 @@ def _status(m: State, wqe: int) -> Status:
     """Looks for the faults that leave a WQE with no meaning to time. The verifier finds more."""
     entry = m.wqes[wqe]
     opcode = entry.opcode
-    if not Opcode.SEND <= opcode <= Opcode.NOP or entry.length > MAX_LENGTH:
+    if opcode not in OPCODES or entry.length > MAX_LENGTH:
         return Status.BAD_WQE
     if entry.wqe_sync > wqe - m.subgraphs[m.owners[wqe]].first:
         return Status.BAD_WQE
@@ -36,13 +47,12 @@ def _status(m: State, wqe: int) -> Status:
         if address % FLAG_BYTES or (opcode == Opcode.WAIT and entry.compare > Compare.LT):
             return Status.BAD_WQE
         return Status.SUCCESS if is_mapped(m, address, FLAG_BYTES) else Status.MEMORY_ERROR
-    is_write = opcode == Opcode.WRITE or opcode == Opcode.WRITE_IMM
-    if is_write and entry.length and not _may_write(m, wqe):
+    if opcode in REMOTE_WRITE_OPCODES and entry.length and not _may_write(m, wqe):
         return Status.REMOTE_ACCESS_ERROR
     reads_operand = opcode == Opcode.REDUCE and entry.op != ReduceOp.COPY
     if (
-        (opcode != Opcode.RECV and not is_mapped(m, entry.source, entry.length))
-        or (opcode != Opcode.SEND and not is_mapped(m, entry.target, entry.length))
+        (opcode in READING_OPCODES and not is_mapped(m, entry.source, entry.length))
+        or (opcode in WRITING_OPCODES and not is_mapped(m, entry.target, entry.length))
         or (reads_operand and not is_mapped(m, entry.operand, entry.length))
     ):
         return Status.MEMORY_ERROR
@@ -57,7 +67,7 @@ def dispatch(m: State, posted: float, wqe: int) -> None:
         m.timeline[0, wqe] = time
     if status != Status.SUCCESS:
         fail(m, status, wqe)
-    elif entry.opcode <= Opcode.WRITE_IMM:
+    elif entry.opcode in NETWORK_OPCODES:
         row = qp_of(m, wqe)
         if row == NONE:
             fail(m, Status.LOCAL_QP_ERROR, wqe)

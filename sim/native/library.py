@@ -131,6 +131,7 @@ def _generate(config: ChipConfig) -> Path:
             for name, text in verilog_files(part, module).items():
                 (folder / module / name).write_text(text)
         (folder / _SHELL / "wiring.h").write_text(pins.header(config, shell))
+        (folder / _SHELL / "wire.h").write_text(pins.wire_header())
 
     here = Path(__file__).parent
     paths = [*sorted(Path(rtl.__file__).parent.rglob("*")), here / "shell.py", here / "pins.py"]

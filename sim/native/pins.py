@@ -3,8 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from amaranth.lib import wiring
+
+from rtl.chip.chip import chip_ports, engine_ports
+from rtl.chip.chiplet import nic_ports
+from rtl.common.buses import AxiRead, memory_ports
 from rtl.export.ports import standard_ports
-from rtl.spec.config import CONTROL_WIDTH, ChipConfig
+from rtl.spec import wire
+from rtl.spec.config import ChipConfig
 
 PROBES = ("issued", "completed")
 """The ports of each engine that can be logged. Probe n is of engine n // len(PROBES)."""
@@ -44,25 +50,31 @@ def header(config: ChipConfig, shell: Any) -> str:
     )
 
 
+def wire_header() -> str:
+    """wire.h: the sizes that the MAC and the switch need."""
+    sizes = {"MIN_FRAME_BYTES": wire.MIN_FRAME_BYTES, "FRAMING_BYTES": wire.FRAMING_BYTES}
+    return "#pragma once\n" + "".join(f"constexpr size_t {k} = {v};\n" for k, v in sizes.items())
+
+
 def _find_pins(config: ChipConfig) -> Iterator[str]:
     yield f"pins.host = {{{_pins('shell->s_axil_host', _HOST)}}};"
-    yield _read("shell", "control", CONTROL_WIDTH)
+    yield from _memory_pins("shell", chip_ports(config))
     yield "for (auto& engine : engines) {"
-    yield _read("engine", "read", CONTROL_WIDTH)
-    yield _write("engine", "write", CONTROL_WIDTH)
-    yield _read("engine", "a", config.nmc.width)
-    yield _read("engine", "b", config.nmc.width)
-    yield _write("engine", "s", config.nmc.width)
+    yield from _memory_pins("engine", engine_ports(config))
     for probe in PROBES:
         yield f"pins.probes.push_back({{&engine->{probe}, sizeof engine->{probe}}});"
     yield "}"
     yield "for (auto& nic : nics) {"
-    yield _read("nic", "read", config.nic.width)
-    yield _write("nic", "write", config.nic.width)
+    yield from _memory_pins("nic", nic_ports(config))
     tx, rx = _pins("nic->m_axis_tx", _FRAME), _pins("nic->s_axis_rx", _FRAME)
     ready = "&nic->m_axis_tx_tready"
     yield f"pins.macs.push_back({{{config.nic.width}, {{{tx}}}, {{{rx}}}, {ready}}});"
     yield "}"
+
+
+def _memory_pins(block: str, ports: wiring.Signature) -> Iterator[str]:
+    for name, bus in memory_ports(ports).items():
+        yield (_read if isinstance(bus, AxiRead) else _write)(block, name, bus.width)
 
 
 def _pins(prefix: str, names: str) -> str:

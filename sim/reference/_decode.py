@@ -14,7 +14,6 @@ from rtl.spec.wqe import (
     ReduceOp,
 )
 
-NETWORK_OPCODES = frozenset({Opcode.SEND, Opcode.RECV, Opcode.WRITE, Opcode.WRITE_IMM})
 _OPCODES, _OPS, _COMPARES = frozenset(Opcode), frozenset(ReduceOp), frozenset(Compare)
 _ALL_FLOW = int(Flow.FENCE | Flow.SYNC | Flow.RX_SYNC)
 

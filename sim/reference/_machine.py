@@ -9,9 +9,19 @@ from numpy.typing import NDArray
 
 from hccl_compiler.program import Program
 from rtl.spec.config import MAX_WINDOW
-from rtl.spec.wqe import FLAG_BYTES, Compare, DType, Flow, Opcode, ReduceOp
+from rtl.spec.wqe import (
+    FLAG_BYTES,
+    NETWORK_OPCODES,
+    RECV_TAKING_OPCODES,
+    REMOTE_WRITE_OPCODES,
+    Compare,
+    DType,
+    Flow,
+    Opcode,
+    ReduceOp,
+)
 from sim.errors import SimulationError
-from sim.reference._decode import NETWORK_OPCODES, Fields, why_bad
+from sim.reference._decode import Fields, why_bad
 from sim.reference._schedule import Schedule
 from sim.reference._state import QueuePair, Rank, Subgraph, Work
 from sim.reference.arithmetic import reduce_bytes
@@ -218,10 +228,10 @@ class Machine:
     def _deliver(self, qp: QueuePair) -> None:
         qp.awake = False
         work, peer = qp.sends[0], qp.peer
-        if work.wqe.opcode != Opcode.SEND and not work.landed:
+        if work.wqe.opcode in REMOTE_WRITE_OPCODES and not work.landed:
             self._require_region(work)
             self._land(work, work, peer.rank)
-        if work.wqe.opcode != Opcode.WRITE:
+        if work.wqe.opcode in RECV_TAKING_OPCODES:
             if not peer.receives:
                 return
             receive = peer.receives.popleft()

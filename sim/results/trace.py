@@ -9,12 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.program import Program
-from rtl.spec.wqe import Opcode
+from rtl.spec.wqe import NETWORK_OPCODES, Opcode
 
 Timeline = tuple[NDArray[np.int64], NDArray[np.int64]]
 """For each of a program's WQEs, the cycles from the launch to its issue and to its completion."""
-
-_NETWORK = (Opcode.SEND, Opcode.RECV, Opcode.WRITE, Opcode.WRITE_IMM)
 
 
 def write_trace(
@@ -43,7 +41,7 @@ def _events(
             opcode = Opcode(wqe["opcode"])
             details = {"wqe": index - first, "subgraph": number, "packet": packet, "engine": engine}
             details |= {"opcode": opcode.name, "bytes": int(wqe["length"])}
-            if opcode in _NETWORK:
+            if opcode in NETWORK_OPCODES:
                 track = f"NIC {wqe['nic']:02} {'receive' if opcode is Opcode.RECV else 'send'}"
                 details["qp"] = int(wqe["qp"])
             else:

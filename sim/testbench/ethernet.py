@@ -4,11 +4,10 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from rtl.spec.wire import FRAMING_BYTES, MIN_FRAME_BYTES
 from sim.testbench.bench import Bench, Driven
 from sim.testbench.streams import ChannelSink
 
-MIN_FRAME_BYTES = 60  # without FCS; a MAC pads to this
-FRAMING_BYTES = 24  # preamble 8, FCS 4, gap 12
 _MAC_FIFO_BYTES = 256
 
 Impairment = Callable[[bytes], Iterable[bytes]]

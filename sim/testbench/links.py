@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from rtl.spec import wire
 from sim.testbench.ethernet import FrameSink
 
 _ETHERTYPE, _IP_LENGTH, _OPCODE, _PAD = slice(12, 14), slice(16, 18), 42, 43
 _IPV4 = b"\x08\x00"
-_FIXED_BYTES = 20 + 8 + 12 + 4  # IPv4, UDP, BTH and ICRC
+_FIXED_BYTES = wire.IPV4_BYTES + wire.UDP_BYTES + wire.BTH_BYTES + wire.ICRC_BYTES
 _WITH_RETH, _WITH_IMMEDIATE, _LAST_REQUEST = {0x06, 0x0A, 0x0B}, {0x03, 0x05, 0x09, 0x0B}, 0x0B
 
 
@@ -14,7 +15,8 @@ def payload_bytes(frame: bytes) -> int:
     """The data in a SEND or WRITE packet, and zero for any other frame."""
     if frame[_ETHERTYPE] != _IPV4 or (opcode := frame[_OPCODE]) > _LAST_REQUEST:
         return 0
-    headers = _FIXED_BYTES + 16 * (opcode in _WITH_RETH) + 4 * (opcode in _WITH_IMMEDIATE)
+    headers = _FIXED_BYTES + wire.RETH_BYTES * (opcode in _WITH_RETH)
+    headers += wire.IMMEDIATE_BYTES * (opcode in _WITH_IMMEDIATE)
     return int.from_bytes(frame[_IP_LENGTH], "big") - headers - (frame[_PAD] >> 4 & 3)
 
 

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from rtl.spec.wire import MIN_FRAME_BYTES
 from sim.fabric import SwitchPort
 from sim.testbench.bench import Bench
-from sim.testbench.ethernet import MIN_FRAME_BYTES, FrameSink, FrameSource, Impairment, wire_bytes
+from sim.testbench.ethernet import FrameSink, FrameSource, Impairment, wire_bytes
 
 _PFC = struct.Struct(">6s6s4sH8H")
 _PFC_DESTINATION = bytes.fromhex("0180c2000001")

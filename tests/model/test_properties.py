@@ -7,11 +7,10 @@ from hccl_compiler import Kind, ProgramBuilder
 from hccl_compiler.algorithms import algorithms_for
 from hccl_compiler.show import traffic
 from hccl_compiler.system import MTIA300, SLICE
-from rtl.spec.wqe import Flow, Opcode
+from rtl.spec.wqe import SENDING_OPCODES, Flow
 from sim.model.engine import run_model, simulate
 from tests.model.support import LINK_BYTES_A_CYCLE, MIB, program_of
 
-SENDING = (Opcode.SEND, Opcode.WRITE, Opcode.WRITE_IMM)
 ONLY_SCALE_OUT = {"network.scale_up_nics": 0, "network.rack_size": 1}
 examples = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 
@@ -34,7 +33,7 @@ def sends_of(program):
     ranks = np.repeat(program.subgraphs["rank"], program.subgraphs["count"]).tolist()
     rows = program.wqes[["opcode", "nic", "qp", "length"]].tolist()
     for index, (rank, (opcode, nic, qp, length)) in enumerate(zip(ranks, rows, strict=True)):
-        if opcode in SENDING:
+        if opcode in SENDING_OPCODES:
             yield index, rank, peers[rank, nic, qp], nic, length
 
 

@@ -70,6 +70,7 @@ def _header(config: ChipConfig) -> str:
         "SLOT_BYTES": spec.SLOT_BYTES,
         "STATE_OFFSET": spec.STATE_OFFSET,
         "AWAITED": spec.AWAITED,
+        "LAST_PLAIN_OPCODE": spec.LAST_PLAIN_OPCODE,
         "FETCH_WQES": spec.FETCH_WQES,
     }
     return c_header("spec", declarations, constants)

@@ -60,10 +60,10 @@ INLINE uint32_t min(uint32_t a, uint32_t b)
     return a < b ? a : b;
 }
 
-/* Whether a header is a bare SEND, RECV, WRITE or WRITE_IMM, or a mark is one that none awaits. */
+/* Whether a header is for a NIC and has no flow control, or a mark is one that none awaits. */
 INLINE bool is_plain(uint32_t header_or_mark)
 {
-    return header_or_mark <= OPCODE_WRITE_IMM;
+    return header_or_mark <= LAST_PLAIN_OPCODE;
 }
 
 /* ---- Lists ---- */

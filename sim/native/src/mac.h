@@ -9,9 +9,7 @@
 #include <vector>
 
 #include "memory.h"
-
-constexpr size_t MIN_FRAME_BYTES = 60;  // without FCS
-constexpr size_t FRAMING_BYTES = 24;    // preamble 8, FCS 4, gap 12
+#include "wire.h"  // generated from rtl/spec/wire.py
 
 struct Frame {
     size_t wire_bytes() const { return std::max(bytes.size(), MIN_FRAME_BYTES) + FRAMING_BYTES; }
