@@ -12,6 +12,7 @@ MOVED = {
     "sim.baseline.calibrate": "sim.make.fit_baseline",
     "sim.bench": "sim.results.table",
     "sim.chip_benchmarks": "sim.make.bench",
+    "sim.cli.request": "sim.jobs.request",
     "sim.files": "sim.tools.files",
     "sim.fpga.route": "sim.make.fpga",
     "sim.fpga.synth": "sim.make.synth",

@@ -49,10 +49,10 @@ def bench(
     from hccl_compiler.errors import HcclError
     from sim.baseline.collectives import Estimate
     from sim.cli.progress import progress_of
-    from sim.cli.request import Request, choose_engine
     from sim.fabric import Impairments
     from sim.inputs.names import choose
     from sim.inputs.sizes import parse_size
+    from sim.jobs.request import Request, choose_engine
     from sim.native.session import RtlOptions
     from sim.results import table
     from sim.results.plots import plot_bandwidth, require_plot_path

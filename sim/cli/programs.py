@@ -37,7 +37,7 @@ def compile_(
     from hccl_compiler.errors import HcclError
     from hccl_compiler.program_file import save_program
     from hccl_compiler.show import listing
-    from sim.cli.request import Request
+    from sim.jobs.request import Request
     from sim.tools.files import require_distinct
 
     if not (output or verify or explain):

@@ -40,7 +40,7 @@ def replay(
     from hccl_compiler.system import System
     from sim import workloads
     from sim.cli.progress import progress_through
-    from sim.cli.request import choose_engine
+    from sim.jobs.request import choose_engine
     from sim.results.plots import plot_times, require_plot_path
     from sim.timing import load_any_system
     from sim.workloads import report

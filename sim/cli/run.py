@@ -44,9 +44,9 @@ def run(
     """Run a collective, and check its result."""
     from hccl_compiler.errors import HcclError
     from sim.cli.progress import progress_of
-    from sim.cli.request import Request, choose_engine, only_collective
     from sim.fabric import Impairments
     from sim.inputs.tensors import inputs_from_rows, save_rows
+    from sim.jobs.request import Request, choose_engine, only_collective
     from sim.native.cluster import Waves
     from sim.native.session import RtlOptions
     from sim.results.trace import write_trace

@@ -15,7 +15,7 @@ from hccl_compiler.program import Program
 from hccl_compiler.system import MTIA300, SLICE, System
 from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import DType
-from sim.cli.request import Request
+from sim.jobs.request import Request
 from sim.model.engine import run_model
 from sim.native.session import RtlSession
 from sim.tools.files import replacing

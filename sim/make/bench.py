@@ -21,10 +21,10 @@ from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import DType
 from sim.cli import main
 from sim.cli.progress import progress_of
-from sim.cli.request import Request
 from sim.errors import SimulationError
 from sim.inputs.names import choose
 from sim.inputs.sizes import parse_size
+from sim.jobs.request import Request
 from sim.native.session import RtlOptions, RtlSession
 from sim.reference.oracle import random_inputs
 from sim.results.result import Result

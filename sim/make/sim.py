@@ -15,8 +15,8 @@ from hccl_compiler.program_file import save_program
 from hccl_compiler.system import SLICE
 from sim.cli import main
 from sim.cli import options as o
-from sim.cli.request import Request
 from sim.inputs.sizes import size_of
+from sim.jobs.request import Request
 from sim.results.result import Result
 from sim.run import require_room
 from sim.testbench.cluster import build_cluster

@@ -1,0 +1,1 @@
+"""What the commands do: each turns the options that a user typed into runs and files."""
