@@ -6,6 +6,8 @@ from amaranth import Cat, Module, Mux, Signal, signed
 from amaranth.lib import data, enum, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.nic._released import alias
+from rtl.nic._round_robin import RoundRobin
 from rtl.nic.headers import PSN_BITS, Nak, Response
 from rtl.nic.pool import Fetch
 from rtl.nic.records import (
@@ -17,12 +19,11 @@ from rtl.nic.records import (
     Fault,
     Records,
     Sent,
+    clear_valid_when_ready,
     counts,
     flush_status,
     psn_distance,
-    withdraw_when_taken,
 )
-from rtl.nic.rota import Rota
 from rtl.nic.table import Lookup, look_up, update
 from rtl.nic.timers import load_ack_timeout, load_rnr_wait
 from rtl.spec.nic_registers import ENDLESS_RNR_RETRIES, QpState
@@ -42,33 +43,38 @@ _NAK_STATUS = {
 
 
 class _Step(enum.Enum, shape=4):
+    """The one change that a visit makes to its QP."""
+
     NOTHING = 0
     RETIRE = 1  # the oldest request is acknowledged to its end
     ADVANCE = 2  # a part of it is
-    GO_BACK = 3
-    BACK_OFF = 4
-    RESUME = 5
+    GO_BACK = 3  # go-back-N: send again from the oldest packet that has no ACK
+    BACK_OFF = 4  # the same, after the wait that an RNR NAK asks for
+    RESUME = 5  # that wait is over
     START_TIMER = 6
     STOP_TIMER = 7
     ABORT = 8  # the QP fails, if it has not yet, and its oldest request with it
-    OBEY = 9
+    COMMAND = 9  # the queue is empty, so the host's command takes effect
 
 
 class _Facts(data.Struct):
-    """What a visit has worked out, a few fields a cycle. Distances start at the unacked PSN."""
+    """What a visit has worked out, a few fields in each cycle to keep the paths short.
+
+    Distances count packets from the oldest PSN that has no ACK.
+    """
 
     ready: 1
     empty: 1
     from_peer: 1
     responder_failed: 1
     has_sent: 1  # in this epoch: until then there is nothing to go back for
-    unanswered: 1  # the latest packet that asked for an ACK has none
-    overdue: 1
+    awaits_ack: 1  # the latest packet that asked for an ACK has none
+    expired: 1
     may_retry: 1
     may_back_off: 1
     in_flight: signed(PSN_BITS)
     covered: signed(PSN_BITS)  # by the response
-    wait: TIME_BITS
+    wait: TIME_BITS  # the ticks of the timer that this visit may start
 
     in_window: 1
     advances: 1
@@ -79,15 +85,16 @@ class _Facts(data.Struct):
     tag: Tag
     length: 32
 
-    surplus: signed(PSN_BITS + 1)  # packets covered beyond that one
-    doomed: 1  # the oldest request includes a packet that cannot be sent
+    excess: signed(PSN_BITS + 1)  # packets covered beyond that one
+    unsendable: 1  # the oldest request includes a packet that cannot be sent
 
 
 class Completer(wiring.Component):
     """Owns each QP's state, and the head of its send queue.
 
-    A visit takes 8 cycles and makes one `_Step`. A response or an order that needs several steps
-    stays on its stream, and gets more visits.
+    A visit takes 8 cycles and makes one `_Step`. A response or a command that needs several steps
+    stays on its stream, and gets more visits. The QPs have no timer hardware of their own: each
+    keeps a deadline, and a timer scan over all QPs compares it with `now`.
     """
 
     def __init__(self, records: Records) -> None:
@@ -98,7 +105,7 @@ class Completer(wiring.Component):
                 "run": In(1),
                 "now": In(TIME_BITS),
                 "response": In(stream.Signature(records.response)),
-                "order": In(stream.Signature(records.order)),
+                "command": In(stream.Signature(records.command)),
                 "progress": Out(Lookup(records.progress, qps)),
                 "new_progress": Out(update(records.progress, qps)),
                 "sent": Out(Lookup(Sent, qps)),
@@ -116,33 +123,35 @@ class Completer(wiring.Component):
         self._successor = Signal(records.entry, reset_less=True, name="successor")
         self._step = Signal(_Step, name="step")
         self._status = Signal(Status, name="status")
-        self._finished = Signal(name="finished")  # with the cause of this visit
+        self._finished = Signal(name="finished")  # the cause of this visit needs no further one
+
+    order = alias("command")
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.rota = rota = Rota(self._records.config.qps)
+        m.submodules.arbiter = arbiter = RoundRobin(self._records.config.qps)
         m.d.comb += [
-            rota.packet_waits.eq(self.response.valid),
-            rota.packet_qp.eq(self.response.p.qp),
-            rota.order_waits.eq(self.order.valid),
-            rota.order_qp.eq(self.order.p.qp),
+            arbiter.packet_waits.eq(self.response.valid),
+            arbiter.packet_qp.eq(self.response.p.qp),
+            arbiter.command_waits.eq(self.command.valid),
+            arbiter.command_qp.eq(self.command.p.qp),
             self.fetch.entry.eq(self.progress.row.unacked.entry),
-            self.new_progress.p.index.eq(rota.qp),
+            self.new_progress.p.index.eq(arbiter.qp),
             self.new_progress.p.row.eq(self.progress.row),
         ]
-        withdraw_when_taken(m, self.release, self.wake, self.completion)
+        clear_valid_when_ready(m, self.release, self.wake, self.completion)
         lookups = (self.progress, self.sent, self.connection, self.failure, self.tail)
 
         with m.FSM():
-            with m.State("choose"), m.If(self.run):
-                m.d.comb += rota.begin.eq(1)
-                look_up(m, rota.next_qp, *lookups)
+            with m.State("arbitrate"), m.If(self.run):
+                m.d.comb += arbiter.begin.eq(1)
+                look_up(m, arbiter.next_qp, *lookups)
                 m.next = "look up"
             with m.State("look up"):
                 m.next = "measure"
             with m.State("measure"):
                 m.d.comb += self.fetch.wanted.eq(1)
-                self._measure(m, rota.visit)
+                self._measure(m, arbiter.visit)
                 with m.If(self.fetch.granted):
                     m.next = "compare"
             with m.State("compare"):
@@ -150,17 +159,17 @@ class Completer(wiring.Component):
                 m.next = "read request"
             with m.State("read request"):
                 self._read_request(m)
-                m.next = "weigh"
-            with m.State("weigh"):
-                self._weigh(m)
+                m.next = "subtract"
+            with m.State("subtract"):
+                self._subtract(m)
                 m.next = "decide"
             with m.State("decide"):
-                self._decide(m, rota.visit)
+                self._decide(m, arbiter.visit)
                 with m.If(~(self.release.valid | self.wake.valid | self.completion.valid)):
                     m.next = "commit"
             with m.State("commit"):
-                self._commit(m, rota)
-                m.next = "choose"
+                self._commit(m, arbiter)
+                m.next = "arbitrate"
         return m
 
     def _measure(self, m: Module, visit: Any) -> None:
@@ -172,8 +181,8 @@ class Completer(wiring.Component):
             facts.from_peer.eq(self.response.p.source_ip == self.connection.row.ip),
             facts.responder_failed.eq(self.failure.row.cause != Status.SUCCESS),
             facts.has_sent.eq(sent.epoch == progress.epoch),
-            facts.unanswered.eq(sent.asked & ~psn_distance(sent.asked_psn, unacked)[-1]),
-            facts.overdue.eq(~(self.now - progress.deadline)[TIME_BITS - 1]),
+            facts.awaits_ack.eq(sent.asked & ~psn_distance(sent.asked_psn, unacked)[-1]),
+            facts.expired.eq(~(self.now - progress.deadline)[TIME_BITS - 1]),
             facts.may_retry.eq(progress.retries != policy.retries),
             facts.may_back_off.eq(
                 (progress.rnr_retries != policy.rnr_retries)
@@ -205,12 +214,13 @@ class Completer(wiring.Component):
             self._successor.eq(request.next),
         ]
 
-    def _weigh(self, m: Module) -> None:
+    def _subtract(self, m: Module) -> None:
         facts = self._facts
         faulted = self.sent.row.fault != Fault.NONE
         m.d.sync += [
-            facts.surplus.eq(facts.covered + ~Cat(facts.last, 0).as_signed()),  # less last + 1
-            facts.doomed.eq(faulted & ~facts.empty & (facts.in_flight <= facts.last)),
+            # This is covered - (last + 1) in one adder, since ~x is -x - 1.
+            facts.excess.eq(facts.covered + ~Cat(facts.last, 0).as_signed()),
+            facts.unsendable.eq(faulted & ~facts.empty & (facts.in_flight <= facts.last)),
         ]
 
     def _decide(self, m: Module, visit: Any) -> None:
@@ -219,29 +229,30 @@ class Completer(wiring.Component):
         with m.If(visit.packet):
             with m.If(facts.ready & facts.from_peer & facts.in_window & ~facts.empty):
                 self._decide_on_response(m)
-        with m.Elif(visit.order & facts.empty):
-            m.d.sync += self._step.eq(_Step.OBEY)
-        with m.Elif(visit.order | ~facts.ready | facts.responder_failed):
+        with m.Elif(visit.command & facts.empty):
+            m.d.sync += self._step.eq(_Step.COMMAND)
+        with m.Elif(visit.command | ~facts.ready | facts.responder_failed):
             with m.If(facts.ready | ~facts.empty):
                 self._abort(m, flush_status(self.progress.row.state))
                 m.d.sync += self._finished.eq(0)
         with m.Else():
-            self._decide_on_patrol(m)
+            self._decide_on_timer_scan(m)
 
     def _decide_on_response(self, m: Module) -> None:
         """A NAK first acknowledges what came before it, and is acted on in a later visit."""
         facts, syndrome = self._facts, self.response.p.syndrome
         is_ack = syndrome.kind == Response.ACK
-        with m.If(~facts.surplus[-1]):
+        with m.If(~facts.excess[-1]):
             m.d.sync += [
                 self._step.eq(_Step.RETIRE),
                 self._status.eq(Status.SUCCESS),
-                self._finished.eq(is_ack & (facts.surplus == 0)),
+                self._finished.eq(is_ack & (facts.excess == 0)),
             ]
         with m.Elif(facts.advances):
             m.d.sync += [self._step.eq(_Step.ADVANCE), self._finished.eq(is_ack)]
         with m.Elif(is_ack | (facts.in_flight == 0)):
-            pass
+            pass  # an ACK with no news, or a NAK for a packet that was never sent
+        # Without `has_sent` the QP is going back already, so a repeated NAK costs no retry.
         with m.Elif(syndrome.kind == Response.RNR_NAK):
             with m.If(facts.has_sent & facts.may_back_off):
                 m.d.sync += self._step.eq(_Step.BACK_OFF)
@@ -254,29 +265,30 @@ class Completer(wiring.Component):
                 with m.Case(code):
                     self._abort(m, status)
 
-    def _decide_on_patrol(self, m: Module) -> None:
+    def _decide_on_timer_scan(self, m: Module) -> None:
         facts, progress = self._facts, self.progress.row
-        with m.If(facts.doomed):
-            self._give_up(m)
+        with m.If(facts.unsendable):
+            self._fail_oldest(m)
         with m.Elif(progress.backing_off):
-            with m.If(facts.overdue):
+            with m.If(facts.expired):
                 m.d.sync += self._step.eq(_Step.RESUME)
         with m.Elif(
-            ~(facts.has_sent & facts.unanswered & self.connection.row.policy.timeout.any())
+            ~(facts.has_sent & facts.awaits_ack & self.connection.row.policy.timeout.any())
         ):
             m.d.sync += self._step.eq(_Step.STOP_TIMER)
         with m.Elif(~progress.timing):
             m.d.sync += self._step.eq(_Step.START_TIMER)
-        with m.Elif(facts.overdue):
+        with m.Elif(facts.expired):
             self._retry(m)
 
     def _retry(self, m: Module) -> None:
         with m.If(self._facts.may_retry):
             m.d.sync += self._step.eq(_Step.GO_BACK)
         with m.Else():
-            self._give_up(m)
+            self._fail_oldest(m)
 
-    def _give_up(self, m: Module) -> None:
+    def _fail_oldest(self, m: Module) -> None:
+        """A packet that could not be sent is the cause if there is one, and else the retries."""
         with m.Switch(self.sent.row.fault):
             for fault, status in _FAULT_STATUS.items():
                 with m.Case(fault):
@@ -285,19 +297,19 @@ class Completer(wiring.Component):
     def _abort(self, m: Module, status: Any) -> None:
         m.d.sync += [self._step.eq(_Step.ABORT), self._status.eq(status)]
 
-    def _commit(self, m: Module, rota: Any) -> None:
+    def _commit(self, m: Module, arbiter: Any) -> None:
         facts, old, new = self._facts, self.progress.row, self.new_progress.p.row
-        visit, step = rota.visit, self._step
-        heard = facts.ready & facts.from_peer & facts.in_window
+        visit, step = arbiter.visit, self._step
+        is_for_us = facts.ready & facts.from_peer & facts.in_window
         m.d.comb += [
             self.new_progress.valid.eq(1),
             self.response.ready.eq(visit.packet & self._finished),
-            self.order.ready.eq(visit.order & self._finished),
-            rota.move_on.eq(visit.patrol & self._finished),
-            self.counts.rx_stray_responses.eq(visit.packet & ~heard),
-            self.counts.timeouts.eq(visit.patrol & (step == _Step.GO_BACK)),
+            self.command.ready.eq(visit.command & self._finished),
+            arbiter.move_on.eq(visit.scan & self._finished),
+            self.counts.rx_stray_responses.eq(visit.packet & ~is_for_us),
+            self.counts.timeouts.eq(visit.scan & (step == _Step.GO_BACK)),
         ]
-        m.d.sync += self.wake.p.eq(rota.qp)
+        m.d.sync += self.wake.p.eq(arbiter.qp)
         wake = self.wake.valid.eq(1)
         restart = [new.epoch.eq(old.epoch + 1), new.timing.eq(0)]
 
@@ -307,7 +319,7 @@ class Completer(wiring.Component):
             with m.If(facts.in_flight[(WINDOW // 2).bit_length() - 1 :].any()):
                 m.d.sync += wake
         with m.If((step == _Step.RETIRE) | (step == _Step.ABORT) & ~facts.empty):
-            self._complete_oldest(m, rota.qp)
+            self._complete_oldest(m, arbiter.qp)
 
         with m.Switch(step):
             with m.Case(_Step.RETIRE):
@@ -333,23 +345,23 @@ class Completer(wiring.Component):
                 m.d.comb += new.timing.eq(0)
             with m.Case(_Step.ABORT), m.If(facts.ready):
                 m.d.comb += [new.state.eq(QpState.ERROR), new.cause.eq(self._status)]
-            with m.Case(_Step.OBEY):
+            with m.Case(_Step.COMMAND):
                 m.d.comb += restart
-                self._obey(m)
+                self._apply_command(m)
                 m.d.sync += wake  # so that the sender's epoch never falls a whole wrap behind
 
-    def _obey(self, m: Module) -> None:
-        old, new, order = self.progress.row, self.new_progress.p.row, self.order.p
+    def _apply_command(self, m: Module) -> None:
+        old, new, command = self.progress.row, self.new_progress.p.row, self.command.p
         m.d.comb += [
-            new.state.eq(order.state),
+            new.state.eq(command.state),
             new.retries.eq(0),
             new.rnr_retries.eq(0),
             new.backing_off.eq(0),
         ]
-        with m.If(order.state == QpState.ERROR):
+        with m.If(command.state == QpState.ERROR):
             m.d.comb += new.cause.eq(Mux(old.state == QpState.ERROR, old.cause, Status.FLUSHED))
         with m.Else():
-            m.d.comb += [new.cause.eq(Status.SUCCESS), new.unacked.psn.eq(order.psn)]
+            m.d.comb += [new.cause.eq(Status.SUCCESS), new.unacked.psn.eq(command.psn)]
 
     def _complete_oldest(self, m: Module, qp: Any) -> None:
         facts, old, new = self._facts, self.progress.row, self.new_progress.p.row

@@ -8,6 +8,7 @@ from amaranth.lib.wiring import In, Out
 
 from rtl.common.buses import RegisterBus
 from rtl.common.register_file import RegisterFile
+from rtl.nic._released import alias
 from rtl.nic.pfc import PfcSettings
 from rtl.nic.records import Connection, Failure, Port, Records, Region, Sent, counts
 from rtl.nic.table import Lookup, look_up, update
@@ -18,8 +19,9 @@ from rtl.spec.work import Status
 class Control(wiring.Component):
     """The register file, and the steps of each QP command.
 
-    A command fails the requester, lets the responder drain, and only then changes the QP's
-    connection and state. `events` gathers the other units' `counts`.
+    A command first fails the requester, then lets the responder's writes drain to memory, and only
+    then changes the QP's connection and state. So no unit ever sees half of a new connection. The
+    bus answers when all that is done. `events` gathers the other units' `counts`.
     """
 
     def __init__(self, records: Records, *, events: data.StructLayout) -> None:
@@ -31,8 +33,8 @@ class Control(wiring.Component):
                 "run": In(1),
                 "port": Out(Port),
                 "pfc": Out(PfcSettings),
-                "requester_order": Out(stream.Signature(records.order)),
-                "responder_order": Out(stream.Signature(records.order)),
+                "requester_command": Out(stream.Signature(records.command)),
+                "responder_command": Out(stream.Signature(records.command)),
                 "drained": In(1),
                 "new_region": Out(update(Region, config.regions)),
                 "new_connection": Out(update(Connection, qps)),
@@ -46,6 +48,9 @@ class Control(wiring.Component):
                 "events": In(events),
             }
         )
+
+    requester_order = alias("requester_command")
+    responder_order = alias("responder_command")
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
@@ -94,17 +99,17 @@ class Control(wiring.Component):
             connection.mtu_shift.eq(Mux(policy.mtu == 0, self._largest_mtu_code, policy.mtu) - 1),
             connection.policy.eq(policy),
             self.new_sent.p.index.eq(qp),
-            self.new_sent.p.row.next_psn.eq(self.requester_order.p.psn),
-            self.requester_order.p.qp.eq(qp),
-            self.requester_order.p.psn.eq(Mux(connecting, file[NicRegisters.QP_SEND_PSN], 0)),
-            self.responder_order.p.qp.eq(qp),
-            self.responder_order.p.psn.eq(Mux(connecting, file[NicRegisters.QP_RECEIVE_PSN], 0)),
+            self.new_sent.p.row.next_psn.eq(self.requester_command.p.psn),
+            self.requester_command.p.qp.eq(qp),
+            self.requester_command.p.psn.eq(Mux(connecting, file[NicRegisters.QP_SEND_PSN], 0)),
+            self.responder_command.p.qp.eq(qp),
+            self.responder_command.p.psn.eq(Mux(connecting, file[NicRegisters.QP_RECEIVE_PSN], 0)),
         ]
 
     def _run_commands(self, m: Module, file: RegisterFile, refused: Any) -> None:
         command = file[NicRegisters.QP_COMMAND]
         goal = Signal(QpState)
-        m.d.comb += self.responder_order.p.state.eq(goal)
+        m.d.comb += self.responder_command.p.state.eq(goal)
 
         def step(state: str, port: Any, following: str) -> None:
             with m.State(state):
@@ -135,18 +140,18 @@ class Control(wiring.Component):
                 m.next = "stop requester"
                 with m.If(refused):
                     m.next = "idle"
-            step("stop requester", self.requester_order, "stop responder")
-            step("stop responder", self.responder_order, "drain")
+            step("stop requester", self.requester_command, "stop responder")
+            step("stop responder", self.responder_command, "drain")
             with m.State("drain"), m.If(self.drained):
                 m.next = "set connection"
                 with m.If(goal == QpState.ERROR):
                     m.next = "idle"
             step("set connection", self.new_connection, "set sent")
             step("set sent", self.new_sent, "set state")
-            step("set state", self.requester_order, "idle")
+            step("set state", self.requester_command, "idle")
 
         m.d.comb += [
-            self.requester_order.p.state.eq(Mux(fsm.ongoing("set state"), goal, QpState.ERROR)),
+            self.requester_command.p.state.eq(Mux(fsm.ongoing("set state"), goal, QpState.ERROR)),
             file.busy.eq(~self.run | ~fsm.ongoing("idle")),
         ]
 
@@ -176,8 +181,9 @@ class Control(wiring.Component):
         with m.If(failure.cause != Status.SUCCESS):
             m.d.sync += [status.state.eq(QpState.ERROR), status.cause.eq(failure.cause)]
 
-    def _count(self, m: Module, file: RegisterFile, tallies: list[Any]) -> None:
-        amounts = {name: tally[name] for tally in tallies for name, _ in tally.shape()}
+    def _count(self, m: Module, file: RegisterFile, sources: list[Any]) -> None:
+        """Each amount is registered first, which keeps the wide adders off the units' paths."""
+        amounts = {name: source[name] for source in sources for name, _ in source.shape()}
         for counter in COUNTERS:
             name = counter.name.lower()
             amount = Signal.like(amounts[name], name=f"more_{name}")

@@ -1,4 +1,4 @@
-"""The responder's second half: what may happen only once data is in memory."""
+"""The responder's second half: completions and replies, which wait until data is in memory."""
 
 from typing import Any
 

@@ -18,7 +18,7 @@ _FIRST_DYNAMIC_PORT = 0xC000
 
 
 def frame_job(records: Records) -> data.StructLayout:
-    """A frame for the serializer. The places count bytes from the start of the frame."""
+    """A frame for the serializer. The offsets count bytes from the start of the frame."""
     return data.StructLayout(
         {
             "headers": ROCE_FRAME,  # zero from `payload_start` on
@@ -39,9 +39,10 @@ def _fold(total: Any) -> Any:
 class HeaderBuilder(wiring.Component):
     """Makes a frame's headers every 7 cycles: for a waiting reply, or else for the next request.
 
-    A request waits until `loaded` says that its whole payload is at hand. It is cancelled if its
-    QP has since failed, gone back or had it acknowledged. One that cannot be sent is noted in the
-    `Sent` table, and cancels all that follow it.
+    A request waits until `loaded` says that its whole payload has come from memory. The sender
+    runs far ahead of the wire, so a request is cancelled here if its QP has since failed, gone back
+    or had it acknowledged. One that cannot be sent is noted in the `Sent` table, and cancels all
+    that follow it.
     """
 
     def __init__(self, records: Records) -> None:
@@ -85,7 +86,7 @@ class HeaderBuilder(wiring.Component):
         self._fill_constants(m)
 
         with m.FSM() as fsm:
-            with m.State("choose"):
+            with m.State("arbitrate"):
                 m.d.comb += self.replying.ready.eq(1)
                 m.d.sync += is_reply.eq(self.replying.valid)
                 with m.If(self.replying.valid):
@@ -99,28 +100,29 @@ class HeaderBuilder(wiring.Component):
                         qp.eq(packet.qp),
                         job.has_payload.eq(packet.has_payload),
                         job.payload_start.eq(headers.header_bytes(packet.kind)),
-                        padded.eq(packet.size + 3 & ~3),
+                        padded.eq(packet.size + 3 & ~3),  # up to a whole 32-bit word
                     ]
                     m.next = "measure"
             with m.State("measure"):
                 m.d.sync += [
                     job.icrc_start.eq(job.payload_start + padded),
                     job.payload_last.eq(job.payload_start + packet.size - 1),
+                    # Switches choose a path by this port, so one for each QP keeps it in order.
                     frame.udp.source.eq(_FIRST_DYNAMIC_PORT | qp),
                 ]
                 m.next = "fill"
             with m.State("fill"):
                 self._fill(m)
-                m.next = "judge"
-            for state, following in (("judge", "record"), ("record", "sum"), ("sum", "offer")):
+                m.next = "check"
+            for state, following in (("check", "record"), ("record", "sum"), ("sum", "offer")):
                 with m.State(state):
                     m.next = following
             with m.State("offer"):
                 m.d.comb += self.job.valid.eq(1)
                 with m.If(self.job.ready):
-                    m.next = "choose"
+                    m.next = "arbitrate"
 
-        self._keep_accounts(m, fsm)
+        self._update_sent(m, fsm)
         self._sum_ip_header(m, fsm)
         return m
 
@@ -136,7 +138,7 @@ class HeaderBuilder(wiring.Component):
             frame.ip.protocol.eq(headers.PROTOCOL_UDP),
             frame.ip.source.eq(self.port.ip),
             frame.udp.destination.eq(headers.ROCE_PORT),
-            frame.bth.migration.eq(1),
+            frame.bth.migration.eq(1),  # as hardware NICs send it
             frame.bth.pkey.eq(headers.DEFAULT_PKEY),
             frame.ethernet.destination.eq(self.connection.row.mac),
             frame.ip.destination.eq(self.connection.row.ip),
@@ -175,12 +177,13 @@ class HeaderBuilder(wiring.Component):
             with m.Elif(kind.immediate):
                 m.d.sync += extensions.plain.immediate.eq(packet.immediate)
 
-    def _keep_accounts(self, m: Module, fsm: Any) -> None:
+    def _update_sent(self, m: Module, fsm: Any) -> None:
+        """Decides whether the frame is still wanted, and notes in `Sent` that it leaves."""
         job, packet, progress = self._job, self.packet.p, self.progress.row
         old, new = self.sent.row, self.new_sent.p.row
         current = Signal()
         acknowledged = Signal()
-        repeated = Signal()
+        retransmitted = Signal()
         wanted = Signal()
         fault = Signal(Fault)
 
@@ -188,13 +191,15 @@ class HeaderBuilder(wiring.Component):
             m.d.sync += [
                 current.eq((progress.state == QpState.READY) & (progress.epoch == packet.epoch)),
                 acknowledged.eq(psn_distance(packet.psn, progress.unacked.psn)[-1]),
-                repeated.eq(psn_distance(packet.psn, old.next_psn)[-1]),
+                retransmitted.eq(psn_distance(packet.psn, old.next_psn)[-1]),
                 fault.eq(packet.fault),
             ]
             with m.If(packet.has_payload & self.loaded.p):
                 m.d.sync += fault.eq(Fault.MEMORY)
-        with m.If(fsm.ongoing("judge")):
-            m.d.sync += wanted.eq(current & ~acknowledged & (repeated | (old.fault == Fault.NONE)))
+        with m.If(fsm.ongoing("check")):
+            m.d.sync += wanted.eq(
+                current & ~acknowledged & (retransmitted | (old.fault == Fault.NONE))
+            )
 
         m.d.comb += [self.new_sent.p.index.eq(packet.qp), new.eq(old)]
         with m.If(fsm.ongoing("record") & self._is_reply):
@@ -211,19 +216,19 @@ class HeaderBuilder(wiring.Component):
             with m.If(fault != Fault.NONE):
                 m.d.comb += [new.fault.eq(fault), new.next_psn.eq(packet.psn)]
             with m.Elif(wanted):
-                self._note_departure(m, repeated)
+                self._record_transmission(m, retransmitted)
 
-    def _note_departure(self, m: Module, repeated: Any) -> None:
+    def _record_transmission(self, m: Module, retransmitted: Any) -> None:
         packet, old, new = self.packet.p, self.sent.row, self.new_sent.p.row
         m.d.comb += [
             self.counts.tx_packets.eq(1),
-            self.counts.retransmits.eq(repeated),
+            self.counts.retransmits.eq(retransmitted),
             new.epoch.eq(packet.epoch),
             new.asked.eq(packet.ack_request | old.asked & (old.epoch == packet.epoch)),
         ]
         with m.If(packet.ack_request):
             m.d.comb += new.asked_psn.eq(packet.psn)
-        with m.If(~repeated):
+        with m.If(~retransmitted):
             m.d.comb += [
                 new.next_psn.eq(packet.psn + 1),
                 self.counts.tx_payload_bytes.eq(packet.size),
@@ -241,7 +246,7 @@ class HeaderBuilder(wiring.Component):
             m.d.comb += self.counts.fatal_naks_sent.eq(1)
 
     def _sum_ip_header(self, m: Module, fsm: Any) -> None:
-        """One addition a cycle. The port's share is constant, and needs no schedule."""
+        """The IPv4 checksum, one addition a cycle. The port's own share is summed all the time."""
         ip, port, peer = self._job.headers.ip, self.port, self.connection.row.ip
         fixed = (headers.IPV4_WITHOUT_OPTIONS << 8) + _DONT_FRAGMENT
         fixed += (_TIME_TO_LIVE << 8) + headers.PROTOCOL_UDP
@@ -262,7 +267,7 @@ class HeaderBuilder(wiring.Component):
         ]
         with m.If(fsm.ongoing("fill")):
             m.d.sync += peer_sum.eq(peer[:16] + peer[16:])
-        with m.If(fsm.ongoing("judge")):
+        with m.If(fsm.ongoing("check")):
             m.d.sync += [other_sum.eq(add(port_sum, ip.length)), peer_sum.eq(_fold(peer_sum))]
         with m.If(fsm.ongoing("record")):
             m.d.sync += total.eq(add(other_sum, peer_sum))

@@ -1,4 +1,4 @@
-"""The receive port: sorts and checks frames at the rate of the wire."""
+"""The receive port: classifies and checks frames at the rate of the wire."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ from rtl.nic.headers import (
 from rtl.nic.icrc import Icrc, lanes_to_bits, residue
 from rtl.nic.pipeline import capture, delayed, lanes_through, view
 from rtl.nic.receive_buffer import arrival
-from rtl.nic.records import Port, Records, counts, withdraw_when_taken
+from rtl.nic.records import Port, Records, clear_valid_when_ready, counts
 from rtl.spec.layout import size_in_bytes
 
 _SHORTEST_FRAME = size_in_bytes(ARP_FRAME)  # some links do not pad
@@ -32,8 +32,8 @@ _LENGTH_AT = byte_range(ROCE_FRAME, "ip", "length").start
 _TRAILER_BYTES = 4  # lets a MAC leave the FCS on
 
 
-class _Sort(data.Struct):
-    """What the headers say. It counts at a frame's last beat."""
+class _Classification(data.Struct):
+    """What the headers say about a frame. It is valid at the frame's last beat."""
 
     runt: 1
     to_our_mac: 1
@@ -96,47 +96,48 @@ class Ingress(wiring.Component):
             m.d.sync += packet_last.eq(ip_length + (ETHERNET_BYTES - 1))
         valid, beat = delayed(m, valid, beat)
 
-        sort = Signal(_Sort, reset_less=True)
+        kind = Signal(_Classification, reset_less=True)
         neighbour = Signal(Neighbour, reset_less=True)
         with m.If(valid & beat.last):
-            self._sort(m, beat, header, sort, neighbour)
+            self._classify(m, beat, header, kind, neighbour)
         valid, beat = self._find_end(m, valid, beat, packet_last)
-        self._check(m, valid, beat, self._dispatch(m, valid, beat, sort, neighbour))
+        self._check_icrc(m, valid, beat, self._dispatch(m, valid, beat, kind, neighbour))
         return m
 
-    def _sort(self, m: Module, beat: Any, header: Any, sort: Any, neighbour: Any) -> None:
+    def _classify(self, m: Module, beat: Any, header: Any, kind: Any, neighbour: Any) -> None:
         roce, arp, pfc = (view(m, layout, header) for layout in (ROCE_FRAME, ARP_FRAME, PFC_FRAME))
         ethernet, ip = roce.ethernet, roce.ip
         shortest_beat, shortest_lane = divmod(_SHORTEST_FRAME - 1, self._config.width)
         overhead = ICRC_BYTES - ETHERNET_BYTES
         m.d.sync += [
-            sort.runt.eq(Cat(beat.keep[shortest_lane], beat.number) <= 2 * shortest_beat),
-            sort.to_our_mac.eq(ethernet.destination == self.port.mac),
-            sort.to_our_ip.eq(ip.destination == self.port.ip),
-            sort.roce.eq(
+            # The frame ends before the shortest one's last beat, or in it without that lane.
+            kind.runt.eq(Cat(beat.keep[shortest_lane], beat.number) <= 2 * shortest_beat),
+            kind.to_our_mac.eq(ethernet.destination == self.port.mac),
+            kind.to_our_ip.eq(ip.destination == self.port.ip),
+            kind.roce.eq(
                 (ethernet.type == headers.ETHERTYPE_IPV4)
                 & (ip.version == headers.IPV4_WITHOUT_OPTIONS)
                 & (ip.fragment == 0)
                 & (ip.protocol == headers.PROTOCOL_UDP)
                 & (roce.udp.destination == headers.ROCE_PORT)
             ),
-            sort.length_is_legal.eq(
+            kind.length_is_legal.eq(
                 (ip.length >= MIN_HEADER_BYTES + overhead)
                 & (ip.length <= MAX_HEADER_BYTES + self._config.mtu + overhead)
-                & (ip.length[:2] == 0)
+                & (ip.length[:2] == 0)  # the pad makes every packet a whole number of words
                 & (beat.number != self._most_beats)
             ),
-            sort.broadcast.eq(ethernet.destination == headers.BROADCAST_MAC),
-            sort.arp_request.eq(
+            kind.broadcast.eq(ethernet.destination == headers.BROADCAST_MAC),
+            kind.arp_request.eq(
                 (ethernet.type == headers.ETHERTYPE_ARP)
                 & (arp.format == headers.ARP_FOR_IPV4_ON_ETHERNET)
                 & (arp.operation == headers.ARP_REQUEST)
             ),
-            sort.asks_for_us.eq(arp.target_ip == self.port.ip),
+            kind.asks_for_us.eq(arp.target_ip == self.port.ip),
             neighbour.mac.eq(arp.sender_mac),
             neighbour.ip.eq(arp.sender_ip),
-            sort.to_pfc.eq(ethernet.destination == headers.PFC_MAC),
-            sort.pause.eq(
+            kind.to_pfc.eq(ethernet.destination == headers.PFC_MAC),
+            kind.pause.eq(
                 (ethernet.type == headers.ETHERTYPE_MAC_CONTROL)
                 & (pfc.opcode == headers.PFC_OPCODE)
                 & pfc.enabled.bit_select(self.priority, 1)
@@ -165,31 +166,31 @@ class Ingress(wiring.Component):
             m.d.sync += ended.eq((ended | marked.ends) & ~beat.last)
         return delayed(m, valid, marked)
 
-    def _dispatch(self, m: Module, valid: Any, beat: Any, sort: Any, neighbour: Any) -> Any:
-        """Serves or counts every frame that is not a whole RoCE packet. Says if it is one."""
+    def _dispatch(self, m: Module, valid: Any, beat: Any, kind: Any, neighbour: Any) -> Any:
+        """Returns whether the frame is a whole RoCE packet, and serves or counts any other."""
         whole = Signal()
         is_packet = Signal()
         m.d.comb += whole.eq(~beat.inside | beat.ends & ~(beat.lanes & ~beat.keep).any())
-        withdraw_when_taken(m, self.arp)
-        for_us = sort.to_our_mac | sort.broadcast
+        clear_valid_when_ready(m, self.arp)
+        for_us = kind.to_our_mac | kind.broadcast
         with m.If(valid & beat.last):
-            with m.If(sort.runt):
+            with m.If(kind.runt):
                 m.d.comb += self.counts.rx_bad_length.eq(1)
-            with m.Elif(sort.roce & sort.to_our_mac & sort.to_our_ip):
+            with m.Elif(kind.roce & kind.to_our_mac & kind.to_our_ip):
                 m.d.comb += [
-                    is_packet.eq(sort.length_is_legal & whole),
+                    is_packet.eq(kind.length_is_legal & whole),
                     self.counts.rx_bad_length.eq(~is_packet),
                 ]
-            with m.Elif(sort.pause & sort.to_pfc):
+            with m.Elif(kind.pause & kind.to_pfc):
                 m.d.comb += self.pause.valid.eq(1)
-            with m.Elif(sort.arp_request & sort.asks_for_us & for_us & ~self.arp.valid):
+            with m.Elif(kind.arp_request & kind.asks_for_us & for_us & ~self.arp.valid):
                 m.d.sync += [self.arp.valid.eq(1), self.arp.p.eq(neighbour)]
             with m.Else():
                 m.d.comb += self.counts.rx_other_frames.eq(1)
         return is_packet
 
-    def _check(self, m: Module, valid: Any, beat: Any, is_packet: Any) -> None:
-        """A right ICRC leaves a register that depends only on the count of zeros after it."""
+    def _check_icrc(self, m: Module, valid: Any, beat: Any, is_packet: Any) -> None:
+        """After a right ICRC, the CRC register depends only on how many zeros fill the beat."""
         width = self._config.width
         m.submodules.icrc = icrc = Icrc(width)
         pending = Signal(

@@ -121,10 +121,10 @@ class _Units:
         link_is_idle = ~self.egress.tx.tvalid & ~self.pfc.paused
         waits = self.builder.packet.valid & ~self.builder.loaded.valid
         m.d.comb += own.tx_memory_cycles.eq(link_is_idle & waits)
-        tallies = [own, *(unit.counts for unit in vars(self).values() if hasattr(unit, "counts"))]
-        events = {name: field.shape for tally in tallies for name, field in tally.shape()}
+        sources = [own, *(unit.counts for unit in vars(self).values() if hasattr(unit, "counts"))]
+        events = {name: field.shape for source in sources for name, field in source.shape()}
         control = Control(self._records, events=data.StructLayout(events))
-        m.d.comb += control.events.eq(Cat(tallies))
+        m.d.comb += control.events.eq(Cat(sources))
         return control
 
     def _queue(self, name: str, source: Any, sink: Any, *, depth: int) -> None:
@@ -162,7 +162,7 @@ class _Units:
                 table.attach(*(getattr(unit, port) for port in ports))
         tables["tail"].attach(control.send_tail, control.receive_tail)
 
-        run = Signal()
+        run = Signal()  # every table has been cleared since reset
         m.d.sync += run.eq(~Cat(table.clearing for table in tables.values()).any())
         m.d.comb += [unit.run.eq(run) for unit in (doorbell, completer, responder, control)]
 
@@ -171,6 +171,7 @@ class _Units:
         doorbell, sender, completer = self.doorbell, self.sender, self.completer
         connect(m, doorbell.store, pool.store)
         connect(m, pool.vacant, doorbell.vacant)
+        # The sender relies on never waiting for the pool, so it has the first port.
         for unit, port in zip((sender, self.responder, completer), pool.fetch, strict=True):
             connect(m, unit.fetch, port)
         for unit, port in zip((self.responder, completer), pool.release, strict=True):
@@ -189,8 +190,8 @@ class _Units:
         sources = (completer.completion, self.finisher.completion, doorbell.refusal)
         for source, port in zip(sources, self.completions.i, strict=True):
             connect(m, source, port)
-        connect(m, self.control.requester_order, completer.order)
-        connect(m, self.control.responder_order, self.responder.order)
+        connect(m, self.control.requester_command, completer.command)
+        connect(m, self.control.responder_command, self.responder.command)
         m.d.comb += [
             self.control.drained.eq(self.finisher.drained),
             completer.now.eq(self.timebase.now),

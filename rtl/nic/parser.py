@@ -1,4 +1,4 @@
-"""Reads the transport headers of stored packets, and cuts out their payload."""
+"""Reads the transport headers of stored packets, and extracts their payload."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from rtl.nic.headers import ETHERNET_BYTES, ICRC_BYTES, MAX_HEADER_BYTES, ROCE_F
 from rtl.nic.pipeline import capture, view
 from rtl.nic.records import Port, Records, channel, counts
 
-_LOOKAHEAD_BEATS = 32  # lets the responder judge a packet while the one before is still moving
+_LOOKAHEAD_BEATS = 32  # lets the responder check a packet while the one before still moves
 
 
 class Parser(wiring.Component):
@@ -64,7 +64,7 @@ class Parser(wiring.Component):
                 m.d.sync += in_header.eq(1)
 
         self._parse(m, view(m, ROCE_FRAME, header), parsing, routes.i)
-        self._cut(m, head.o, routes.o)
+        self._extract_payload(m, head.o, routes.o)
         return m
 
     def _parse(self, m: Module, frame: Any, parsing: Any, route: Any) -> None:
@@ -74,7 +74,7 @@ class Parser(wiring.Component):
         unpadded = Signal.like(request.size, reset_less=True)  # the headers and the payload
         size = Signal(signed(len(unpadded) + 1), reset_less=True)
         next_psn = Signal.like(bth.psn, reset_less=True)
-        is_request, is_response, is_plain = Signal(), Signal(), Signal()
+        is_request, is_response, header_is_valid = Signal(), Signal(), Signal()
         syndrome = frame.extensions.response.syndrome
         has_reth = kind.write & kind.first
         m.d.comb += [
@@ -103,18 +103,19 @@ class Parser(wiring.Component):
                         (bth.opcode == headers.ACKNOWLEDGE)
                         & (syndrome.kind.matches(Response.ACK, Response.RNR_NAK) | known_nak)
                     ),
-                    is_plain.eq(
+                    header_is_valid.eq(
                         (bth.version == 0)
                         & (bth.pkey[:-1].all())  # the top bit tells full from limited members
                         & (frame.udp.length + headers.IPV4_BYTES == frame.ip.length)
                     ),
                     qp.eq(bth.qpn - self.port.qpn_base),
                     unpadded.eq(frame.ip.length + (ETHERNET_BYTES - ICRC_BYTES - bth.pad)),
+                    # An ACK covers the PSN that it names, and a NAK only those before it.
                     next_psn.eq(bth.psn + (syndrome.kind == Response.ACK)),
                 ]
                 m.next = "measure"
             with m.State("measure"):
-                supported = is_plain & ~qp[len(request.qp) :].any()
+                supported = header_is_valid & ~qp[len(request.qp) :].any()
                 m.d.sync += [
                     size.eq(unpadded - headers.header_bytes(kind)),
                     is_request.eq(is_request & supported),
@@ -135,7 +136,8 @@ class Parser(wiring.Component):
                     m.d.sync += parsing.eq(0)
                     m.next = "decode"
 
-    def _cut(self, m: Module, beats: Any, route: Any) -> None:
+    def _extract_payload(self, m: Module, beats: Any, route: Any) -> None:
+        """Passes on the beats that hold wanted payload, and discards all the others."""
         lane, extract = lane_bits(self._records.config.width), self.extract.p
         header_beats = Signal(len(extract.first_byte) - lane, reset_less=True)
         further_beats = Signal(len(extract.last_byte) - lane, reset_less=True)

@@ -19,7 +19,9 @@ class PfcSettings(data.Struct):
 class Pfc(wiring.Component):
     """Obeys the link's pauses, and pauses the link while the receive buffer is too full.
 
-    `request` carries the time for a PFC frame: a pause, renewed at half its length, or 0.
+    `heard` carries the time of each PFC frame that arrives. `request` carries the time for one to
+    send: a pause, which is renewed at half its length, or 0, which releases the link. Times are in
+    quanta of 512 bit times. `paused` says that the link has paused us, and `pausing` the reverse.
     """
 
     settings: In(PfcSettings)
@@ -33,6 +35,7 @@ class Pfc(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         settings = self.settings
+        # A quantum is seldom a whole number of cycles, so the fraction carries over to the next.
         one_cycle = 1 << QUANTUM_FRACTION_BITS
         refill = Signal.like(settings.quantum)
         credit = Signal(signed(len(settings.quantum) + 1))
@@ -49,20 +52,20 @@ class Pfc(wiring.Component):
         with m.Elif(self.paused & quantum_ends):
             m.d.sync += [remaining.eq(remaining - 1), self.paused.eq(remaining != 0)]
 
-        too_full = Signal()
-        relieved = Signal()
+        above_xoff = Signal()
+        below_xon = Signal()
         until_renewal = Signal(15)
         m.d.sync += [
-            too_full.eq(settings.control.send & (self.buffered_bytes >= settings.xoff)),
-            relieved.eq(~settings.control.send | (self.buffered_bytes <= settings.xon)),
+            above_xoff.eq(settings.control.send & (self.buffered_bytes >= settings.xoff)),
+            below_xon.eq(~settings.control.send | (self.buffered_bytes <= settings.xon)),
         ]
         with m.If(quantum_ends & until_renewal.any()):
             m.d.sync += until_renewal.eq(until_renewal - 1)
         with m.If(self.request.valid):
             m.d.sync += self.request.valid.eq(~self.request.ready)
-        with m.Elif(self.pausing & relieved & ~too_full):
+        with m.Elif(self.pausing & below_xon & ~above_xoff):
             m.d.sync += [self.request.valid.eq(1), self.request.p.eq(0), self.pausing.eq(0)]
-        with m.Elif(Mux(self.pausing, until_renewal == 0, too_full)):
+        with m.Elif(Mux(self.pausing, until_renewal == 0, above_xoff)):
             m.d.sync += [
                 self.request.valid.eq(1),
                 self.request.p.eq(settings.pause_time),

@@ -12,8 +12,8 @@ from rtl.nic.records import (
     Connection,
     Fault,
     Records,
+    clear_valid_when_ready,
     counts,
-    withdraw_when_taken,
 )
 from rtl.nic.table import Lookup, look_up, update
 from rtl.spec.work import Completion, Status, Verb, WorkRequest
@@ -84,22 +84,25 @@ class Pool(wiring.Component):
     def _recycle(self, m: Module) -> None:
         records = self._records
         m.submodules.releases = releases = Arbiter(records.entry, inputs=len(self.release))
-        m.submodules.used = used = Fifo(records.entry, depth=records.config.work_requests)
+        m.submodules.free_list = free_list = Fifo(records.entry, depth=records.config.work_requests)
         m.submodules.offer = offer = Stage(records.entry)
         for port, merged in zip(self.release, releases.i, strict=True):
             chain(m, port, merged)
-        chain(m, releases.o, used.i)
+        chain(m, releases.o, free_list.i)
         chain(m, offer.o, self.vacant)
 
         # Entries that were never used come from a counter, which spares filling the list at reset.
-        unused = Signal(records.entry, init=records.queues)
-        all_used = Signal()
-        with m.If(all_used):
-            chain(m, used.o, offer.i)
+        next_fresh = Signal(records.entry, init=records.queues)
+        no_fresh_left = Signal()
+        with m.If(no_fresh_left):
+            chain(m, free_list.o, offer.i)
         with m.Else():
-            m.d.comb += [offer.i.valid.eq(1), offer.i.p.eq(unused)]
+            m.d.comb += [offer.i.valid.eq(1), offer.i.p.eq(next_fresh)]
             with m.If(offer.i.ready):
-                m.d.sync += [unused.eq(unused + 1), all_used.eq(unused == records.entries - 1)]
+                m.d.sync += [
+                    next_fresh.eq(next_fresh + 1),
+                    no_fresh_left.eq(next_fresh == records.entries - 1),
+                ]
 
 
 class Doorbell(wiring.Component):
@@ -139,7 +142,7 @@ class Doorbell(wiring.Component):
             self.new_tail.p.index.eq(Cat(qp, receive)),
         ]
         self._describe(m, request, fault, last_index)
-        withdraw_when_taken(m, self.wake)
+        clear_valid_when_ready(m, self.wake)
 
         with m.FSM():
             with m.State("take"):

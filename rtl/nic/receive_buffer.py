@@ -12,6 +12,7 @@ _MARGIN_BEATS = 4  # `full` is two cycles old
 
 
 def arrival(records: Records) -> data.StructLayout:
+    """A beat from the ingress, with what to do about it."""
     return data.StructLayout(
         {
             "beat": records.beat,
@@ -46,41 +47,45 @@ class ReceiveBuffer(wiring.Component):
         depth = config.rx_buffer_bytes // config.width
         m.submodules.ring = ring = plain_ram(layout.size, depth)
         write, read = ring.write_port(), ring.read_port()
-        written, kept, taken, level = (
-            Signal(range(depth), name=name) for name in ("written", "kept", "taken", "level")
-        )
+        write_pointer = Signal(range(depth))
+        commit_pointer = Signal(range(depth))  # the end of the last good packet; reads stop here
+        read_pointer = Signal(range(depth))
+        level = Signal(range(depth))
         full = Signal()
         overflowed = Signal()
-        damaged = Signal()
-        m.d.sync += [level.eq(written - taken), full.eq(level >= depth - _MARGIN_BEATS)]
+        dropping = Signal()
+        m.d.sync += [
+            level.eq(write_pointer - read_pointer),
+            full.eq(level >= depth - _MARGIN_BEATS),
+        ]
         m.d.comb += [
             self.buffered_bytes.eq(level.shift_left(config.width.bit_length() - 1)),
-            damaged.eq(overflowed | arriving.store & full),
-            write.en.eq(self.i.valid & arriving.store & ~damaged),
-            write.addr.eq(written),
+            dropping.eq(overflowed | arriving.store & full),
+            write.en.eq(self.i.valid & arriving.store & ~dropping),
+            write.addr.eq(write_pointer),
             write.data.eq(arriving.beat),
         ]
 
         with m.If(self.i.valid):
-            following = written + write.en
-            m.d.sync += [written.eq(following), overflowed.eq(damaged & ~arriving.closes)]
-            with m.If(arriving.closes & arriving.keep & ~damaged):
-                m.d.sync += kept.eq(following)
+            following = write_pointer + write.en
+            m.d.sync += [write_pointer.eq(following), overflowed.eq(dropping & ~arriving.closes)]
+            with m.If(arriving.closes & arriving.keep & ~dropping):
+                m.d.sync += commit_pointer.eq(following)
                 m.d.comb += self.counts.rx_packets.eq(1)
             with m.Elif(arriving.closes):
-                m.d.sync += written.eq(kept)
+                m.d.sync += write_pointer.eq(commit_pointer)
                 m.d.comb += self.counts.rx_overflows.eq(arriving.keep)
 
         m.submodules.out = out = SkidBuffer(layout)
         chain(m, out.o, self.o)
         advances = out.i.ready | ~out.i.valid
         m.d.comb += [
-            read.en.eq(advances & (taken != kept)),
-            read.addr.eq(taken),
+            read.en.eq(advances & (read_pointer != commit_pointer)),
+            read.addr.eq(read_pointer),
             out.i.p.eq(read.data),
         ]
         with m.If(advances):
             m.d.sync += out.i.valid.eq(read.en)
         with m.If(read.en):
-            m.d.sync += taken.eq(taken + 1)
+            m.d.sync += read_pointer.eq(read_pointer + 1)
         return m

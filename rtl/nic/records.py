@@ -1,8 +1,11 @@
 """What the NIC's units keep in their tables, and what they tell each other.
 
-Every table has one unit that writes it, so no unit ever waits for a lock. A queue of work requests
-is a linked list in the pool that ends in an unused entry, its tail: it is empty when its head is
-its tail, and an entry never changes while it is queued.
+The context of a QP is split over several tables, each written by one unit, so that no unit ever
+waits for a lock. The requester is the side of a QP that sends messages and receives ACKs. The
+responder is the side that receives messages and sends ACKs.
+
+A queue of work requests is a linked list in the pool. It ends in an unused entry, its tail, so it
+is empty when its head is its tail, and an entry never changes while it is queued.
 """
 
 from typing import Any
@@ -10,6 +13,7 @@ from typing import Any
 from amaranth import Module, Mux, Value
 from amaranth.lib import data, enum, stream
 
+from rtl.nic._released import alias
 from rtl.nic.headers import MAX_HEADER_BYTES, PSN_BITS, RETH, SYNDROME, Kind
 from rtl.spec.config import NicConfig
 from rtl.spec.nic_registers import MIN_MTU, QpPolicy, QpState
@@ -24,7 +28,8 @@ WINDOW = 4096
 """The most packets that a QP leaves unacknowledged: twice what the longest links hold."""
 
 EPOCH_BITS = 8
-"""A QP's epoch steps when it is connected or goes back, which cancels the packets it has queued."""
+"""A QP's epoch is a generation number. It steps when the QP is connected or goes back to resend,
+and the packets that were queued under an older epoch are then cancelled."""
 
 
 class Fault(enum.IntEnum, shape=2):
@@ -37,6 +42,8 @@ class Fault(enum.IntEnum, shape=2):
 
 
 class Port(data.Struct):
+    """The settings that all QPs share."""
+
     mac: 48
     ip: 32
     qpn_base: 24
@@ -44,7 +51,7 @@ class Port(data.Struct):
 
 
 class Connection(data.Struct):
-    """Written by `Control`."""
+    """A QP's peer and its settings. Written by `Control`."""
 
     mac: 48
     ip: 32
@@ -54,11 +61,11 @@ class Connection(data.Struct):
 
 
 class Region(data.Struct):
-    """Written by `Control`."""
+    """A memory region that peers may write. Written by `Control`."""
 
     key: 32
     start: 64
-    end: 64
+    end: 64  # the address after its last byte
 
 
 class Sent(data.Struct):
@@ -67,8 +74,8 @@ class Sent(data.Struct):
     next_psn: PSN_BITS  # the first that was never sent; after a fault, the one that failed
     fault: Fault
     epoch: EPOCH_BITS  # of the latest packet
-    asked: 1  # a packet of that epoch asked for an ACK
-    asked_psn: PSN_BITS
+    asked: 1  # a packet of that epoch had AckReq set
+    asked_psn: PSN_BITS  # of the latest such packet
 
 
 class Reply(data.Struct):
@@ -95,6 +102,7 @@ class Records:
         self.queues = 2 * config.qps
         """The send queues, then the receive queues."""
         self.entries = config.work_requests + self.queues
+        """The size of the pool, in which each queue's tail takes an entry too."""
         self.in_flight = min(max(config.tx_buffer_bytes // 512, 16), 64)
         """Packets that may wait for memory, in each direction."""
         self.qp = qp = range(config.qps)
@@ -115,8 +123,9 @@ class Records:
             immediate=32,
             next=entry,
         )
+        """A work request in the pool. `last_index` numbers its last packet, counting from 0."""
         self.tail = _struct(entry=entry, posted=count)
-        """Written by `Doorbell`. `posted` wraps, as the counts of completions do."""
+        """The end of a queue. Written by `Doorbell`. `posted` wraps, as `completed` does."""
         self.place = _struct(entry=entry, index=PACKET_INDEX_BITS, psn=PSN_BITS)
         """A packet in a send queue: which request, and which of its packets."""
         self.cursor = _struct(place=self.place, epoch=EPOCH_BITS)
@@ -124,29 +133,29 @@ class Records:
         self.progress = _struct(
             state=QpState,
             cause=Status,
-            unacked=self.place,
+            unacked=self.place,  # the oldest packet that has no ACK
             completed=count,
             epoch=EPOCH_BITS,
-            retries=3,
+            retries=3,  # used so far, as are `rnr_retries`
             rnr_retries=3,
             timing=1,  # `deadline` is that of an ACK
             backing_off=1,  # `deadline` ends the wait after an RNR NAK
             deadline=TIME_BITS,
         )
-        """The requester's state. Written by `Completer`."""
+        """The requester's context. Written by `Completer`."""
         self.reception = _struct(
             failed=1,
-            head=entry,
+            head=entry,  # the oldest RECV
             completed=count,
-            psn=PSN_BITS,
+            psn=PSN_BITS,  # the expected PSN
             msn=24,
-            refused=1,  # a NAK has named `psn`, so later packets get none
-            open=1,  # inside a message, which the other fields describe
+            nak_sent=1,  # a NAK has named `psn`, so later packets get none
+            in_message=1,  # between a First and a Last packet; the fields below describe it
             write=1,
-            rest=RETH,
+            remaining=RETH,  # where the rest of the message may go
             received=32,
         )
-        """The responder's state. Written by `Responder`."""
+        """The responder's context. Written by `Responder`."""
 
         self.outgoing = _struct(
             qp=qp,
@@ -187,13 +196,15 @@ class Records:
             immediate=32,
             failure=Status,
             drained=1,  # the end of a host command
-            clear=1,
+            clear=1,  # that command ends the connection, so its reply and failure are forgotten
         )
         """What the responder does once all its earlier writes have reached memory."""
-        self.order = _struct(qp=qp, state=QpState, psn=PSN_BITS)
-        """From `Control`: flush this QP, then give it this state."""
+        self.command = _struct(qp=qp, state=QpState, psn=PSN_BITS)
+        """A host command, from `Control`: flush this QP, then give it this state."""
         self.beat = _struct(data=8 * config.width, last=1)
         self.frame_beat = _struct(data=8 * config.width, last=1, last_lane=range(config.width))
+
+    order = alias("command")
 
 
 def _struct(**fields: Any) -> data.StructLayout:
@@ -201,6 +212,7 @@ def _struct(**fields: Any) -> data.StructLayout:
 
 
 def channel(**fields: Any) -> stream.Signature:
+    """A stream whose payload has these fields."""
     return stream.Signature(_struct(**fields))
 
 
@@ -210,16 +222,20 @@ def counts(*events: str, **amounts: Any) -> data.StructLayout:
 
 
 def psn_distance(later: Any, earlier: Any) -> Value:
-    """Signed, and right across the wrap."""
+    """`later - earlier` as a signed number, which stays right when PSNs wrap."""
     return (later - earlier)[:PSN_BITS].as_signed()
 
 
 def flush_status(state: Any) -> Value:
+    """The status of a work request that a QP in this state cannot serve."""
     return Mux(state == QpState.RESET, Status.LOCAL_QP_ERROR, Status.FLUSHED)
 
 
-def withdraw_when_taken(m: Module, *outputs: Any) -> None:
-    """For streams whose `valid` is a register, which later statements may set again."""
+def clear_valid_when_ready(m: Module, *outputs: Any) -> None:
+    """Ends a transfer on streams whose `valid` is a register. Later statements may set it again."""
     for output in outputs:
         with m.If(output.ready):
             m.d.sync += output.valid.eq(0)
+
+
+withdraw_when_taken = clear_valid_when_ready  # its released name

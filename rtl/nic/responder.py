@@ -6,6 +6,8 @@ from amaranth import Cat, Module, Mux, Signal, signed
 from amaranth.lib import data, enum, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.nic._released import alias
+from rtl.nic._round_robin import RoundRobin
 from rtl.nic.headers import (
     MAX_HEADER_BYTES,
     NO_CREDITS,
@@ -21,13 +23,12 @@ from rtl.nic.records import (
     Failure,
     Records,
     Region,
+    clear_valid_when_ready,
     counts,
     flush_status,
     psn_distance,
-    withdraw_when_taken,
 )
 from rtl.nic.region_check import RegionCheck
-from rtl.nic.rota import Rota
 from rtl.nic.table import Lookup, look_up, update
 from rtl.spec.nic_registers import MIN_MTU, QpState
 from rtl.spec.work import Status, Tag
@@ -35,30 +36,32 @@ from rtl.spec.wqe import MAX_LENGTH
 
 
 class _Verdict(enum.Enum, shape=4):
-    STRAY = 0
+    """What a visit does. `Responder._decide` has the conditions."""
+
+    STRAY = 0  # from the wrong peer, or for a QP that is not READY
     ACCEPT = 1
     DUPLICATE = 2
-    EARLY = 3  # a packet before it is missing
-    NOT_READY = 4  # it needs a RECV, and there is none
-    INVALID = 5
+    OUT_OF_SEQUENCE = 3  # a packet before it is missing
+    RECEIVER_NOT_READY = 4  # it needs a RECV, and there is none
+    INVALID = 5  # its opcode or its length breaks the protocol
     TOO_LONG = 6  # for the RECV's buffer
-    FORBIDDEN = 7
-    FLUSH = 8
-    OBEY = 9
+    ACCESS_ERROR = 7  # a wrong key, or outside the region
+    FLUSH = 8  # the QP has failed or is being commanded, so its oldest RECV ends
+    COMMAND = 9  # no RECV is left, so the host's command takes effect
 
 
 class _Facts(data.Struct):
-    """What a visit has worked out, a few fields a cycle."""
+    """What a visit has worked out, a few fields in each cycle to keep the paths short."""
 
-    alive: 1
+    ready: 1
     empty: 1
     from_peer: 1
     distance: signed(PSN_BITS)  # from the expected PSN
-    in_order: 1  # the opcode may follow the one before
+    opcode_in_sequence: 1  # the opcode may follow the one before
     needs_receive: 1
     mtu: range(4096 + 1)
     payload_start: range(MAX_HEADER_BYTES + 1)
-    rest: RETH  # where this packet and the rest of its message may go
+    remaining: RETH  # where this packet and the rest of its message may go
 
     expected: 1
     has_payload: 1
@@ -75,9 +78,11 @@ class _Facts(data.Struct):
 class Responder(wiring.Component):
     """Owns the PSN that each QP expects, and the head of its receive queue.
 
-    A packet takes 8 cycles, and gives one `extract`. Whatever must wait for memory goes to
-    `effects`, paired with a `write` command, which may be empty. The rest of a WRITE is checked
-    against its region at every packet, so that withdrawing a key also stops messages under way.
+    A packet takes 8 cycles, and gives one `extract`, which tells the parser what to do with its
+    payload. Whatever must wait for memory goes to `effects`, paired with a `write` command, which
+    may be empty. The rest of a WRITE is checked against its region at every packet, so that
+    withdrawing a key also stops messages under way. Between packets, a scan over all QPs flushes
+    the RECVs of those that are not READY.
     """
 
     def __init__(self, records: Records, *, write_command: Any) -> None:
@@ -87,7 +92,7 @@ class Responder(wiring.Component):
             {
                 "run": In(1),
                 "packet": In(stream.Signature(records.incoming)),
-                "order": In(stream.Signature(records.order)),
+                "command": In(stream.Signature(records.command)),
                 "reception": Out(Lookup(records.reception, qps)),
                 "new_reception": Out(update(records.reception, qps)),
                 "progress": Out(Lookup(records.progress, qps)),
@@ -114,31 +119,33 @@ class Responder(wiring.Component):
         self._successor = Signal(records.entry, reset_less=True, name="successor")
         self._verdict = Signal(_Verdict, name="verdict")
 
+    order = alias("command")
+
     def elaborate(self, platform: object) -> Module:
         m = Module()
         facts = self._facts
-        m.submodules.rota = rota = Rota(self._records.config.qps)
+        m.submodules.arbiter = arbiter = RoundRobin(self._records.config.qps)
         m.submodules.check = check = RegionCheck()
         m.d.comb += [
-            rota.packet_waits.eq(self.packet.valid),
-            rota.packet_qp.eq(self.packet.p.qp),
-            rota.order_waits.eq(self.order.valid),
-            rota.order_qp.eq(self.order.p.qp),
-            check.access.eq(facts.rest),
+            arbiter.packet_waits.eq(self.packet.valid),
+            arbiter.packet_qp.eq(self.packet.p.qp),
+            arbiter.command_waits.eq(self.command.valid),
+            arbiter.command_qp.eq(self.command.p.qp),
+            check.access.eq(facts.remaining),
             check.region.eq(self.region.row),
             self.fetch.entry.eq(self.reception.row.head),
-            self.new_reception.p.index.eq(rota.qp),
+            self.new_reception.p.index.eq(arbiter.qp),
             self.new_reception.p.row.eq(self.reception.row),
         ]
         outputs = (self.release, self.extract, self.write, self.effects)
-        withdraw_when_taken(m, *outputs)
+        clear_valid_when_ready(m, *outputs)
 
         with m.FSM():
-            with m.State("choose"), m.If(self.run):
-                m.d.comb += rota.begin.eq(1)
-                look_up(m, rota.next_qp, self.reception, self.progress, self.connection)
-                look_up(m, rota.next_qp, self.failure)
-                look_up(m, Cat(rota.next_qp, 1), self.tail)
+            with m.State("arbitrate"), m.If(self.run):
+                m.d.comb += arbiter.begin.eq(1)
+                look_up(m, arbiter.next_qp, self.reception, self.progress, self.connection)
+                look_up(m, arbiter.next_qp, self.failure)
+                look_up(m, Cat(arbiter.next_qp, 1), self.tail)
                 m.next = "look up"
             with m.State("look up"):
                 m.next = "measure"
@@ -150,35 +157,35 @@ class Responder(wiring.Component):
             with m.State("compare"):
                 self._compare(m)
                 m.next = "read request"
-                with m.If(rota.visit.patrol & (facts.alive | facts.empty)):
-                    m.d.comb += rota.move_on.eq(1)
-                    m.next = "choose"
+                with m.If(arbiter.visit.scan & (facts.ready | facts.empty)):
+                    m.d.comb += arbiter.move_on.eq(1)
+                    m.next = "arbitrate"
             with m.State("read request"):
                 self._read_request(m)
-                m.next = "weigh"
-            with m.State("weigh"):
+                m.next = "subtract"
+            with m.State("subtract"):
                 m.d.sync += [
-                    facts.room.eq(facts.rest.length - self.packet.p.size),
-                    facts.length_is_legal.eq(facts.rest.length <= MAX_LENGTH),
+                    facts.room.eq(facts.remaining.length - self.packet.p.size),
+                    facts.length_is_legal.eq(facts.remaining.length <= MAX_LENGTH),
                 ]
                 m.next = "decide"
             with m.State("decide"):
-                self._decide(m, rota.visit, check.admitted)
+                self._decide(m, arbiter.visit, check.admitted)
                 with m.If(~Cat(output.valid for output in outputs).any()):
                     m.next = "commit"
             with m.State("commit"):
-                self._commit(m, rota)
-                m.next = "choose"
+                self._commit(m, arbiter)
+                m.next = "arbitrate"
         return m
 
     def _measure(self, m: Module) -> None:
         facts, packet, old = self._facts, self.packet.p, self.reception.row
         kind = packet.kind
-        rest = Signal(RETH)
-        m.d.comb += rest.eq(Mux(kind.first, packet.reth, old.rest))
-        look_up(m, rest.rkey, self.region)  # by its low bits
+        remaining = Signal(RETH)
+        m.d.comb += remaining.eq(Mux(kind.first, packet.reth, old.remaining))
+        look_up(m, remaining.rkey, self.region)  # by its low bits
         m.d.sync += [
-            facts.alive.eq(
+            facts.ready.eq(
                 (self.progress.row.state == QpState.READY)
                 & (self.failure.row.cause == Status.SUCCESS)
                 & ~old.failed
@@ -186,11 +193,13 @@ class Responder(wiring.Component):
             facts.empty.eq(old.head == self.tail.row.entry),
             facts.from_peer.eq(packet.source_ip == self.connection.row.ip),
             facts.distance.eq(psn_distance(packet.psn, old.psn)),
-            facts.in_order.eq(Mux(kind.first, ~old.open, old.open & (old.write == kind.write))),
+            facts.opcode_in_sequence.eq(
+                Mux(kind.first, ~old.in_message, old.in_message & (old.write == kind.write))
+            ),
             facts.needs_receive.eq(~kind.write | kind.immediate),
             facts.mtu.eq(MIN_MTU << self.connection.row.mtu_shift),
             facts.payload_start.eq(header_bytes(kind)),
-            facts.rest.eq(rest),
+            facts.remaining.eq(remaining),
         ]
 
     def _compare(self, m: Module) -> None:
@@ -208,50 +217,56 @@ class Responder(wiring.Component):
         m.d.sync += [facts.tag.eq(request.tag), self._successor.eq(request.next)]
         with m.If(kind.first & ~kind.write):
             m.d.sync += [
-                facts.rest.address.eq(request.local_address),
-                facts.rest.length.eq(request.length),
+                facts.remaining.address.eq(request.local_address),
+                facts.remaining.length.eq(request.length),
             ]
 
     def _decide(self, m: Module, visit: Any, admitted: Any) -> None:
+        """The first condition that applies gives the verdict.
+
+        The checks come in the order of Linux's Soft-RoCE (rxe_resp.c): the PSN, the opcode, a RECV
+        to use, and the key. So a duplicate or a packet after a gap can never fail the QP.
+        """
         facts, kind, verdict = self._facts, self.packet.p.kind, self._verdict
         overruns = facts.room[-1]
-        well_cut = Mux(
+        # First and Middle carry exactly one MTU, Last at least a byte, and Only may be empty.
+        fits_mtu = Mux(
             kind.last, facts.within_mtu & (kind.first | facts.has_payload), facts.fills_mtu
         )
-        as_announced = facts.length_is_legal & ~overruns & (kind.last == (facts.room == 0))
+        matches_reth = facts.length_is_legal & ~overruns & (kind.last == (facts.room == 0))
         with m.If(~visit.packet):
-            m.d.sync += verdict.eq(Mux(facts.empty, _Verdict.OBEY, _Verdict.FLUSH))
+            m.d.sync += verdict.eq(Mux(facts.empty, _Verdict.COMMAND, _Verdict.FLUSH))
         for applies, outcome in (
-            (~(facts.alive & facts.from_peer), _Verdict.STRAY),
+            (~(facts.ready & facts.from_peer), _Verdict.STRAY),
             (facts.distance[-1], _Verdict.DUPLICATE),
-            (~facts.expected, _Verdict.EARLY),
-            (~(facts.in_order & well_cut), _Verdict.INVALID),
-            (facts.needs_receive & facts.empty, _Verdict.NOT_READY),
+            (~facts.expected, _Verdict.OUT_OF_SEQUENCE),
+            (~(facts.opcode_in_sequence & fits_mtu), _Verdict.INVALID),
+            (facts.needs_receive & facts.empty, _Verdict.RECEIVER_NOT_READY),
             (~kind.write & overruns, _Verdict.TOO_LONG),
-            (kind.write & ~as_announced, _Verdict.INVALID),
-            (kind.write & facts.has_payload & ~admitted, _Verdict.FORBIDDEN),
+            (kind.write & ~matches_reth, _Verdict.INVALID),
+            (kind.write & facts.has_payload & ~admitted, _Verdict.ACCESS_ERROR),
         ):
             with m.Elif(applies):
                 m.d.sync += verdict.eq(outcome)
         with m.Else():
             m.d.sync += verdict.eq(_Verdict.ACCEPT)
 
-    def _commit(self, m: Module, rota: Any) -> None:
+    def _commit(self, m: Module, arbiter: Any) -> None:
         facts, packet, effects = self._facts, self.packet.p, self.effects.p
         old, new = self.reception.row, self.new_reception.p.row
-        m.d.comb += [self.new_reception.valid.eq(1), self.packet.ready.eq(rota.visit.packet)]
+        m.d.comb += [self.new_reception.valid.eq(1), self.packet.ready.eq(arbiter.visit.packet)]
         m.d.sync += [
-            self.extract.valid.eq(rota.visit.packet),
+            self.extract.valid.eq(arbiter.visit.packet),
             self.extract.p.wanted.eq(0),
             self.extract.p.first_byte.eq(facts.payload_start),
             self.extract.p.last_byte.eq(facts.payload_start + packet.size - 1),
             self.write.valid.eq(1),
-            self.write.p.address.eq(facts.rest.address),
+            self.write.p.address.eq(facts.remaining.address),
             self.write.p.length.eq(0),
             self.write.p.lane.eq(facts.payload_start),  # modulo the width
             self.effects.valid.eq(1),
             effects.eq(0),
-            effects.qp.eq(rota.qp),
+            effects.qp.eq(arbiter.qp),
             effects.reply.psn.eq(old.psn),
             effects.reply.msn.eq(old.msn),
             effects.tag.eq(facts.tag),
@@ -265,30 +280,31 @@ class Responder(wiring.Component):
             with m.Case(_Verdict.ACCEPT):
                 self._accept(m)
             with m.Case(_Verdict.DUPLICATE):
+                # The first ACK may have been lost, so all that has arrived is acknowledged again.
                 m.d.comb += self.counts.rx_duplicates.eq(1)
                 self._reply(m, Response.ACK, NO_CREDITS)
                 m.d.sync += effects.reply.psn.eq(old.psn - 1)
-            with m.Case(_Verdict.EARLY):
-                m.d.comb += [self.counts.rx_out_of_sequence.eq(1), new.refused.eq(1)]
+            with m.Case(_Verdict.OUT_OF_SEQUENCE):
+                m.d.comb += [self.counts.rx_out_of_sequence.eq(1), new.nak_sent.eq(1)]
                 self._reply(m, Response.NAK, Nak.SEQUENCE)
-                with m.If(old.refused):
+                with m.If(old.nak_sent):  # each NAK makes the peer resend its whole window
                     m.d.sync += no_effects
-            with m.Case(_Verdict.NOT_READY):
-                m.d.comb += new.refused.eq(1)
+            with m.Case(_Verdict.RECEIVER_NOT_READY):
+                m.d.comb += new.nak_sent.eq(1)  # a sequence NAK could cut the peer's wait short
                 self._reply(m, Response.RNR_NAK, self.connection.row.policy.rnr_timer)
             with m.Case(_Verdict.INVALID):
                 self._fail(m, Nak.INVALID_REQUEST, Status.LOCAL_QP_ERROR)
-                with m.If(old.open & ~old.write):
+                with m.If(old.in_message & ~old.write):  # a SEND has begun to fill that RECV
                     self._complete_oldest(m, Status.LOCAL_QP_ERROR)
             with m.Case(_Verdict.TOO_LONG):
                 self._fail(m, Nak.INVALID_REQUEST, Status.LOCAL_LENGTH_ERROR)
                 self._complete_oldest(m, Status.LOCAL_LENGTH_ERROR)
-            with m.Case(_Verdict.FORBIDDEN):
+            with m.Case(_Verdict.ACCESS_ERROR):
                 self._fail(m, Nak.ACCESS, Status.REMOTE_ACCESS_ERROR)
             with m.Case(_Verdict.FLUSH):
                 self._complete_oldest(m, flush_status(self.progress.row.state))
-            with m.Case(_Verdict.OBEY):
-                self._obey(m)
+            with m.Case(_Verdict.COMMAND):
+                self._apply_command(m)
 
     def _accept(self, m: Module) -> None:
         facts, packet, effects = self._facts, self.packet.p, self.effects.p
@@ -297,12 +313,12 @@ class Responder(wiring.Component):
             self.counts.rx_payload_bytes.eq(packet.size),
             new.psn.eq(old.psn + 1),
             new.msn.eq(old.msn + packet.kind.last),
-            new.refused.eq(0),
-            new.open.eq(~packet.kind.last),
+            new.nak_sent.eq(0),
+            new.in_message.eq(~packet.kind.last),
             new.write.eq(packet.kind.write),
-            new.rest.address.eq(facts.rest.address + packet.size),
-            new.rest.rkey.eq(facts.rest.rkey),
-            new.rest.length.eq(facts.room),
+            new.remaining.address.eq(facts.remaining.address + packet.size),
+            new.remaining.rkey.eq(facts.remaining.rkey),
+            new.remaining.length.eq(facts.room),
             new.received.eq(facts.received),
         ]
         m.d.sync += [
@@ -320,13 +336,13 @@ class Responder(wiring.Component):
                 effects.immediate.eq(Mux(packet.kind.immediate, packet.immediate, 0)),
             ]
 
-    def _obey(self, m: Module) -> None:
-        new, order, effects = self.new_reception.p.row, self.order.p, self.effects.p
-        m.d.comb += self.order.ready.eq(1)
+    def _apply_command(self, m: Module) -> None:
+        new, command, effects = self.new_reception.p.row, self.command.p, self.effects.p
+        m.d.comb += self.command.ready.eq(1)
         m.d.sync += effects.drained.eq(1)
-        with m.If(order.state != QpState.ERROR):
-            m.d.comb += [new[name].eq(0) for name in ("failed", "msn", "refused", "open")]
-            m.d.comb += new.psn.eq(order.psn)
+        with m.If(command.state != QpState.ERROR):
+            m.d.comb += [new[name].eq(0) for name in ("failed", "msn", "nak_sent", "in_message")]
+            m.d.comb += new.psn.eq(command.psn)
             m.d.sync += effects.clear.eq(1)
 
     def _reply(self, m: Module, kind: Response, code: Any) -> None:

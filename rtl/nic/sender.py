@@ -1,4 +1,4 @@
-"""The requester's first half: cuts work requests into packets."""
+"""The requester's first half: segments work requests into packets."""
 
 from typing import Any
 
@@ -14,24 +14,25 @@ from rtl.nic.records import (
     Connection,
     Fault,
     Records,
+    clear_valid_when_ready,
     psn_distance,
-    withdraw_when_taken,
 )
 from rtl.nic.table import Lookup, look_up, update
 from rtl.spec.nic_registers import MIN_MTU, QpState
 from rtl.spec.work import Verb
 
 ACK_INTERVAL = 16
-"""Within a message, one packet in this many asks for an ACK."""
+"""Within a message, one packet in this many asks for an ACK, so that the window keeps moving."""
 
 
 class Sender(wiring.Component):
     """Visits the QPs on `ready`, and starts one packet of each: a description, and a memory read.
 
-    A QP with more to send goes to the back of the queue. A visit takes 9 cycles. It starts over
-    from the oldest unacknowledged packet if the QP's epoch has changed, or if ACKs have overtaken
-    it, which is also what keeps it from entries that have been freed. It must have the pool's
-    first port, so that no entry can be reused between that check and the fetch.
+    A QP with more to send goes to the back of the queue, so busy QPs share the link round-robin.
+    A visit takes 9 cycles. It starts over from the oldest unacknowledged packet if the QP's epoch
+    has changed, or if ACKs have overtaken its cursor. That check also keeps it from entries that
+    have been freed. It must have the pool's first port, so that no entry can be reused between
+    the check and the fetch.
     """
 
     def __init__(self, records: Records, *, read_command: Any) -> None:
@@ -70,10 +71,10 @@ class Sender(wiring.Component):
             self.new_cursor.p.row.epoch.eq(progress.epoch),
             self.again.p.eq(packet.qp),
         ]
-        withdraw_when_taken(m, self.again, self.packet, self.read)
+        clear_valid_when_ready(m, self.again, self.packet, self.read)
 
         with m.FSM():
-            with m.State("choose"):
+            with m.State("arbitrate"):
                 m.d.comb += self.ready.ready.eq(
                     ~(self.again.valid | self.packet.valid | self.read.valid)
                 )
@@ -108,14 +109,14 @@ class Sender(wiring.Component):
                 m.next = "describe"
                 with m.If(~may_send):
                     m.d.comb += self.new_cursor.valid.eq(1)
-                    m.next = "choose"
+                    m.next = "arbitrate"
             with m.State("describe"):
                 self._describe(m, packet, place, offset)
                 m.d.sync += successor.eq(self.fetch.request.next)
                 m.next = "start"
             with m.State("start"):
                 self._start(m, packet, place, successor)
-                m.next = "choose"
+                m.next = "arbitrate"
         return m
 
     def _describe(self, m: Module, packet: Any, place: Any, offset: Any) -> None:

@@ -52,7 +52,7 @@ class Serializer(wiring.Component):
         has_room = Signal()
         m.d.sync += has_room.eq(queue.level < _QUEUE_BEATS - _PIPELINE_BEATS)
         valid, beat = delayed(m, *self._assemble(m, has_room))
-        valid, beat = self._seal(m, valid, beat)
+        valid, beat = self._insert_icrc(m, valid, beat)
         m.d.comb += [queue.i.valid.eq(valid), queue.i.p.eq(beat)]
         return m
 
@@ -117,7 +117,7 @@ class Serializer(wiring.Component):
             ]
         return moves & ~cancelled, beat
 
-    def _seal(self, m: Module, valid: Any, beat: Any) -> tuple[Any, Any]:
+    def _insert_icrc(self, m: Module, valid: Any, beat: Any) -> tuple[Any, Any]:
         """Computes the ICRC, takes back the zeros after the pad, and puts it in its place."""
         width = self._width
         m.submodules.icrc = icrc = Icrc(width)
@@ -129,6 +129,8 @@ class Serializer(wiring.Component):
         ]
         valid, beat = delayed(m, valid, beat, Icrc.LATENCY)
 
+        # The CRC has run on to the end of the beat. Each stage undoes a power of two of those
+        # zeros, or does not, by one bit of the ICRC's lane.
         register = icrc.register
         for bit in range(2, lane_bits(width)):
             always = 2 if bit == 2 else 0  # the half word that follows the pad in any case
@@ -146,6 +148,7 @@ class Serializer(wiring.Component):
             m.d.comb += lanes.eq(0b1111 << Cat(0, 1, beat.icrc_lane[2:]))  # the spill falls off
         with m.If(beat.icrc_spills):
             m.d.comb += lanes.eq(0b11)
+        # A copy in every word, offset by the two bytes at which it starts, needs no shifter.
         everywhere = (~register).rotate_left(16).replicate(width // ICRC_BYTES)
         sealed = Signal(self._records.frame_beat)
         m.d.comb += [

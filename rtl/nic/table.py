@@ -56,13 +56,16 @@ class Table(Elaboratable):
         m.submodules.rows = rows = memory.Memory(shape=width, depth=self._depth, init=[])
 
         write = rows.write_port()
-        swept = Signal(range(self._depth))
+        clear_index = Signal(range(self._depth))
         blank = Signal(self._shape)
         if self._initial:
-            m.d.comb += self._initial(blank, swept)
+            m.d.comb += self._initial(blank, clear_index)
         with m.If(self.clearing):
-            m.d.comb += [write.en.eq(1), write.addr.eq(swept), write.data.eq(blank)]
-            m.d.sync += [swept.eq(swept + 1), self.clearing.eq(swept != self._depth - 1)]
+            m.d.comb += [write.en.eq(1), write.addr.eq(clear_index), write.data.eq(blank)]
+            m.d.sync += [
+                clear_index.eq(clear_index + 1),
+                self.clearing.eq(clear_index != self._depth - 1),
+            ]
         for port in self._updates:
             with m.Elif(port.valid):
                 m.d.comb += [
@@ -102,14 +105,14 @@ class ReadyQueue(wiring.Component):
         chain(m, order.o, self.o)
         mark, check = queued.write_port(), queued.read_port(domain="comb")
         clearing = Signal(init=1)
-        swept = Signal(range(self._qps))
+        clear_index = Signal(range(self._qps))
 
         for asking in reversed(self.i):
             with m.If(asking.valid):
                 m.d.comb += [check.addr.eq(asking.p), order.i.p.eq(asking.p)]
         with m.If(clearing):
-            m.d.comb += [mark.en.eq(1), mark.addr.eq(swept)]
-            m.d.sync += [swept.eq(swept + 1), clearing.eq(~swept.all())]
+            m.d.comb += [mark.en.eq(1), mark.addr.eq(clear_index)]
+            m.d.sync += [clear_index.eq(clear_index + 1), clearing.eq(~clear_index.all())]
         with m.Elif(fires(self.o)):
             m.d.comb += [mark.en.eq(1), mark.addr.eq(self.o.p)]
         for asking in self.i:

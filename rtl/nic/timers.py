@@ -1,4 +1,4 @@
-"""The transport's sense of time."""
+"""The clock of the ACK and RNR timers, and the meaning of their codes."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from amaranth.lib.wiring import In, Out
 
 from rtl.nic.records import TIME_BITS
 
-_TICK_NS = 1024
+_TICK_NS = 1024  # a quarter of the ACK timeout's unit, so that a timeout is a shift
 _ACK_TIMEOUT_UNIT_NS = 4096
 
 
@@ -20,7 +20,7 @@ def _rnr_wait_ns(code: int) -> int:
 
 
 def load_rnr_wait(m: Module, ticks: Any, code: Any) -> None:
-    """One tick more than asked, here and below, since the present tick is partly over."""
+    """Loads the wait that an RNR NAK asks for, plus a tick, as the present one is partly over."""
     with m.Switch(code):
         for value in range(1 << len(code)):
             with m.Case(value):
@@ -28,6 +28,7 @@ def load_rnr_wait(m: Module, ticks: Any, code: Any) -> None:
 
 
 def load_ack_timeout(m: Module, ticks: Any, code: Any) -> None:
+    """Loads 4.096 us << `code`, plus a tick for the same reason."""
     m.d.sync += ticks.eq(_ACK_TIMEOUT_UNIT_NS // _TICK_NS << code | 1)
 
 

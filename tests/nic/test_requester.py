@@ -37,7 +37,7 @@ def microseconds(nic, cycles):
 
 
 def lateness(nic):
-    """How late a timer may be, in us: two ticks, two rounds of the patrol, and a memory read."""
+    """How late a timer may be, in us: two ticks, two timer scans, and a memory read."""
     return 2.1 + microseconds(nic, 16 * nic.config.qps + nic.memory.tiers[0].latency + 100)
 
 
