@@ -56,3 +56,13 @@ def _present_spec(released: str) -> Any:
 def forward_released_paths() -> None:
     # First in line, or the finder of an editable install would answer before it.
     sys.meta_path.insert(0, _Forwarder())
+
+
+def submodule(package: str, name: str) -> ModuleType:
+    """For a package's `__getattr__`: imports a module that is used as an attribute.
+
+    Programs write `sim.session` after `import sim.run` alone, which imported it at the release.
+    """
+    if not name.isidentifier() or not importlib.util.find_spec(f"{package}.{name}"):
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return importlib.import_module(f"{package}.{name}")
