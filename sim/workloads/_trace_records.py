@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from hccl_compiler._decoding import decode
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
 
@@ -53,8 +54,9 @@ class Trace:
 
 def read_trace(name: str, text: bytes) -> Trace | None:
     """None for JSON that is no execution trace."""
+    decoded = decode(text, name)
     try:
-        document = json.loads(text, object_hook=_trimmed)
+        document = json.loads(decoded, object_hook=_trimmed)
     except (ValueError, RecursionError) as error:
         raise HcclError(f"{name} is not valid JSON, and may be cut short: {error}") from None
     if not isinstance(document, dict) or not document.keys() & {"schema", "nodes"}:
