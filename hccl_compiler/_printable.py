@@ -2,6 +2,7 @@
 
 import re
 
+_LONGEST_QUOTED = 60
 _UNPRINTABLE = re.compile(
     "["
     "\x00-\x1f\x7f-\x9f"  # control characters, such as CR and ESC
@@ -19,6 +20,15 @@ def printable(text: object, *, keep_newlines: bool = False) -> str:
     """
     lines = str(text).split("\n") if keep_newlines else [str(text)]
     return "\n".join(_UNPRINTABLE.sub(_escape, line) for line in lines)
+
+
+def quoted(value: object) -> str:
+    """`repr(value)` for a message, cut short if it is long."""
+    try:
+        text = repr(value)
+    except ValueError:  # Python refuses to spell a number of thousands of digits
+        return "a number that large"
+    return text if len(text) <= _LONGEST_QUOTED else f"{text[:_LONGEST_QUOTED]}..."
 
 
 def _escape(match: re.Match[str]) -> str:

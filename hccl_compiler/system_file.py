@@ -1,29 +1,40 @@
 """Systems by name, or from a TOML file that overrides a preset."""
 
 import dataclasses
+import functools
+import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast, get_type_hints
+from typing import Annotated, Any, TypeVar, get_type_hints
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model
+from pydantic_core import ErrorDetails
 
+from hccl_compiler import _toml
 from hccl_compiler._names import suggestion
+from hccl_compiler._printable import quoted
+from hccl_compiler._toml import Key, TomlFile, leaves
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import PRESETS, System
-from hccl_compiler.text import read_text
 
-MAX_FILE_BYTES = 1 << 20
+MAX_FILE_BYTES = _toml.MAX_FILE_BYTES
 _MAX_NUMBER = 1 << 63
-_EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
 
-_Key = tuple[str, ...]
+_EXPECTED = {  # by the type of pydantic's error
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "a string",
+    "model_type": "a table",
+}
+
+_Section = TypeVar("_Section")
 
 
 class _FieldError(HcclError):
-    def __init__(self, key: _Key, message: str) -> None:
+    def __init__(self, key: Key, message: str) -> None:
         super().__init__(message)
         self.key = key
 
@@ -37,112 +48,124 @@ def load_system(name_or_path: str | PathLike[str]) -> System:
     if isinstance(name_or_path, str) and name_or_path.lower() in PRESETS:
         return PRESETS[name_or_path.lower()]
     path = Path(name_or_path)
-    if not path.suffix and len(path.parts) <= 1 and not _is_file(path):
+    # Path.is_file would raise for a name that is too long.
+    if not path.suffix and len(path.parts) <= 1 and not os.path.isfile(path):  # noqa: PTH113
         raise HcclError(f"{_unknown_preset(str(name_or_path))}, or give a TOML file")
-    text = read_text(path, max_bytes=MAX_FILE_BYTES)
-    try:
-        overrides = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise HcclError(f"{path} is not valid TOML: {error}") from None
-    if not overrides:
+    file = TomlFile(path)
+    if not file.table:
         raise HcclError(f'{path} sets nothing; it needs at least a line such as base = "slice"')
+    overrides = {"name": path.stem, **file.table}
+    base = overrides.pop("base", "slice")
+    if not isinstance(base, str) or base.lower() not in PRESETS:
+        raise file.error(("base",), _unknown_preset(base))
     try:
-        base = overrides.pop("base", "slice")
-        if not isinstance(base, str) or base.lower() not in PRESETS:
-            raise _FieldError(("base",), _unknown_preset(str(base)))
-        return override_system(PRESETS[base.lower()], {"name": path.stem, **overrides})
+        return override_system(PRESETS[base.lower()], overrides)
     except _FieldError as error:
-        line = _line_of(text, error.key)
-        raise HcclError(f"{path}, line {line}: {error}" if line else f"{path}: {error}") from None
+        raise file.error(error.key, error) from None
 
 
 def override_system(system: System, overrides: Mapping[str, Any]) -> System:
     """`system` with some fields changed. Keys nest, or are dotted: `{"chip.nic.mtu": 1024}`."""
-    values: dict[_Key, Any] = {}
-    for key, value in _flatten(overrides, ()):
-        if key in values:
-            raise _FieldError(key, f"{'.'.join(key)} is set twice")
-        values[key] = value
-    types = dict(_field_types(System, ()))
-    checked = {key: _checked(key, value, types) for key, value in values.items()}
-    return _replaced(system, (), checked)
-
-
-def _is_file(path: Path) -> bool:
     try:
-        return path.is_file()
-    except OSError:  # a name too long to be a file's
-        return False
+        changes = _model_of(System).model_validate(_nested(overrides))
+    except ValidationError as error:
+        raise _explained(error.errors()[0]) from None
+    return _changed(system, changes, ())
 
 
-def _unknown_preset(name: str) -> str:
-    return f"unknown system {name!r}{suggestion(name, PRESETS)}; choose from {', '.join(PRESETS)}"
+@functools.cache
+def _model_of(section: type) -> type[BaseModel]:
+    """The model of a table that sets any fields of the dataclass `section`.
 
-
-def _flatten(table: Mapping[str, Any], prefix: _Key) -> Iterator[tuple[_Key, Any]]:
-    for name, value in table.items():
-        key = (*prefix, *name.split("."))
-        if isinstance(value, Mapping) and value and len(key) < 8:  # no field is nearly so deep
-            yield from _flatten(cast(Mapping[str, Any], value), key)
-        else:
-            yield key, value
-
-
-def _field_types(section: type, prefix: _Key) -> Iterator[tuple[_Key, type]]:
+    It is derived from the dataclass, so a new field of a system needs no change here.
+    """
+    fields: dict[str, Any] = {}
     for name, kind in get_type_hints(section).items():
-        yield (*prefix, name), kind
         if dataclasses.is_dataclass(kind):
-            yield from _field_types(cast(type, kind), (*prefix, name))
+            fields[name] = (_model_of(kind), None)
+        elif kind is int:
+            fields[name] = (Annotated[int, BeforeValidator(_whole), BeforeValidator(_sane)], None)
+        else:
+            fields[name] = (Annotated[kind, BeforeValidator(_sane)], None)
+    config = ConfigDict(extra="forbid", strict=True)
+    return create_model(section.__name__, __config__=config, **fields)
 
 
-def _checked(key: _Key, value: Any, types: Mapping[_Key, Any]) -> Any:
-    name, kind = ".".join(key), types.get(key)
-    if kind is None:
-        elsewhere = [".".join(known) for known in types if known[-1] == key[-1]]
-        hint = suggestion(name, (".".join(known) for known in types))
-        if elsewhere:
-            hint = f" (did you mean {' or '.join(elsewhere)}?)"
-        if key[-1] == "base" and isinstance(value, str):
-            hint = " (the preset is named at the top of the file, before any [table])"
-        raise _FieldError(key, f"unknown key {name}{hint}")
-    if dataclasses.is_dataclass(kind):
-        if value != {}:
-            raise _FieldError(key, f"{name} must be a table, not {value!r}")
-        return value
-    adapter, expected = TypeAdapter[Any](kind), _EXPECTED.get(kind, kind.__name__)
-    if kind is int and isinstance(value, float) and value.is_integer():
-        value = int(value)  # clock_hz = 1.9e9
+def _whole(value: object) -> object:
+    """TOML reads `clock_hz = 1.9e9` as a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _sane(value: object) -> object:
     if isinstance(value, int) and abs(value) > _MAX_NUMBER:
-        raise _FieldError(key, f"{name} is too large")
-    try:
-        return adapter.validate_python(value, strict=True)
-    except ValidationError:
-        raise _FieldError(key, f"{name} must be {expected}, not {value!r}") from None
+        raise ValueError("is too large")
+    return value
 
 
-def _replaced(section: Any, prefix: _Key, values: Mapping[_Key, Any]) -> Any:
-    changes: dict[str, Any] = {}
-    for field in dataclasses.fields(section):
-        key, old = (*prefix, field.name), getattr(section, field.name)
-        if dataclasses.is_dataclass(old):
-            changes[field.name] = _replaced(old, key, values)
-        elif key in values:
-            changes[field.name] = values[key]
+def _nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`overrides` with a table for each part of a dotted key."""
+    root: dict[str, Any] = {}
+    for key, value in leaves(overrides):
+        table: Any = root
+        for name in key[:-1]:
+            table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                raise _FieldError(key, f"{'.'.join(key)} is set twice")
+        if isinstance(value, dict) and not value:
+            table.setdefault(key[-1], {})
+        elif key[-1] in table:
+            raise _FieldError(key, f"{'.'.join(key)} is set twice")
+        else:
+            table[key[-1]] = value
+    return root
+
+
+def _changed(section: _Section, changes: BaseModel, key: Key) -> _Section:
+    """The dataclasses check the ranges themselves, once all of a table's changes are made."""
+    fields = {
+        name: _changed(getattr(section, name), value, (*key, name))
+        if isinstance(value, BaseModel)
+        else value
+        for name, value in changes
+        if name in changes.model_fields_set
+    }
     try:
-        return dataclasses.replace(section, **changes)
+        return dataclasses.replace(section, **fields)  # pyright: ignore
     except ValueError as error:
-        blamed = re.findall(r"\w+", str(error).split()[0])[-1:]
-        where = f"in [{'.'.join(prefix)}], " if prefix else ""
-        raise _FieldError((*prefix, *blamed), f"{where}{error}") from None
+        # A message begins with the name of its field, such as "nic.mtu".
+        words = tuple(re.findall(r"\w+", str(error).split()[0]))
+        where = f"in [{'.'.join(key)}], " if key else ""
+        raise _FieldError((*key, *words[-1:]) if key else words, f"{where}{error}") from None
 
 
-def _line_of(text: str, key: _Key) -> int | None:
-    """The line that sets `key`, or else the table nearest to it. tomllib keeps no positions."""
-    table: _Key = ()
-    lines: dict[_Key, int] = {}
-    for number, line in enumerate(text.split("\n"), 1):
-        if match := re.match(r"\s*(\[*)([\w.\"' -]+)[\]=]", line):
-            names = tuple(name.strip("\"' ") for name in match[2].split("."))
-            table, found = (names, names) if match[1] else (table, table + names)
-            lines.setdefault(found, number)
-    return next((lines[key[:n]] for n in range(len(key), 0, -1) if key[:n] in lines), None)
+def _explained(error: ErrorDetails) -> _FieldError:
+    key, value = tuple(map(str, error["loc"])), error["input"]
+    if error["type"] == "extra_forbidden":
+        key, value = next(leaves({key[-1]: value}, key[:-1]))  # as far as the user spelled it
+        return _FieldError(key, f"unknown key {'.'.join(key)}{_hint(key, value)}")
+    name = ".".join(key)
+    if expected := _EXPECTED.get(error["type"]):
+        return _FieldError(key, f"{name} must be {expected}, not {quoted(value)}")
+    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return _FieldError(key, f"{name} {reason}")
+
+
+def _hint(key: Key, value: object) -> str:
+    if key[-1] == "base" and isinstance(value, str):
+        return " (the preset is named at the top of the file, before any [table])"
+    known = list(_keys(System, ""))
+    if elsewhere := [name for name in known if name.rpartition(".")[2] == key[-1]]:
+        return f" (did you mean {' or '.join(elsewhere)}?)"
+    return suggestion(".".join(key), [*known, "base"])
+
+
+def _keys(section: type, prefix: str) -> Iterator[str]:
+    for name, kind in get_type_hints(section).items():
+        yield prefix + name
+        if dataclasses.is_dataclass(kind):
+            yield from _keys(kind, f"{prefix}{name}.")  # pyright: ignore[reportArgumentType]
+
+
+def _unknown_preset(name: object) -> str:
+    hint = suggestion(name, PRESETS) if isinstance(name, str) else ""
+    return f"unknown system {quoted(name)}{hint}; choose from {', '.join(PRESETS)}"
