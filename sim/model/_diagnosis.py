@@ -11,7 +11,8 @@ from rtl.spec.wqe import Opcode
 from sim.host.control import Fault
 from sim.host.diagnosis import DeviceFault, Stall, explain
 from sim.host.engine import InFlight, Waiting
-from sim.model._tables import NONE, State
+from sim.model._records import NONE
+from sim.model._tables import State
 
 
 def diagnose(program: Program, m: State) -> DeviceFault:
@@ -22,7 +23,7 @@ def diagnose(program: Program, m: State) -> DeviceFault:
     engines = program.subgraphs["engine"]
     if status := m.run[0]["fault"]:
         wqe = int(m.run[0]["faulty_wqe"])
-        row = m.owners[wqe]
+        row = m.subgraph_of[wqe]
         packet, number = places[row].tolist()
         fault = Fault(
             status=Status(status),
@@ -56,7 +57,7 @@ def _places(subgraphs: Any) -> Any:
 
 def _waiting(m: State, row: int, packet: int, number: int) -> Waiting:
     subgraph = m.subgraphs[row]
-    marks = m.marks[subgraph["first"] : subgraph["next"]]
+    marks = m.marks[subgraph["first"] : subgraph["next_wqe"]]
 
     def oldest(among: Any) -> InFlight | None:
         for index in np.flatnonzero(among)[:1].tolist():

@@ -1,10 +1,11 @@
-"""The queue of events: a wheel with a bucket for each cycle, so both ends take constant time."""
+"""The queue of events: a timing wheel with a bucket for each cycle, so both ends are quick."""
 
 import enum
 from typing import Any
 
 from sim.model._prefetch import fetch
-from sim.model._tables import NONE, State, compiled
+from sim.model._records import NONE, compiled
+from sim.model._tables import State
 
 BUCKETS = 1 << 16
 GROUP = 64
@@ -12,37 +13,39 @@ GROUP = 64
 
 
 class Kind(enum.IntEnum):
-    OFFER = 0  # the control block looks at its next subgraph
-    FINISHED = 1  # a subgraph gives back its slot
-    FETCHED = 2
-    COMPLETED = 3
-    ADVANCE = 4  # the core turns from events to issuing
-    STORED = 5  # a SET or REDUCE is in memory
-    REDUCE = 6  # the NMC starts on its next piece
-    DOORBELL = 7
-    READ = 8  # a NIC reads its next train
-    SWITCHED = 9  # a train's first packet is in the switch
-    RELEASED = 10  # a train that queued has left the switch
-    LANDED = 11  # a message is in the peer's memory
-    RETRIED = 12  # so is one that had found no RECV
-    ACK_SWITCHED = 13
-    LOAD = 14  # a processing element asks for its next piece
-    WRITE = 15  # a NIC writes its next train
+    """Each comment gives the event's subject, and then what happens."""
+
+    OFFER = 0  # a rank: its control block looks at the next subgraph
+    FINISHED = 1  # a subgraph: it gives back its slot and credits
+    FETCHED = 2  # a subgraph: more of its WQEs are in context RAM
+    COMPLETED = 3  # a WQE: its completion reaches the core
+    ADVANCE = 4  # an engine: its core turns from events to issuing
+    STORED = 5  # a SET or REDUCE: its result is in memory, and so it completes
+    REDUCE = 6  # an engine: its NMC starts on the next piece of work
+    DOORBELL = 7  # a QP: it is given a WQE
+    READ = 8  # a port: its NIC reads the next train from memory
+    SWITCHED = 9  # the sending QP: a train's first packet is in the switch
+    RELEASED = 10  # the sending port: a train that had to queue has left the switch
+    LANDED = 11  # the receiving QP: a whole message is in memory
+    RETRIED = 12  # the receiving QP: a message that had found no RECV comes again
+    ACK_SWITCHED = 13  # the sending QP: the ACK of a message is in the switch
+    LOAD = 14  # a processing element: it moves the next piece of its tile
+    WRITE = 15  # the sending QP: its peer writes the next train to memory
 
 
 @compiled
 def allocate(m: State, time: float, kind: Kind, subject: int) -> int:
     """The row of a new event, which happens only once it is given to `enqueue`."""
     run = m.run[0]
-    index = run.spare
+    index = run.free_first
     if index == NONE:
-        index = run.used
-        run.used += 1
+        index = run.rows_used
+        run.rows_used += 1
     else:
-        run.spare = m.events[index].link
-        fetch(m.events, run.spare)
+        run.free_first = m.events[index].next
+        fetch(m.events, run.free_first)
     event = m.events[index]
-    event.time, event.kind, event.subject, event.link = time, kind.value, subject, NONE
+    event.time, event.kind, event.subject, event.next = time, kind.value, subject, NONE
     run.pending += 1
     return index
 
@@ -52,18 +55,18 @@ def enqueue(m: State, index: int) -> None:
     """Events of one cycle happen in the order in which they were queued."""
     place = max(int(m.events[index].time), m.run[0].cycle) % BUCKETS
     bucket = m.buckets[place]
-    m.events[index].link = NONE
+    m.events[index].next = NONE
     if bucket.first == NONE:
         bucket.first = index
     else:
-        m.events[bucket.last].link = index
+        m.events[bucket.last].next = index
     bucket.last = index
     m.occupancy[place // GROUP] += 1
 
 
 @compiled
 def schedule(m: State, time: float, kind: Kind, subject: int) -> Any:
-    """Gives the event, for its other fields."""
+    """Gives the event, so that the caller can set its other fields."""
     index = allocate(m, time, kind, subject)
     enqueue(m, index)
     return m.events[index]
@@ -78,31 +81,31 @@ def take(m: State) -> Any:
         bucket, before = m.buckets[place], NONE
         index = bucket.first
         while index != NONE and m.events[index].time >= run.cycle + 1:  # due on a later turn
-            before, index = index, m.events[index].link
+            before, index = index, m.events[index].next
         if index != NONE:
             break
         run.cycle += 1 if m.occupancy[place // GROUP] else GROUP - place % GROUP
     event = m.events[index]
     if before == NONE:
-        bucket.first = event.link
+        bucket.first = event.next
     else:
-        m.events[before].link = event.link
+        m.events[before].next = event.next
     if bucket.last == index:
         bucket.last = before
     m.occupancy[place // GROUP] -= 1
-    event.link, run.spare = run.spare, index
+    event.next, run.free_first = run.free_first, index
     run.pending -= 1
     return event
 
 
 @compiled
-def append(links: Any, first: int, last: int, item: int) -> tuple[int, int]:
-    """The two ends of a list, with `item` added."""
-    links[item] = NONE
+def append_wqe(m: State, first: int, last: int, wqe: int) -> tuple[int, int]:
+    """The two ends of a queue of WQEs, once `wqe` has joined it."""
+    m.behind[wqe] = NONE
     if first == NONE:
-        return item, item
-    links[last] = item
-    return first, item
+        return wqe, wqe
+    m.behind[last] = wqe
+    return first, wqe
 
 
 @compiled

@@ -6,10 +6,11 @@ from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.firmware import AWAITED, FETCH_WQES, LAST_PLAIN_OPCODE, Hold
 from rtl.spec.wqe import WQE_BYTES, Flow, Opcode
 from sim.model._events import Kind, schedule
-from sim.model._tables import NONE, State, compiled
+from sim.model._records import NONE, compiled
+from sim.model._tables import COMPLETION, State
 from sim.model._units import dispatch
 
-_DESCRIPTOR_CYCLES = 4
+_DESCRIPTOR_CYCLES = 4  # for the control block to read a subgraph's entry in its packet
 _FENCE, _SYNC, _RX_SYNC = int(Flow.FENCE), int(Flow.SYNC), int(Flow.RX_SYNC)
 
 
@@ -23,10 +24,11 @@ def _work(engine: Any, now: float, cycles: float) -> float:
 
 @compiled
 def _push(m: State, first: int, last: int, index: int) -> tuple[int, int]:
-    m.subgraphs[index].link = NONE
+    """The two ends of a queue of subgraphs, once this one has joined it."""
+    m.subgraphs[index].next = NONE
     if first == NONE:
         return index, index
-    m.subgraphs[last].link = index
+    m.subgraphs[last].next = index
     return first, index
 
 
@@ -35,28 +37,31 @@ def _wake(m: State, index: int) -> None:
     s = m.subgraphs[index]
     engine = m.engines[s.engine]
     s.held = Hold.NONE.value
-    engine.ready, engine.ready_last = _push(m, engine.ready, engine.ready_last, index)
-    if not engine.advancing:
-        engine.advancing = True
+    engine.ready_first, engine.ready_last = _push(m, engine.ready_first, engine.ready_last, index)
+    if not engine.advance_pending:
+        engine.advance_pending = True
         schedule(m, engine.core_free_at, Kind.ADVANCE, s.engine)
 
 
 @compiled
 def _prefetch(m: State, index: int) -> None:
-    s, shape = m.subgraphs[index], m.shape[0]
+    """Asks for the next aligned block of WQEs, if the ring has room and no fetch is under way."""
+    s, config = m.subgraphs[index], m.config[0]
     left, engine = s.end - s.requested, m.engines[s.engine]
-    if not left or s.requested != s.fetched or s.requested - s.next > shape.ring_wqes - FETCH_WQES:
+    has_room = s.requested - s.next_wqe <= config.ring_wqes - FETCH_WQES
+    if not left or s.requested != s.fetched or not has_room:
         return
-    count = min(left, FETCH_WQES - s.address // WQE_BYTES % FETCH_WQES)
+    count = min(left, FETCH_WQES - s.fetch_address // WQE_BYTES % FETCH_WQES)
     s.requested += count
-    s.address += count * WQE_BYTES
-    begins = engine.core_free_at + m.tiers[shape.code_tier].latency + m.costs[0].fetch
+    s.fetch_address += count * WQE_BYTES
+    begins = engine.core_free_at + m.tiers[config.code_tier].latency + m.costs[0].fetch
     engine.read_free_at = max(engine.read_free_at, begins) + count * WQE_BYTES / CONTROL_WIDTH
     schedule(m, engine.read_free_at, Kind.FETCHED, index)
 
 
 @compiled
 def _await(m: State, s: Any, wqe: int) -> bool:
+    """Whether `wqe` is in flight. If so, its completion will wake the subgraph."""
     if wqe < s.first or not m.marks[wqe]:
         return False
     m.marks[wqe] |= AWAITED
@@ -67,18 +72,18 @@ def _await(m: State, s: Any, wqe: int) -> bool:
 def _check(m: State, index: int) -> Hold:
     """What, apart from the window, keeps the next WQE from issuing."""
     s = m.subgraphs[index]
-    entry, engine = m.wqes[s.next], m.engines[s.engine]
-    if 0 < entry.wqe_sync <= s.window and _await(m, s, s.next - entry.wqe_sync):
+    entry, engine = m.wqes[s.next_wqe], m.engines[s.engine]
+    if 0 < entry.wqe_sync <= s.window and _await(m, s, s.next_wqe - entry.wqe_sync):
         return Hold.WQE_SYNC
     if entry.flow & _SYNC:
-        s.wake_at = s.next
-        if s.completed != s.next:
+        s.wake_on = s.next_wqe
+        if s.completed != s.next_wqe:
             return Hold.SYNC
     elif entry.flow & _RX_SYNC:
-        s.received = max(s.received, s.next - s.window)
-        while s.received != s.next and m.marks[s.received] != Opcode.RECV:
-            s.received += 1
-        if s.received != s.next and _await(m, s, s.received):
+        s.no_recv_before = max(s.no_recv_before, s.next_wqe - s.window)
+        while s.no_recv_before != s.next_wqe and m.marks[s.no_recv_before] != Opcode.RECV:
+            s.no_recv_before += 1
+        if s.no_recv_before != s.next_wqe and _await(m, s, s.no_recv_before):
             return Hold.RX_SYNC
     if entry.opcode == Opcode.REDUCE:
         if s.has_nmc_room:
@@ -86,17 +91,20 @@ def _check(m: State, index: int) -> Hold:
         elif engine.nmc_room:
             engine.nmc_room -= 1
         else:
-            engine.waiter, engine.waiter_last = _push(m, engine.waiter, engine.waiter_last, index)
+            engine.nmc_waiter_first, engine.nmc_waiter_last = _push(
+                m, engine.nmc_waiter_first, engine.nmc_waiter_last, index
+            )
             return Hold.NMC_ROOM
     return Hold.NONE
 
 
 @compiled
 def _issue(m: State, now: float, index: int) -> Hold:
+    """Issues WQEs until something holds the subgraph, and gives what."""
     s, costs = m.subgraphs[index], m.costs[0]
     engine = m.engines[s.engine]
-    while s.next != s.fetched:
-        wqe = s.next
+    while s.next_wqe != s.fetched:
+        wqe = s.next_wqe
         entry = m.wqes[wqe]
         if _await(m, s, wqe - s.window):
             return Hold.WINDOW
@@ -105,7 +113,7 @@ def _issue(m: State, now: float, index: int) -> Hold:
             hold = _check(m, index)
             if hold != Hold.NONE:
                 return hold
-        s.next += 1
+        s.next_wqe += 1
         m.marks[wqe] = entry.opcode
         dispatch(m, _work(engine, now, costs.post), wqe)
         if entry.opcode == Opcode.WAIT or entry.flow & _FENCE:
@@ -120,17 +128,17 @@ def on_advance(m: State, now: float, row: int) -> None:
     if engine.core_free_at > now:  # events come before issuing
         schedule(m, engine.core_free_at, Kind.ADVANCE, row)
         return
-    engine.advancing = False
-    while engine.ready != NONE:
-        index = engine.ready
+    engine.advance_pending = False
+    while engine.ready_first != NONE:
+        index = engine.ready_first
         s = m.subgraphs[index]
-        engine.ready = s.link
+        engine.ready_first = s.next
         _work(engine, now, m.costs[0].resume)
         s.held = _issue(m, now, index).value
         if s.held != Hold.FINISHING:
             _prefetch(m, index)
             continue
-        s.wake_at = s.end
+        s.wake_on = s.end
         if s.completed == s.end:
             schedule(m, engine.core_free_at, Kind.FINISHED, index)
 
@@ -147,23 +155,23 @@ def on_fetched(m: State, now: float, index: int) -> None:
 
 @compiled
 def on_completed(m: State, now: float, wqe: int) -> None:
-    index, was = m.owners[wqe], m.marks[wqe]
+    index, was = m.subgraph_of[wqe], m.marks[wqe]
     s = m.subgraphs[index]
     engine = m.engines[s.engine]
-    if m.shape[0].tracing:
-        m.timeline[1, wqe] = now
+    if m.config[0].tracing:
+        m.timeline[COMPLETION, wqe] = now
     _work(engine, now, m.costs[0].completion)
     m.marks[wqe] = 0
     s.completed += 1
-    if s.completed == s.wake_at or was & AWAITED:
+    if s.completed == s.wake_on or was & AWAITED:
         _wake(m, index)
     if was & ~AWAITED != Opcode.REDUCE:
         return
-    waiter = engine.waiter
+    waiter = engine.nmc_waiter_first
     if waiter == NONE:
         engine.nmc_room += 1
     else:
-        engine.waiter = m.subgraphs[waiter].link
+        engine.nmc_waiter_first = m.subgraphs[waiter].next
         m.subgraphs[waiter].has_nmc_room = True
         _wake(m, waiter)
 
@@ -173,8 +181,8 @@ def on_offer(m: State, now: float, row: int) -> None:
     """Starts a rank's subgraphs in order, as far as packets, slots and credits allow."""
     rank, costs = m.ranks[row], m.costs[0]
     rank.free_at = max(rank.free_at, now)
-    while rank.next != rank.end:
-        index = rank.next
+    while rank.next_subgraph != rank.end_subgraph:
+        index = rank.next_subgraph
         s = m.subgraphs[index]
         engine = m.engines[s.engine]
         if s.packet != rank.packet:
@@ -187,7 +195,7 @@ def on_offer(m: State, now: float, row: int) -> None:
             return
         engine.slots -= 1
         engine.credits -= s.window
-        rank.next += 1
+        rank.next_subgraph += 1
         rank.running += 1
         rank.free_at += _DESCRIPTOR_CYCLES
         _work(engine, rank.free_at, costs.offer)
@@ -196,7 +204,7 @@ def on_offer(m: State, now: float, row: int) -> None:
             _wake(m, index)
         _prefetch(m, index)
     if not rank.running:
-        m.run[0].ended = max(m.run[0].ended, rank.free_at + costs.interrupt)
+        m.run[0].ended_at = max(m.run[0].ended_at, rank.free_at + costs.interrupt)
 
 
 @compiled

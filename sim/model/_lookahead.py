@@ -9,7 +9,8 @@ from typing import Any
 
 from sim.model._events import BUCKETS, Kind
 from sim.model._prefetch import fetch
-from sim.model._tables import HBM, NONE, TRAINS_KEPT, State, compiled
+from sim.model._records import NONE, compiled
+from sim.model._tables import HBM, State, train_row
 
 
 @compiled
@@ -25,11 +26,12 @@ def _is_of_a_qp(kind: int) -> bool:
 @compiled
 def _channels(m: State, port: int) -> None:
     _, tiers, directions = m.channels.shape
-    fetch(m.channels, (port // m.shape[0].nics * tiers + HBM) * directions)
+    fetch(m.channels, (port // m.config[0].nics * tiers + HBM) * directions)
 
 
 @compiled
 def _first_rows(m: State, event: Any) -> None:
+    """The rows that the event itself names."""
     kind, subject = event.kind, event.subject
     if kind == Kind.READ or kind == Kind.RELEASED:
         fetch(m.ports, subject)
@@ -38,7 +40,7 @@ def _first_rows(m: State, event: Any) -> None:
         fetch(m.qps, subject)
         fetch(m.wqes, event.wqe)
     elif kind == Kind.COMPLETED or kind == Kind.STORED:
-        fetch(m.owners, subject)
+        fetch(m.subgraph_of, subject)
         fetch(m.marks, subject)
     elif kind == Kind.ADVANCE or kind == Kind.REDUCE:
         fetch(m.engines, subject)
@@ -46,56 +48,58 @@ def _first_rows(m: State, event: Any) -> None:
 
 @compiled
 def _second_rows(m: State, event: Any) -> None:
+    """The rows that the first ones name."""
     kind, subject = event.kind, event.subject
     if kind == Kind.READ:
         port = m.ports[subject]
-        for number in (port.oldest, port.read, port.picked):
-            fetch(m.trains, subject * TRAINS_KEPT + number % TRAINS_KEPT)
-        fetch(m.qps, port.ready)
-        fetch(m.qps, port.again)
+        for number in (port.trains_sent, port.trains_read, port.trains_scheduled):
+            fetch(m.trains, train_row(subject, number))
+        fetch(m.qps, port.ready_first)
+        fetch(m.qps, port.requeued)
     elif _is_of_a_qp(kind):
         if _reaches_the_peer(kind):
             fetch(m.qps, m.qps[subject].peer)
         fetch(m.ports, m.qps[subject].port)
         if kind == Kind.LANDED:
-            fetch(m.wqes, m.qps[subject].receive)
-            fetch(m.links, m.qps[subject].receive)
-            fetch(m.links, event.wqe)
+            fetch(m.wqes, m.qps[subject].receive_first)
+            fetch(m.behind, m.qps[subject].receive_first)
+            fetch(m.behind, event.wqe)
         elif kind == Kind.DOORBELL:
-            fetch(m.links, event.wqe)
+            fetch(m.behind, event.wqe)
     elif kind == Kind.COMPLETED or kind == Kind.STORED:
-        fetch(m.subgraphs, m.owners[subject])
+        fetch(m.subgraphs, m.subgraph_of[subject])
     elif kind == Kind.ADVANCE:
-        fetch(m.subgraphs, m.engines[subject].ready)
+        fetch(m.subgraphs, m.engines[subject].ready_first)
     elif kind == Kind.REDUCE:
-        fetch(m.wqes, m.engines[subject].nmc)
+        fetch(m.wqes, m.engines[subject].reduce_first)
 
 
 @compiled
 def _third_rows(m: State, event: Any) -> None:
+    """The rows that the second ones name."""
     kind, subject = event.kind, event.subject
     if kind == Kind.READ:
         port = m.ports[subject]
-        fetch(m.wqes, m.trains[subject, port.read % TRAINS_KEPT].wqe)
-        fetch(m.wqes, m.qps[port.ready].send)
-        fetch(m.links, m.qps[port.ready].send)
+        fetch(m.wqes, m.trains[train_row(subject, port.trains_read)].wqe)
+        fetch(m.wqes, m.qps[port.ready_first].send_first)
+        fetch(m.behind, m.qps[port.ready_first].send_first)
     elif _reaches_the_peer(kind):
         peer = m.qps[m.qps[subject].peer]
         fetch(m.ports, peer.port)
         if kind == Kind.LANDED:
             port = m.qps[subject].port
-            fetch(m.trains, port * TRAINS_KEPT + (m.ports[port].read - 1) % TRAINS_KEPT)
+            fetch(m.trains, train_row(port, m.ports[port].trains_read - 1))
         else:
-            fetch(m.wqes, peer.receive)
+            fetch(m.wqes, peer.receive_first)
             _channels(m, peer.port)
     elif kind == Kind.DOORBELL:
         port = m.qps[subject].port
         fetch(m.qps, m.ports[port].ready_last)
-        fetch(m.trains, port * TRAINS_KEPT + m.ports[port].picked % TRAINS_KEPT)
+        fetch(m.trains, train_row(port, m.ports[port].trains_scheduled))
     elif kind == Kind.COMPLETED or kind == Kind.STORED:
-        fetch(m.engines, m.subgraphs[m.owners[subject]].engine)
+        fetch(m.engines, m.subgraphs[m.subgraph_of[subject]].engine)
     elif kind == Kind.ADVANCE:
-        fetch(m.wqes, m.subgraphs[m.engines[subject].ready].next)
+        fetch(m.wqes, m.subgraphs[m.engines[subject].ready_first].next_wqe)
 
 
 @compiled
@@ -105,12 +109,12 @@ def look_ahead(m: State) -> None:
     if index == NONE:
         return
     _third_rows(m, m.events[index])
-    index = m.events[index].link
+    index = m.events[index].next
     if index == NONE:
         return
     _second_rows(m, m.events[index])
-    index = m.events[index].link
+    index = m.events[index].next
     if index == NONE:
         return
     _first_rows(m, m.events[index])
-    fetch(m.events, m.events[index].link)
+    fetch(m.events, m.events[index].next)

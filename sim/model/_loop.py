@@ -15,31 +15,32 @@ from sim.model import _units as units
 from sim.model._events import Kind, schedule, take
 from sim.model._lookahead import look_ahead
 from sim.model._memory import book
-from sim.model._tables import HBM, NONE, READ, SRAM, WRITE, State, compiled
+from sim.model._records import NONE, compiled
+from sim.model._tables import HBM, READ, SRAM, WRITE, State
 
 
 @compiled
 def _on_load(m: State, now: float, index: int) -> None:
     """Moves a piece of a processing element's tile. They all stop once nothing else is left."""
-    pe, kernel = m.pes[index], m.kernel[0]
-    if m.run[0].pending < len(m.pes) and now >= kernel.until:
+    pe, load = m.pes[index], m.load[0]
+    if m.run[0].pending < len(m.pes) and now >= load.until:
         return
     slowed = 1.0
     for tier, direction, size in (
-        (HBM, READ, kernel.hbm_read),
-        (HBM, WRITE, kernel.hbm_write),
-        (SRAM, READ, kernel.sram_read),
-        (SRAM, WRITE, kernel.sram_write),
+        (HBM, READ, load.hbm_read),
+        (HBM, WRITE, load.hbm_write),
+        (SRAM, READ, load.sram_read),
+        (SRAM, WRITE, load.sram_write),
     ):
         if size:
             slowed = max(slowed, book(m, now, pe.rank, tier, direction, round(size)))
-    free_at = now + kernel.port_cycles * slowed
+    free_at = now + load.port_cycles * slowed
     pe.piece += 1
-    if pe.piece == kernel.pieces:
-        loaded = free_at + m.tiers[HBM if kernel.hbm_read else SRAM].latency
+    if pe.piece == load.pieces:
+        loaded = free_at + m.tiers[HBM if load.hbm_read else SRAM].latency
         # The next tile goes where the one before this lies, so that must have been used.
         free_at = max(free_at, pe.computed_at)
-        pe.computed_at = max(loaded, pe.computed_at) + kernel.compute
+        pe.computed_at = max(loaded, pe.computed_at) + load.compute
         pe.piece = 0
         pe.steps += 1
     schedule(m, free_at, Kind.LOAD, index)
@@ -55,7 +56,7 @@ def _handle_next(m: State) -> None:
     elif kind == Kind.SWITCHED:
         network.on_switched(m, now, subject, wqe, offset)
     elif kind == Kind.WRITE:
-        network.on_write(m, now, subject, wqe, offset, event.whole_at)
+        network.on_write(m, now, subject, wqe, offset, event.tail_at)
     elif kind == Kind.COMPLETED or kind == Kind.STORED:
         if kind == Kind.STORED:
             units.on_stored(m, now, subject)
@@ -82,7 +83,8 @@ def _handle_next(m: State) -> None:
 
 
 def _build() -> Callable[[State, int, int], None]:
-    # Numba's cache watches only this file, but also keys on what a function closes over.
+    # Numba's cache watches only this file, but also keys on what a function closes over. So the
+    # loop closes over `version`, a digest of every other file whose code or constants it holds.
     sources = sorted(Path(__file__).parent.glob("_*.py"))
     sources += sorted(Path(rtl.spec.__file__).parent.glob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))

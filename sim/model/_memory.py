@@ -2,10 +2,12 @@
 
 from rtl.spec.wqe import FLAG_BYTES, Compare
 from sim.model._events import Kind, schedule
-from sim.model._tables import HBM, NONE, READ, SRAM, State, compiled
+from sim.model._records import NONE, compiled
+from sim.model._tables import HBM, READ, SRAM, State
 
 DATA = -1
 """The value of a word that was overwritten by data, which the model does not have."""
+_UNCONTENDED_SHARE = 0.25  # of a time slice, where a backlog of a whole one begins to slow ports
 
 
 @compiled
@@ -23,24 +25,27 @@ def is_mapped(m: State, address: int, length: int) -> bool:
 def book(m: State, now: float, rank: int, tier: int, direction: int, size: int) -> float:
     """Takes bandwidth, and gives the factor by which contention slows the port meanwhile.
 
-    A port books a quantum's worth at a time. Once a round of all ports' bookings takes longer
-    than that, each moves at the same share of its width, as under a round-robin arbiter.
+    A port books what it can move in one time slice, and comes back when it has moved that. While
+    the memory serves all ports' bookings within a slice, none is slowed. If it needs 1.5 slices,
+    each port moves at its width divided by 1.5, as it would under a round-robin arbiter.
     """
     channel = m.channels[rank, tier, direction if m.tiers[tier].duplex else READ]
     channel.free_at = max(channel.free_at, now) + size / m.tiers[tier].rate
     channel.bytes += size
-    return max(1.0, (channel.free_at - now) / m.shape[0].quantum)
+    return max(1.0, (channel.free_at - now) / m.config[0].time_slice)
 
 
 @compiled
-def has_room(m: State, now: float, rank: int, tier: int, direction: int, size: int) -> bool:
+def is_uncontended(m: State, now: float, rank: int, tier: int, direction: int, size: int) -> bool:
     """Whether a booking now would leave the memory far from slowing anything."""
     channel = m.channels[rank, tier, direction if m.tiers[tier].duplex else READ]
-    return max(channel.free_at - now, 0.0) + size / m.tiers[tier].rate < m.shape[0].quantum / 4
+    backlog = max(channel.free_at - now, 0.0) + size / m.tiers[tier].rate
+    return backlog < _UNCONTENDED_SHARE * m.config[0].time_slice
 
 
 @compiled
 def _first_word_from(m: State, address: int) -> int:
+    """The place of the first followed word at or above `address`, by binary search."""
     low, high = 0, len(m.addresses)
     if high == 0 or address > m.addresses[high - 1]:
         return high
@@ -55,6 +60,7 @@ def _first_word_from(m: State, address: int) -> int:
 
 @compiled
 def _holds(m: State, wqe: int, value: int) -> bool:
+    """Whether `value` satisfies a WAIT."""
     compare, wanted = m.wqes[wqe].compare, m.wqes[wqe].value
     if value == DATA:
         return True
@@ -66,35 +72,38 @@ def _holds(m: State, wqe: int, value: int) -> bool:
 @compiled
 def _answer(m: State, changed_at: float, wqe: int) -> None:
     """Completes a WAIT by the first poll after `changed_at`, which is half a period on average."""
-    subgraph = m.subgraphs[m.owners[wqe]]
+    subgraph = m.subgraphs[m.subgraph_of[wqe]]
     period = m.tiers[tier_of(m, m.wqes[wqe].source)].latency + m.costs[0].poll
-    asked = subgraph.polled_at if changed_at <= subgraph.polled_at else changed_at + period / 2
+    first_poll_at = subgraph.first_poll_at
+    asked = first_poll_at if changed_at <= first_poll_at else changed_at + period / 2
+    # The poll's data shares a port with fetches of WQEs, and comes behind any that is under way.
     answered = max(asked + period, m.engines[subgraph.engine].read_free_at)
     schedule(m, answered, Kind.COMPLETED, wqe)
 
 
 @compiled
 def start_wait(m: State, time: float, wqe: int) -> None:
-    subgraph = m.subgraphs[m.owners[wqe]]
-    subgraph.polled_at = time
+    subgraph = m.subgraphs[m.subgraph_of[wqe]]
+    subgraph.first_poll_at = time
     word = m.words[subgraph.rank, _first_word_from(m, m.wqes[wqe].source)]
     if _holds(m, wqe, word.value):
         _answer(m, time, wqe)
     else:
-        m.links[wqe], word.waiter = word.waiter, wqe
+        m.behind[wqe], word.waiter = word.waiter, wqe
 
 
 @compiled
 def _change(m: State, now: float, rank: int, index: int, value: int) -> None:
+    """Gives a word a new value, and answers the WAITs that it satisfies."""
     word = m.words[rank, index]
     wqe = word.waiter
     word.value, word.waiter = value, NONE
     while wqe != NONE:
-        following = m.links[wqe]
+        following = m.behind[wqe]
         if _holds(m, wqe, value):
             _answer(m, now, wqe)
         else:
-            m.links[wqe], word.waiter = word.waiter, wqe
+            m.behind[wqe], word.waiter = word.waiter, wqe
         wqe = following
 
 

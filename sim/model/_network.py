@@ -1,88 +1,149 @@
-"""The switch, the receiving NIC, and the way of an ACK back."""
+"""The switch, the receiving NIC, and the way of an ACK back.
+
+A message of one train meets these events, of which the two in brackets are left out when nothing
+holds it up. `_sender` has the first two.
+
+    DOORBELL -> READ -> SWITCHED -> [WRITE] -> LANDED -> ACK_SWITCHED -> COMPLETED
+                            '-> [RELEASED]
+
+Each link and memory port serves trains in the order in which they come. So one number, the time at
+which it is next free, stands for its whole queue.
+"""
 
 from rtl.nic.sender import ACK_INTERVAL
 from rtl.spec.wire import ACK_BYTES
 from rtl.spec.work import Status
 from rtl.spec.wqe import RECV_TAKING_OPCODES, REMOTE_WRITE_OPCODES, Opcode
-from sim.model._events import Kind, allocate, append, enqueue, fail, schedule
-from sim.model._memory import book, has_room, store_bytes, tier_of
+from sim.model._events import Kind, allocate, append_wqe, enqueue, fail, schedule
+from sim.model._memory import book, is_uncontended, store_bytes, tier_of
+from sim.model._records import NONE, compiled
 from sim.model._sender import keep_reading, packets_of, wire_bytes
-from sim.model._tables import NONE, TRAINS_KEPT, WRITE, State, compiled
+from sim.model._tables import WRITE, State, train_row
 
-_BRIEF_SHARE = 16  # trains that queue for less than this part of a full buffer cannot fill it
+_SHORT_QUEUE_SHARE = 16
+"""A train that queues behind less than one part in this many of PFC's threshold cannot help to
+reach that threshold. It is not counted against its port, which saves a RELEASED event."""
 
 
 @compiled
-def on_switched(m: State, now: float, row: int, wqe: int, offset: int) -> None:
-    """Queues a train at the switch's port to the peer, and then for the memory there."""
-    shape, entry, qp = m.shape[0], m.wqes[wqe], m.qps[row]
-    plane, peer = m.planes[entry.nic], m.qps[qp.peer]
-    source, port = m.ports[qp.port], m.ports[peer.port]
-    size = min(entry.length - offset, shape.train_bytes)
-    last = offset + size == entry.length
-    wire = wire_bytes(m, entry.opcode, size, offset == 0, last)
-    # A receiver that memory holds up pauses the switch.
-    drained_at = port.write_free_at + port.unwritten * port.write_beat
-    start = max(now, port.egress_free_at, drained_at - plane.cable - shape.receive_slack)
-    end = port.egress_free_at = start + wire / shape.link_rate
-    port.egress_bytes += wire
-    port.received_bytes += size
-    if (start - now) * shape.link_rate * _BRIEF_SHARE > plane.pause_above:
-        source.held_bytes += wire
-        source.paused |= source.held_bytes > plane.pause_above
+def on_switched(m: State, now: float, qp_row: int, wqe: int, offset: int) -> None:
+    """Queues a train at the switch's port to the receiver, and then for the memory there."""
+    config, entry, qp = m.config[0], m.wqes[wqe], m.qps[qp_row]
+    plane = m.planes[entry.nic]
+    sender, receiver = m.ports[qp.port], m.ports[m.qps[qp.peer].port]
+    size = min(entry.length - offset, config.train_bytes)
+    is_last = offset + size == entry.length
+    wire = wire_bytes(m, entry.opcode, size, offset == 0, is_last)
+
+    # A NIC whose memory falls behind pauses the switch. So the train may not arrive more than a
+    # receive buffer ahead of the time at which all that came before it has been written.
+    drained_at = receiver.write_free_at + receiver.unwritten_bytes * receiver.write_cycles_per_byte
+    unpaused_at = drained_at - plane.cable_delay - config.rx_buffer_cycles
+    start = max(now, receiver.egress_free_at, unpaused_at)
+    end = receiver.egress_free_at = start + wire / config.link_rate
+    receiver.egress_bytes += wire
+    receiver.received_bytes += size
+
+    # Until `end` the train takes room in the switch, which pauses a sender that takes too much.
+    queue_bytes = (start - now) * config.link_rate
+    if queue_bytes * _SHORT_QUEUE_SHARE > plane.pause_above:
+        sender.ingress_bytes += wire
+        sender.paused |= sender.ingress_bytes > plane.pause_above
         schedule(m, end, Kind.RELEASED, qp.port).offset = wire
 
-    sent = offset >> shape.mtu_bits
-    asked = (sent + packets_of(m, size) - last) // ACK_INTERVAL - sent // ACK_INTERVAL
-    if asked:  # ACKs within a message take their share of the way back, and end no WQE
-        port.wire_bytes += asked * ACK_BYTES
-        source.egress_bytes += asked * ACK_BYTES
-        port.wire_free_at = max(port.wire_free_at, now) + asked * ACK_BYTES / shape.link_rate
-        source.egress_free_at = (
-            max(source.egress_free_at, now) + asked * ACK_BYTES / shape.link_rate
-        )
+    # Every ACK_INTERVAL-th packet within a message asks for an ACK. Those ACKs complete no WQE, so
+    # they need no event, but they take their share of both links on the way back.
+    packets_before = offset >> config.mtu_bits
+    packets_after = packets_before + packets_of(m, size) - is_last
+    acks = packets_after // ACK_INTERVAL - packets_before // ACK_INTERVAL
+    if acks:
+        duration = acks * ACK_BYTES / config.link_rate
+        receiver.wire_bytes += acks * ACK_BYTES
+        receiver.wire_free_at = max(receiver.wire_free_at, now) + duration
+        sender.egress_bytes += acks * ACK_BYTES
+        sender.egress_free_at = max(sender.egress_free_at, now) + duration
 
-    head_at, whole_at = (
-        min(start + shape.mtu / shape.link_rate, end) + plane.cable,
-        end + plane.cable,
-    )
-    if not port.writing and has_room(m, now, port.rank, _tier_written(m, row, wqe), WRITE, size):
-        _write(m, now, head_at, whole_at, row, wqe, offset)  # early, which saves an event
-        return
-    index = allocate(m, max(head_at, port.write_free_at), Kind.WRITE, row)
-    event = m.events[index]
-    event.wqe, event.offset, event.whole_at = wqe, offset, whole_at
-    port.unwritten += size
-    if not port.writing:
-        enqueue(m, index)
-    elif port.writes == NONE:
-        port.writes = index
-    else:
-        m.events[port.writes_last].link = index
-    port.writing, port.writes_last = True, index
+    head_at = min(start + config.mtu / config.link_rate, end) + plane.cable_delay
+    _receive(m, now, head_at, end + plane.cable_delay, qp_row, wqe, offset)
 
 
 @compiled
-def _tier_written(m: State, row: int, wqe: int) -> int:
-    """For a SEND that is early, or behind others, this is a guess."""
+def on_released(m: State, now: float, port_row: int, size: int) -> None:
+    """A train has left the switch, which lets its sender go on once enough have."""
+    port, plane = m.ports[port_row], m.planes[port_row % m.config[0].nics]
+    port.ingress_bytes -= size
+    if port.paused and port.ingress_bytes <= plane.resume_below:
+        port.paused = False
+        port.wire_free_at = max(port.wire_free_at, now + plane.cable_delay)  # PFC's way back
+        keep_reading(m, now, port_row)
+
+
+@compiled
+def _receive(
+    m: State, now: float, head_at: float, tail_at: float, qp_row: int, wqe: int, offset: int
+) -> None:
+    """Has a train written to memory. Its first and last packets reach the NIC at those times."""
+    port = m.ports[m.qps[m.qps[qp_row].peer].port]
+    size = min(m.wqes[wqe].length - offset, m.config[0].train_bytes)
+    tier = _tier_written(m, qp_row, wqe)
+    if not port.write_pending and is_uncontended(m, now, port.rank, tier, WRITE, size):
+        # Booking an idle memory early delays nobody, and saves an event.
+        _write(m, now, head_at, tail_at, qp_row, wqe, offset)
+        return
+    index = allocate(m, max(head_at, port.write_free_at), Kind.WRITE, qp_row)
+    event = m.events[index]
+    event.wqe, event.offset, event.tail_at = wqe, offset, tail_at
+    port.unwritten_bytes += size
+    # When a write can start depends on how the one before it fared, so they queue at the port.
+    if not port.write_pending:
+        enqueue(m, index)
+    elif port.write_first == NONE:
+        port.write_first = index
+    else:
+        m.events[port.write_last].next = index
+    port.write_pending, port.write_last = True, index
+
+
+@compiled
+def on_write(m: State, now: float, qp_row: int, wqe: int, offset: int, tail_at: float) -> None:
+    """Writes a train that had to wait, and lets the next in the port's queue follow it."""
+    port = m.ports[m.qps[m.qps[qp_row].peer].port]
+    port.unwritten_bytes -= _write(m, now, now, tail_at, qp_row, wqe, offset)
+    index = port.write_first
+    port.write_pending = index != NONE
+    if index != NONE:
+        event = m.events[index]
+        port.write_first, event.time = event.next, max(event.time, port.write_free_at)
+        enqueue(m, index)
+
+
+@compiled
+def _tier_written(m: State, qp_row: int, wqe: int) -> int:
+    """A SEND goes where its RECV says. If it is early, or behind other SENDs, this is a guess."""
     if m.wqes[wqe].opcode in REMOTE_WRITE_OPCODES:
         return tier_of(m, m.wqes[wqe].target)
-    receive = m.qps[m.qps[row].peer].receive
+    receive = m.qps[m.qps[qp_row].peer].receive_first
     return tier_of(m, m.wqes[wqe].source if receive == NONE else m.wqes[receive].target)
 
 
 @compiled
 def _write(
-    m: State, now: float, head_at: float, whole_at: float, row: int, wqe: int, offset: int
+    m: State, now: float, head_at: float, tail_at: float, qp_row: int, wqe: int, offset: int
 ) -> int:
-    """Writes a train, whose first and last packets arrive at those times. Gives its size."""
-    shape, peer, length = m.shape[0], m.qps[row].peer, m.wqes[wqe].length
-    port, size = m.ports[m.qps[peer].port], min(length - offset, shape.train_bytes)
-    tier, tail = _tier_written(m, row, wqe), size - (packets_of(m, size) - 1) * shape.mtu
-    beat = port.write_beat = book(m, now, port.rank, tier, WRITE, size) / shape.nic_width
-    port.write_free_at = max(max(port.write_free_at, head_at) + size * beat, whole_at + tail * beat)
+    """Books the write of a train, and the landing of the message that it ends. Gives its size."""
+    config, peer, length = m.config[0], m.qps[qp_row].peer, m.wqes[wqe].length
+    port, size = m.ports[m.qps[peer].port], min(length - offset, config.train_bytes)
+    tier, tail = _tier_written(m, qp_row, wqe), size - (packets_of(m, size) - 1) * config.mtu
+    cycles_per_byte = book(m, now, port.rank, tier, WRITE, size) / config.nic_width
+    port.write_cycles_per_byte = cycles_per_byte
+    # If memory is the slower, it sets the pace from the first packet on. If the link is, only the
+    # last packet is left to write when it arrives.
+    port.write_free_at = max(
+        max(port.write_free_at, head_at) + size * cycles_per_byte, tail_at + tail * cycles_per_byte
+    )
     latency = m.tiers[tier].latency if size else 0.0
-    latency += (m.costs[0].beat - 1) * min(size, shape.mtu) / shape.nic_width
+    # One cycle of `costs.beat` is the write itself, which is counted above.
+    latency += (m.costs[0].beat - 1) * min(size, config.mtu) / config.nic_width
     port.landed_at = max(port.landed_at, port.write_free_at + latency)
     if offset + size == length:
         schedule(m, port.landed_at, Kind.LANDED, peer).wqe = wqe
@@ -90,71 +151,50 @@ def _write(
 
 
 @compiled
-def on_write(m: State, now: float, row: int, wqe: int, offset: int, whole_at: float) -> None:
-    port = m.ports[m.qps[m.qps[row].peer].port]
-    port.unwritten -= _write(m, now, now, whole_at, row, wqe, offset)
-    index = port.writes
-    port.writing = index != NONE
-    if index != NONE:
-        event = m.events[index]
-        port.writes, event.time = event.link, max(event.time, port.write_free_at)
-        enqueue(m, index)
-
-
-@compiled
-def on_released(m: State, now: float, index: int, size: int) -> None:
-    port, plane = m.ports[index], m.planes[index % m.shape[0].nics]
-    port.held_bytes -= size
-    if port.paused and port.held_bytes <= plane.resume_below:
-        port.paused = False
-        port.wire_free_at = max(port.wire_free_at, now + plane.cable)
-        keep_reading(m, now, index)
-
-
-@compiled
-def on_landed(m: State, now: float, row: int, wqe: int) -> None:
+def on_landed(m: State, now: float, qp_row: int, wqe: int) -> None:
     """Delivers messages in order, until one finds no RECV. For a retry, `wqe` is NONE."""
-    qp = m.qps[row]
+    qp = m.qps[qp_row]
     if wqe == NONE:
-        qp.retrying = False
+        qp.retry_pending = False
     else:
-        held_up = qp.inbox != NONE
-        qp.inbox, qp.inbox_last = append(m.links, qp.inbox, qp.inbox_last, wqe)
-        if held_up:
+        is_held_up = qp.arrived_first != NONE
+        qp.arrived_first, qp.arrived_last = append_wqe(m, qp.arrived_first, qp.arrived_last, wqe)
+        if is_held_up:
             return
-    while qp.inbox != NONE:
-        wqe = qp.inbox
+    while qp.arrived_first != NONE:
+        wqe = qp.arrived_first
         entry = m.wqes[wqe]
         target = entry.target
         if entry.opcode in RECV_TAKING_OPCODES:
-            receive = qp.receive
+            receive = qp.receive_first
             if receive == NONE:
-                qp.refused_at = now
+                qp.rnr_at = now
                 return
             if entry.opcode == Opcode.SEND:
                 target = m.wqes[receive].target
                 if entry.length > m.wqes[receive].length:
                     fail(m, Status.LOCAL_LENGTH_ERROR, receive)
-            qp.receive = m.links[receive]
+            qp.receive_first = m.behind[receive]
             schedule(m, now + m.costs[0].receive, Kind.COMPLETED, receive)
-        qp.inbox = m.links[wqe]
+        qp.arrived_first = m.behind[wqe]
         rank, origin = m.ports[qp.port].rank, m.ports[m.qps[qp.peer].port].rank
         store_bytes(m, now, rank, target, entry.length, origin, entry.source)
-        sent = _send_ack(m, now, qp.port)
-        schedule(m, sent + m.planes[entry.nic].cable, Kind.ACK_SWITCHED, qp.peer).wqe = wqe
+        switched_at = _send_ack(m, now, qp.port) + m.planes[entry.nic].cable_delay
+        schedule(m, switched_at, Kind.ACK_SWITCHED, qp.peer).wqe = wqe
 
 
 @compiled
-def _send_ack(m: State, now: float, index: int) -> float:
-    """An ACK waits only for the packet that is on the wire. Gives when it has left."""
-    shape, port = m.shape[0], m.ports[index]
-    duration, wait = ACK_BYTES / shape.link_rate, 0.0
-    packet_time = (shape.mtu + 2 * ACK_BYTES) / shape.link_rate
-    for number in range(port.read - 1, port.oldest - 1, -1):
-        train = m.trains[index, number % TRAINS_KEPT]
-        if train.start <= now:
-            left = max(train.end - now, 0.0)
-            wait = left - int(left / packet_time) * packet_time
+def _send_ack(m: State, now: float, port_row: int) -> float:
+    """Gives when the ACK has left. It goes ahead of all data but the packet on the wire."""
+    config, port = m.config[0], m.ports[port_row]
+    duration, wait = ACK_BYTES / config.link_rate, 0.0
+    # A little more than any packet takes, so that all of a one-packet train is waited for.
+    packet_time = (config.mtu + 2 * ACK_BYTES) / config.link_rate
+    for number in range(port.trains_read - 1, port.trains_sent - 1, -1):
+        train = m.trains[train_row(port_row, number)]
+        if train.start_at <= now:
+            left = max(train.end_at - now, 0.0)
+            wait = left - int(left / packet_time) * packet_time  # without the packets to come
             break
     port.wire_bytes += ACK_BYTES
     port.wire_free_at = max(port.wire_free_at, now) + duration
@@ -162,9 +202,10 @@ def _send_ack(m: State, now: float, index: int) -> float:
 
 
 @compiled
-def on_ack_switched(m: State, now: float, row: int, wqe: int) -> None:
-    port = m.ports[m.qps[row].port]
-    port.egress_free_at = max(now, port.egress_free_at) + ACK_BYTES / m.shape[0].link_rate
+def on_ack_switched(m: State, now: float, qp_row: int, wqe: int) -> None:
+    """The switch gives an ACK no priority, so it queues behind the data for the same NIC."""
+    port = m.ports[m.qps[qp_row].port]
+    port.egress_free_at = max(now, port.egress_free_at) + ACK_BYTES / m.config[0].link_rate
     port.egress_bytes += ACK_BYTES
-    arrival = port.egress_free_at + m.planes[m.wqes[wqe].nic].cable
+    arrival = port.egress_free_at + m.planes[m.wqes[wqe].nic].cable_delay
     schedule(m, arrival + m.costs[0].acknowledge, Kind.COMPLETED, wqe)

@@ -1,100 +1,42 @@
-"""A NIC, from its doorbell to its wire.
+"""A NIC's sending half, from its doorbell to its wire.
 
 The unit is a train: consecutive packets of one message, which cross the switch one behind the
-other. In all but very large runs a train is one packet.
+other. In all but very large runs a train is one packet. It passes three stages, which overlap:
+
+1. The scheduler takes it from a QP. This fixes the order in which trains will leave.
+2. The NIC reads its payload from memory, once the transmit buffer has room.
+3. It goes on the wire, once its first packet has been read and the wire is free.
+
+Only the second stage is an event. The scheduler is brought up to date whenever its state matters,
+and the times on the wire are known as soon as the read starts.
 """
 
 from rtl.spec.wire import IMMEDIATE_BYTES, PACKET_OVERHEAD_BYTES, PAYLOAD_ALIGNMENT, RETH_BYTES
 from rtl.spec.wqe import REMOTE_WRITE_OPCODES, SENDING_OPCODES, Opcode
-from sim.model._events import Kind, append, schedule
+from sim.model._events import Kind, append_wqe, schedule
 from sim.model._memory import book, tier_of
-from sim.model._tables import NONE, READ, TRAINS_KEPT, State, compiled
+from sim.model._records import NONE, compiled
+from sim.model._tables import READ, State, train_row
 
 
 @compiled
 def qp_of(m: State, wqe: int) -> int:
-    entry, shape = m.wqes[wqe], m.shape[0]
-    if entry.nic >= shape.nics or entry.qp >= shape.qps:
+    """The row of the QP that a WQE names, or NONE if that is not connected."""
+    entry, config = m.wqes[wqe], m.config[0]
+    if entry.nic >= config.nics or entry.qp >= config.qps:
         return NONE
-    return m.qp_rows[m.subgraphs[m.owners[wqe]].rank * shape.nics + entry.nic, entry.qp]
-
-
-@compiled
-def _make_ready(m: State, index: int) -> None:
-    qp = m.qps[index]
-    port = m.ports[qp.port]
-    qp.link = NONE
-    if port.ready == NONE:
-        port.ready = index
-    else:
-        m.qps[port.ready_last].link = index
-    port.ready_last = index
+    return m.qp_rows[m.subgraphs[m.subgraph_of[wqe]].rank * config.nics + entry.nic, entry.qp]
 
 
 @compiled
 def packets_of(m: State, size: int) -> int:
-    return max(1, -(-size >> m.shape[0].mtu_bits))
-
-
-@compiled
-def _pick_until(m: State, now: float, index: int) -> None:
-    """Brings the sender up to date. It takes a train from each QP in turn, ahead of the wire."""
-    shape, port = m.shape[0], m.ports[index]
-    while port.pick_at <= now:
-        if port.again != NONE:  # at the end of its visit, so behind those that asked meanwhile
-            _make_ready(m, port.again)
-            port.again = NONE
-        if port.ready == NONE or port.waiting >= shape.packets_ahead:
-            break
-        row = port.ready
-        qp = m.qps[row]
-        train = m.trains[index, port.picked % TRAINS_KEPT]
-        train.qp, train.wqe, train.offset = row, qp.send, qp.offset
-        size = train.length = min(m.wqes[qp.send].length - qp.offset, shape.train_bytes)
-        qp.offset += size
-        if qp.offset == m.wqes[qp.send].length:
-            qp.send, qp.offset = m.links[qp.send], 0
-        # A turn lasts a full train's packets on average, so QPs share as they do packet by packet.
-        qp.turn = 0 if qp.send == NONE else qp.turn + packets_of(m, size)
-        if qp.send == NONE or qp.turn >= shape.train_bytes >> shape.mtu_bits:
-            port.ready = qp.link
-            if qp.send != NONE:
-                port.again = row
-                qp.turn -= shape.train_bytes >> shape.mtu_bits
-        port.picked += 1
-        port.waiting += packets_of(m, size)
-        port.pick_at += m.costs[0].visit * packets_of(m, size)
-    port.pick_at = max(port.pick_at, now)
-
-
-@compiled
-def keep_reading(m: State, now: float, index: int) -> None:
-    port = m.ports[index]
-    has_work = port.waiting or port.ready != NONE or port.again != NONE
-    if has_work and not port.reading and not port.paused:
-        port.reading = True
-        schedule(m, max(now, port.read_at, 0.0 if port.waiting else port.pick_at), Kind.READ, index)
-
-
-@compiled
-def on_doorbell(m: State, now: float, index: int, wqe: int) -> None:
-    qp = m.qps[index]
-    if m.wqes[wqe].opcode in SENDING_OPCODES:
-        _pick_until(m, now, qp.port)
-        if qp.send == NONE:
-            _make_ready(m, index)
-        qp.send, qp.send_last = append(m.links, qp.send, qp.send_last, wqe)
-        keep_reading(m, now, qp.port)
-        return
-    qp.receive, qp.receive_last = append(m.links, qp.receive, qp.receive_last, wqe)
-    if qp.inbox != NONE and not qp.retrying:
-        period = m.shape[0].rnr_wait + 4 * m.planes[m.wqes[wqe].nic].cable + m.costs[0].message
-        qp.retrying = True
-        schedule(m, now + period - (now - qp.refused_at) % period, Kind.RETRIED, index)
+    """Rounds up. An empty message is still one packet."""
+    return max(1, -(-size >> m.config[0].mtu_bits))
 
 
 @compiled
 def wire_bytes(m: State, opcode: int, size: int, first: bool, last: bool) -> int:
+    """What a train takes on a link. `first` and `last` give its place in its message."""
     headers = packets_of(m, size) * PACKET_OVERHEAD_BYTES
     headers += RETH_BYTES if first and opcode in REMOTE_WRITE_OPCODES else 0
     headers += IMMEDIATE_BYTES if last and opcode == Opcode.WRITE_IMM else 0
@@ -102,51 +44,149 @@ def wire_bytes(m: State, opcode: int, size: int, first: bool, last: bool) -> int
 
 
 @compiled
-def _room_at(m: State, index: int) -> float:
-    """When the transmit buffer has room for another packet."""
-    shape, port = m.shape[0], m.ports[index]
-    must_have_left = port.bytes + shape.mtu - shape.bytes_ahead
-    while port.oldest < port.read:
-        train = m.trains[index, port.oldest % TRAINS_KEPT]
-        if port.read - port.oldest >= shape.packets_ahead:  # of small packets
-            port.oldest += 1
-            return train.start
-        if must_have_left <= train.bytes_before:
-            break
-        if must_have_left < train.bytes_before + train.length:
-            share = (must_have_left - train.bytes_before) / train.length
-            return train.start + (train.end - train.start) * share
-        port.oldest += 1
-        port.room_at = train.end
-    return port.room_at
+def on_doorbell(m: State, now: float, qp_row: int, wqe: int) -> None:
+    qp = m.qps[qp_row]
+    if m.wqes[wqe].opcode in SENDING_OPCODES:
+        _schedule_until(m, now, qp.port)
+        if qp.send_first == NONE:
+            _make_ready(m, qp_row)
+        qp.send_first, qp.send_last = append_wqe(m, qp.send_first, qp.send_last, wqe)
+        keep_reading(m, now, qp.port)
+        return
+    qp.receive_first, qp.receive_last = append_wqe(m, qp.receive_first, qp.receive_last, wqe)
+    if qp.arrived_first != NONE and not qp.retry_pending:
+        # A message has been refused for want of this RECV, and its sender has tried again and
+        # again since. Each try takes the back-off and a round trip, which is four cables.
+        round_trip = 4 * m.planes[m.wqes[wqe].nic].cable_delay
+        period = m.config[0].rnr_wait + round_trip + m.costs[0].message
+        qp.retry_pending = True
+        schedule(m, now + period - (now - qp.rnr_at) % period, Kind.RETRIED, qp_row)
 
 
 @compiled
-def on_read(m: State, now: float, index: int) -> None:
-    """Reads the next train from memory, and gives it to the wire."""
-    shape, port = m.shape[0], m.ports[index]
-    port.reading = False
+def _make_ready(m: State, qp_row: int) -> None:
+    qp = m.qps[qp_row]
+    port = m.ports[qp.port]
+    qp.next = NONE
+    if port.ready_first == NONE:
+        port.ready_first = qp_row
+    else:
+        m.qps[port.ready_last].next = qp_row
+    port.ready_last = qp_row
+
+
+@compiled
+def _schedule_until(m: State, now: float, port_row: int) -> None:
+    """Brings the scheduler up to date. It takes a train from each ready QP, round-robin."""
+    config, port = m.config[0], m.ports[port_row]
+    full_turn = config.train_bytes >> config.mtu_bits
+    while port.scheduler_free_at <= now:
+        # A QP rejoins the queue when its turn is over, so behind those that became ready meanwhile.
+        if port.requeued != NONE:
+            _make_ready(m, port.requeued)
+            port.requeued = NONE
+        if port.ready_first == NONE or port.unread_packets >= config.packets_ahead:
+            break
+        qp_row = port.ready_first
+        qp = m.qps[qp_row]
+        message_length = m.wqes[qp.send_first].length
+        train = m.trains[train_row(port_row, port.trains_scheduled)]
+        train.qp, train.wqe, train.offset = qp_row, qp.send_first, qp.send_offset
+        train.length = min(message_length - qp.send_offset, config.train_bytes)
+        packets = packets_of(m, train.length)
+        qp.send_offset += train.length
+        if qp.send_offset == message_length:
+            qp.send_first, qp.send_offset = m.behind[qp.send_first], 0
+
+        # As in deficit round-robin, a turn lasts a full train's packets on average. So a QP with
+        # short messages gets the share that it would get packet by packet.
+        is_drained = qp.send_first == NONE
+        qp.turn_packets = 0 if is_drained else qp.turn_packets + packets
+        if is_drained or qp.turn_packets >= full_turn:
+            port.ready_first = qp.next
+            if not is_drained:
+                port.requeued = qp_row
+                qp.turn_packets -= full_turn
+        port.trains_scheduled += 1
+        port.unread_packets += packets
+        port.scheduler_free_at += m.costs[0].visit * packets
+    port.scheduler_free_at = max(port.scheduler_free_at, now)
+
+
+@compiled
+def _next_train_at(m: State, now: float, port_row: int) -> float:
+    """When there is a train to read: now, unless the scheduler has yet to take one."""
+    port = m.ports[port_row]
+    return now if port.unread_packets else max(now, port.scheduler_free_at)
+
+
+@compiled
+def keep_reading(m: State, now: float, port_row: int) -> None:
+    """Schedules the port's next READ, if it has work, is not paused, and has none on its way."""
+    port = m.ports[port_row]
+    has_work = port.unread_packets or port.ready_first != NONE or port.requeued != NONE
+    if has_work and not port.read_pending and not port.paused:
+        port.read_pending = True
+        schedule(m, max(_next_train_at(m, now, port_row), port.next_read_at), Kind.READ, port_row)
+
+
+@compiled
+def on_read(m: State, now: float, port_row: int) -> None:
+    """Reads the next train from memory, and works out when it will be on the wire."""
+    config, port = m.config[0], m.ports[port_row]
+    port.read_pending = False
     if port.paused:
         return
-    _pick_until(m, max(now, 0.0 if port.waiting else port.pick_at), index)
-    train = m.trains[index, port.read % TRAINS_KEPT]
+    _schedule_until(m, _next_train_at(m, now, port_row), port_row)
+    train = m.trains[train_row(port_row, port.trains_read)]
     entry, offset, size = m.wqes[train.wqe], train.offset, train.length
-    head, packets, tier = min(size, shape.mtu), packets_of(m, size), tier_of(m, entry.source)
-    beat = book(m, now, port.rank, tier, READ, size) / shape.nic_width
-    reading = max(now + (m.tiers[tier].latency if size else 0), port.read_free_at)
-    port.read_free_at = reading + size * beat
+    head, packets, tier = min(size, config.mtu), packets_of(m, size), tier_of(m, entry.source)
 
+    # Data comes a latency after it is asked for, and behind that of the train before.
+    cycles_per_byte = book(m, now, port.rank, tier, READ, size) / config.nic_width
+    data_at = max(now + (m.tiers[tier].latency if size else 0), port.read_free_at)
+    port.read_free_at = data_at + size * cycles_per_byte
+
+    # A packet leaves only once all of it has been read. That holds for the train's first packet,
+    # and also for its last, which matters if memory is slower than the link.
     wire = wire_bytes(m, entry.opcode, size, offset == 0, offset + size == entry.length)
-    duration = wire / shape.link_rate
-    head_time = duration if packets == 1 else (head + PACKET_OVERHEAD_BYTES) / shape.link_rate
-    start = max(port.wire_free_at, reading + head * beat, port.read_free_at + head_time - duration)
-    train.start, train.end, train.bytes_before = start, start + duration, port.bytes
-    port.wire_free_at = train.end
+    duration = wire / config.link_rate
+    packet_time = duration if packets == 1 else (head + PACKET_OVERHEAD_BYTES) / config.link_rate
+    start = max(
+        port.wire_free_at,
+        data_at + head * cycles_per_byte,
+        port.read_free_at + packet_time - duration,
+    )
+    train.start_at, train.end_at, train.bytes_before = start, start + duration, port.sent_bytes
+    port.wire_free_at = train.end_at
     port.wire_bytes += wire
-    port.bytes += size
-    port.waiting -= packets
-    port.read += 1
-    event = schedule(m, start + head_time + m.planes[entry.nic].cable, Kind.SWITCHED, train.qp)
+    port.sent_bytes += size
+    port.unread_packets -= packets
+    port.trains_read += 1
+
+    switched_at = start + packet_time + m.planes[entry.nic].cable_delay
+    event = schedule(m, switched_at, Kind.SWITCHED, train.qp)
     event.wqe, event.offset = train.wqe, offset
-    port.read_at = max(now + size * beat, _room_at(m, index))
-    keep_reading(m, now, index)
+    port.next_read_at = max(now + size * cycles_per_byte, _room_at(m, port_row))
+    keep_reading(m, now, port_row)
+
+
+@compiled
+def _room_at(m: State, port_row: int) -> float:
+    """When the transmit buffer has room for another packet. Forgets the trains that have left."""
+    config, port = m.config[0], m.ports[port_row]
+    must_have_left = port.sent_bytes + config.mtu - config.bytes_ahead  # bytes of payload
+    while port.trains_sent < port.trains_read:
+        train = m.trains[train_row(port_row, port.trains_sent)]
+        # Small packets run out of places in the queue before they run out of bytes.
+        if port.trains_read - port.trains_sent >= config.packets_ahead:
+            port.trains_sent += 1
+            return train.start_at
+        if must_have_left <= train.bytes_before:
+            break
+        if must_have_left < train.bytes_before + train.length:  # room comes as this one leaves
+            share = (must_have_left - train.bytes_before) / train.length
+            return train.start_at + (train.end_at - train.start_at) * share
+        port.trains_sent += 1
+        port.last_sent_at = train.end_at
+    return port.last_sent_at

@@ -1,7 +1,7 @@
 """Fills the model's tables from a program and its system."""
 
 import math
-from dataclasses import astuple
+from dataclasses import astuple, fields
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
+from hccl_compiler.system import System
 from rtl.nic.records import Records
 from rtl.spec.config import MAX_WINDOW
 from rtl.spec.packet import PACKET_ENTRY_BYTES
@@ -16,24 +17,22 @@ from rtl.spec.wqe import FLAG_BYTES, SENDING_OPCODES, WQE_BYTES, WQE_DTYPE, Opco
 from sim.fabric import link_bytes_per_cycle, switch_ports
 from sim.model import _tables as t
 from sim.model._events import BUCKETS, GROUP
-from sim.model._tables import NONE, State
+from sim.model._records import NONE, table
+from sim.model._tables import State
 from sim.model.costs import Costs
 from sim.model.grid import PES, Kernel
 
 _UNWRITTEN = 0xA5A5_A5A5  # as in the RTL's harness
-_RNR_WAIT_NS = 10_000
-_TRAINS_WORTH_HAVING = 2 << 20
-_LONGEST_TRAIN = 32
+_RNR_WAIT_NS = 10_000  # the RNR timer that the driver gives every QP
+_AFFORDABLE_TRAINS = 2 << 20  # about a second's work; a run with more packets has longer trains
+_LONGEST_TRAIN = 32  # packets
+_TRAINS_IN_SWITCH_BUFFER = 7  # at least, or PFC would act in steps that are too coarse
+_SERIALIZER_PACKETS = 2  # that a NIC holds between its transmit buffer and its wire
+_LEAST_PACKETS_AHEAD = 4  # so that the scheduler is ahead of the reads with any buffer
+
+_COSTS = np.dtype([(field.name, "f8") for field in fields(Costs)], align=True)
 # Mixing signed and unsigned 64-bit numbers would give floats.
 _SIGNED_WQE = np.dtype([(name, kind.replace("u8", "i8")) for name, kind, *_ in WQE_DTYPE.descr])
-
-
-def _table(dtype: np.dtype[np.void], shape: Any, /, empty: str = "", **columns: Any) -> Any:
-    """`empty` names the columns that start as NONE."""
-    table = np.zeros(shape, dtype)
-    for name, value in (dict.fromkeys(empty.split(), NONE) | columns).items():
-        table[name] = value
-    return table
 
 
 def packets_in_train(program: Program) -> int:
@@ -41,108 +40,130 @@ def packets_in_train(program: Program) -> int:
     wqes, system = program.wqes, program.system
     sends = np.isin(wqes["opcode"], SENDING_OPCODES)
     packets = int(wqes["length"].sum(where=sends, dtype=np.int64)) / system.chip.nic.mtu
-    longest = min(_LONGEST_TRAIN, system.network.switch_buffer_bytes // system.chip.nic.mtu // 7)
-    return max(1, min(longest, math.ceil(packets / _TRAINS_WORTH_HAVING)))
+    buffer_packets = system.network.switch_buffer_bytes // system.chip.nic.mtu
+    longest = min(_LONGEST_TRAIN, buffer_packets // _TRAINS_IN_SWITCH_BUFFER)
+    return max(1, min(longest, math.ceil(packets / _AFFORDABLE_TRAINS)))
 
 
 def build_state(
     program: Program, costs: Costs, *, train: int, trace: bool, kernel: Kernel | None, until: float
 ) -> State:
-    system, ranks, count = program.system, program.ranks, len(program.wqes)
+    """The tables at the launch. A train has `train` packets; `until` is as in `Load`."""
+    system, ranks, wqes = program.system, program.ranks, len(program.wqes)
     chip, nics = system.chip, system.network.nics
-    tiers = (system.memory.sram, system.memory.hbm)
-    code_tier = t.SRAM if tiers[0].base <= program.code_address < tiers[0].end else t.HBM
-    quantum = train * chip.nic.mtu // chip.nic.width
-    buffered = chip.nic.tx_buffer_bytes // chip.nic.mtu + 2  # packets
     qps, qp_rows = _connect(program)
+    config = _config(program, train=train, qps=qp_rows.shape[1], trace=trace)
+    tiers = _tiers(system)
     addresses, words = _followed_words(program)
-    planes = switch_ports(system, 1)
-    bounds = np.searchsorted(program.subgraphs["rank"], np.arange(ranks + 1))
+    first_subgraphs = np.searchsorted(program.subgraphs["rank"], np.arange(ranks + 1))
+    pes = ranks * PES if kernel else 0
     return State(
-        costs=np.array([astuple(costs)], t.COSTS),
-        shape=_table(
-            t.SHAPE,
-            1,
-            link_rate=link_bytes_per_cycle(system),
-            quantum=quantum,
-            rnr_wait=system.cycles(_RNR_WAIT_NS),
-            receive_slack=chip.nic.rx_buffer_bytes / 2 / link_bytes_per_cycle(system),
-            engines=chip.engines,
-            nics=nics,
-            qps=qp_rows.shape[1],
-            mtu=chip.nic.mtu,
-            mtu_bits=chip.nic.mtu.bit_length() - 1,
-            train_bytes=train * chip.nic.mtu,
-            nic_width=chip.nic.width,
-            nmc_width=chip.nmc.width,
-            ring_wqes=chip.engine.prefetch_wqes,
-            packets_ahead=max(min(Records(chip.nic).in_flight, t.TRAINS_KEPT // 2) - buffered, 4),
-            bytes_ahead=buffered * chip.nic.mtu,
-            code_tier=code_tier,
-            tracing=trace,
-        ),
-        run=_table(t.RUN, 1, "spare"),
-        events=_table(t.EVENT, ranks * (PES + 1)),
-        buckets=_table(t.BUCKET, BUCKETS, "first last"),
+        costs=np.array([astuple(costs)], _COSTS),
+        config=config,
+        run=table(t.Run, 1),
+        events=table(t.Event, ranks + pes),  # the first of each; the table grows as it must
+        buckets=table(t.Bucket, BUCKETS),
         occupancy=np.zeros(BUCKETS // GROUP, np.int32),
         wqes=np.require(program.wqes, requirements=("C", "W")).view(_SIGNED_WQE),
-        marks=np.zeros(count, np.uint8),
-        owners=np.repeat(
+        subgraphs=_subgraphs(program, first_subgraphs),
+        marks=np.zeros(wqes, np.uint8),
+        subgraph_of=np.repeat(
             np.arange(len(program.subgraphs), dtype=np.int32), program.subgraphs["count"]
         ),
-        links=np.zeros(count, np.int32),
-        timeline=np.zeros((2, count if trace else 0), np.int64),
-        tiers=_table(
-            t.TIER,
-            len(tiers),
-            latency=[system.cycles(tier.latency_ns) for tier in tiers],
-            rate=[tier.gb_per_s * 1e9 / chip.clock_hz for tier in tiers],
-            base=[tier.base for tier in tiers],
-            end=[min(tier.end, np.iinfo(np.int64).max) for tier in tiers],
-            duplex=[tier.duplex for tier in tiers],
-        ),
-        channels=_table(t.CHANNEL, (ranks, len(tiers), 2)),
-        regions=np.array(
-            [(r.rkey, r.address, r.address + r.bytes) for r in program.regions], t.REGION
+        behind=np.zeros(wqes, np.int32),
+        timeline=np.zeros((2, wqes if trace else 0), np.int64),
+        tiers=tiers,
+        channels=table(t.Channel, (ranks, len(tiers), 2)),
+        regions=table(
+            t.Region,
+            len(program.regions),
+            rkey=[region.rkey for region in program.regions],
+            address=[region.address for region in program.regions],
+            end=[region.address + region.bytes for region in program.regions],
         ),
         addresses=addresses,
         words=words,
-        ranks=_table(
-            t.RANK,
+        ranks=table(
+            t.Rank,
             ranks,
-            "packet",
-            free_at=costs.launch + system.cycles(tiers[code_tier].latency_ns),
-            next=bounds[:-1],
-            end=bounds[1:],
+            # The control block starts by reading the first work packet.
+            free_at=costs.launch + tiers[config[0]["code_tier"]]["latency"],
+            next_subgraph=first_subgraphs[:-1],
+            end_subgraph=first_subgraphs[1:],
         ),
-        engines=_table(
-            t.ENGINE,
+        engines=table(
+            t.Engine,
             ranks * chip.engines,
-            "ready waiter nmc",
             slots=chip.engine.subgraph_slots,
             credits=chip.engine_credits,
             nmc_room=chip.nmc.queue_depth,
         ),
-        subgraphs=_subgraphs(program, bounds),
-        planes=_table(
-            t.PLANE,
-            nics,
-            cable=[port.cable_cycles for port in planes],
-            pause_above=[port.pause_above for port in planes],
-            resume_below=[port.resume_below for port in planes],
-        ),
-        ports=_table(
-            t.PORT, ranks * nics, "ready again writes", rank=np.arange(ranks * nics) // nics
-        ),
-        trains=_table(t.TRAIN, (ranks * nics, t.TRAINS_KEPT)),
+        planes=_planes(system),
+        ports=table(t.Port, ranks * nics, rank=np.arange(ranks * nics) // nics),
+        trains=table(t.Train, ranks * nics * t.TRAINS_KEPT),
         qps=qps,
         qp_rows=qp_rows,
-        kernel=_kernel(kernel, quantum, until),
-        pes=_table(t.PE, ranks * PES, rank=np.arange(ranks * PES) // PES)[: None if kernel else 0],
+        load=_load(kernel, config[0]["time_slice"], until),
+        pes=table(t.Pe, pes, rank=np.arange(pes) // PES),
     )
 
 
-def _subgraphs(program: Program, bounds: NDArray[np.intp]) -> Any:
+def _config(program: Program, *, train: int, qps: int, trace: bool) -> Any:
+    system = program.system
+    chip, nic, sram = system.chip, system.chip.nic, system.memory.sram
+    link_rate = link_bytes_per_cycle(system)
+    buffered_packets = nic.tx_buffer_bytes // nic.mtu + _SERIALIZER_PACKETS
+    started_packets = min(Records(nic).in_flight, t.TRAINS_KEPT // 2)
+    return table(
+        t.Config,
+        1,
+        engines=chip.engines,
+        nics=system.network.nics,
+        qps=qps,
+        ring_wqes=chip.engine.prefetch_wqes,
+        code_tier=t.SRAM if sram.base <= program.code_address < sram.end else t.HBM,
+        nmc_width=chip.nmc.width,
+        nic_width=nic.width,
+        link_rate=link_rate,
+        mtu=nic.mtu,
+        mtu_bits=nic.mtu.bit_length() - 1,
+        train_bytes=train * nic.mtu,
+        time_slice=train * nic.mtu // nic.width,  # in which a NIC reads or writes one train
+        packets_ahead=max(started_packets - buffered_packets, _LEAST_PACKETS_AHEAD),
+        bytes_ahead=buffered_packets * nic.mtu,
+        # A NIC pauses its link when its buffer is about half full, and keeps the rest as headroom.
+        rx_buffer_cycles=nic.rx_buffer_bytes / 2 / link_rate,
+        rnr_wait=system.cycles(_RNR_WAIT_NS),
+        tracing=trace,
+    )
+
+
+def _tiers(system: System) -> Any:
+    tiers = (system.memory.sram, system.memory.hbm)
+    return table(
+        t.Tier,
+        len(tiers),
+        base=[tier.base for tier in tiers],
+        end=[min(tier.end, np.iinfo(np.int64).max) for tier in tiers],
+        latency=[system.cycles(tier.latency_ns) for tier in tiers],
+        rate=[tier.gb_per_s * 1e9 / system.chip.clock_hz for tier in tiers],
+        duplex=[tier.duplex for tier in tiers],
+    )
+
+
+def _planes(system: System) -> Any:
+    ports = switch_ports(system, 1)  # one rank has a port on every plane
+    return table(
+        t.Plane,
+        len(ports),
+        cable_delay=[port.cable_cycles for port in ports],
+        pause_above=[port.pause_above for port in ports],
+        resume_below=[port.resume_below for port in ports],
+    )
+
+
+def _subgraphs(program: Program, first_subgraphs: NDArray[np.intp]) -> Any:
+    """`first_subgraphs` has the row at which each rank's subgraphs start."""
     given, chip = program.subgraphs, program.system.chip
     rank, first = given["rank"].astype(np.int64), given["first"].astype(np.int64)
     count, window = given["count"].astype(np.int64), given["window"]
@@ -155,22 +176,23 @@ def _subgraphs(program: Program, bounds: NDArray[np.intp]) -> Any:
             f"rank {rank[row]} has a subgraph with window {window[row]} on engine "
             f"{given['engine'][row]}; windows are 1 to {widest}, engines 0 to {chip.engines - 1}"
         )
+    # A rank's image starts with an entry for each packet and each subgraph, and its WQEs follow.
     opens_packet = np.diff(rank << 32 | given["packet"], prepend=-1) != 0
     entries = np.bincount(rank, 1 + opens_packet, program.ranks).astype(np.int64)
-    skipped = -(-entries * PACKET_ENTRY_BYTES // WQE_BYTES)
-    return _table(
-        t.SUBGRAPH,
+    entries_as_wqes = -(-entries * PACKET_ENTRY_BYTES // WQE_BYTES)
+    place_in_image = entries_as_wqes[rank] + first - first[first_subgraphs[rank]]
+    cursors = ("next_wqe", "fetched", "requested", "completed", "wake_on", "no_recv_before")
+    return table(
+        t.Subgraph,
         len(given),
-        "held",
-        address=program.code_address + (skipped[rank] + first - first[bounds[rank]]) * WQE_BYTES,
+        fetch_address=program.code_address + place_in_image * WQE_BYTES,
         rank=rank,
         engine=rank * chip.engines + given["engine"],
         packet=given["packet"],
         window=window,
+        first=first,
         end=first + count,
-        **dict.fromkeys(
-            ("first", "next", "completed", "wake_at", "received", "fetched", "requested"), first
-        ),
+        **dict.fromkeys(cursors, first),
     )
 
 
@@ -191,7 +213,7 @@ def _connect(program: Program) -> tuple[Any, Any]:
         raise HcclError(
             f"QP {ends['qp'][row]} of NIC {nic[row]} of rank {rank[row]} has no other end"
         )
-    return _table(t.QP, len(ends), "send receive inbox", port=port, peer=others), rows
+    return table(t.Qp, len(ends), port=port, peer=others), rows
 
 
 def _followed_words(program: Program) -> tuple[NDArray[np.int64], Any]:
@@ -210,13 +232,13 @@ def _followed_words(program: Program) -> tuple[NDArray[np.int64], Any]:
             values[index] = int.from_bytes((buffer.initial or b"")[offset:][:FLAG_BYTES], "little")
     triggers = [each.trigger for each in program.operations if each.trigger is not None]
     values[np.isin(addresses, triggers)] = 1
-    return addresses, _table(t.WORD, (program.ranks, len(addresses)), "waiter", value=values)
+    return addresses, table(t.Word, (program.ranks, len(addresses)), value=values)
 
 
-def _kernel(kernel: Kernel | None, quantum: int, until: float) -> Any:
+def _load(kernel: Kernel | None, time_slice: float, until: float) -> Any:
     if kernel is None:
-        return _table(t.KERNEL, 1)
-    pieces = math.ceil(kernel.port_cycles / quantum)
+        return table(t.Load, 1)
+    pieces = math.ceil(kernel.port_cycles / time_slice)
     divided = ("port_cycles", "hbm_read", "hbm_write", "sram_read", "sram_write")
     each = {name: getattr(kernel, name) / pieces for name in divided}
-    return _table(t.KERNEL, 1, compute=kernel.compute_cycles, until=until, pieces=pieces, **each)
+    return table(t.Load, 1, compute=kernel.compute_cycles, until=until, pieces=pieces, **each)

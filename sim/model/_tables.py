@@ -1,115 +1,336 @@
 """The model's state: tables of records that the compiled loop changes in place.
 
-Times are cycles since the launch. A list is a chain of row numbers that ends with `NONE`.
+`State`, at the end of this file, lists the tables, and the loop's functions take it as `m`. Each
+class before it describes one row. Engines, ports, QPs, subgraphs and WQEs are numbered over all
+ranks together.
+
+A queue is a linked list. Its owner has the fields `*_first` and `*_last`, and each member names
+the one behind it, or NONE. A resource that does one thing at a time has a field `*_free_at`, the
+time at which it will have done all that it has been given so far.
 """
 
-from collections.abc import Callable
-from dataclasses import fields
 from typing import Any, NamedTuple
 
-import numba
-import numpy as np
+from sim.model._records import Bool, Cycles, Int, Long, Real, Row, compiled
 
-from sim.model.costs import Costs
-
-NONE = -1
 SRAM, HBM = 0, 1
+"""The rows of `State.tiers`."""
 READ, WRITE = 0, 1
+"""The directions of a tier, in `State.channels`."""
+ISSUE, COMPLETION = 0, 1
+"""The rows of `State.timeline`."""
 TRAINS_KEPT = 128
-"""For each NIC: twice as many as it starts ahead of its wire."""
+"""The length of each NIC's ring of trains: twice as many as it may start ahead of its wire."""
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For parts of the loop. They allocate nothing, and counting references would dominate."""
-    options: dict[str, Any] = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
-    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(**options)(function)
+# ---- The run as a whole ----
 
 
-def _record(*, floats: str = "", longs: str = "", ints: str = "") -> np.dtype[np.void]:
-    kinds = ((floats, "f8"), (longs, "i8"), (ints, "i4"))
-    return np.dtype([(name, kind) for names, kind in kinds for name in names.split()], align=True)
+class Config:
+    """What the loop needs to know of the system. A run does not change it."""
+
+    engines: Long  # of one chip
+    nics: Long  # of one chip, without the spare ones
+    qps: Long  # one more than the highest QP number that the program connects
+    ring_wqes: Long  # WQEs that an engine can prefetch for each subgraph
+    code_tier: Long  # the tier that holds the WQEs
+    nmc_width: Long  # bytes a cycle
+    nic_width: Long  # bytes a cycle
+    link_rate: Real  # bytes a cycle
+    mtu: Long
+    mtu_bits: Long  # its logarithm, as a shift is quicker than a division
+    train_bytes: Long  # the payload of a full train
+    time_slice: Cycles  # how much of its work a memory port books at once; see `book`
+    packets_ahead: Long  # packets that a NIC may schedule before it has read them
+    bytes_ahead: Long  # payload that a NIC may read before it has sent it
+    rx_buffer_cycles: Cycles  # how long a link takes to fill a NIC's buffer until it pauses
+    rnr_wait: Cycles  # how long a sender backs off after its message found no RECV
+    tracing: Bool  # whether to fill `State.timeline`
 
 
-COSTS = _record(floats=" ".join(field.name for field in fields(Costs)))
-SHAPE = _record(
-    floats="link_rate quantum rnr_wait receive_slack",
-    longs="engines nics qps mtu mtu_bits train_bytes nic_width nmc_width ring_wqes packets_ahead "
-    "bytes_ahead code_tier tracing",
-)
-"""What a run does not change. `quantum` is the cycles for which a port books memory at once."""
-RUN = _record(floats="ended", longs="version cycle pending used spare handled fault faulty_wqe")
-EVENT = _record(floats="time whole_at", ints="link kind subject wqe offset")
-BUCKET = _record(ints="first last")
+class Run:
+    """How far the run has come."""
 
-TIER = _record(floats="latency rate", longs="base end duplex")
-CHANNEL = _record(floats="free_at", longs="bytes")
-"""One direction of one tier of one rank."""
-REGION = _record(longs="rkey address end")
-WORD = _record(longs="value", ints="waiter")
+    version: Long  # zero until the loop has started; see `_loop._build`
+    cycle: Long  # the cycle whose events are being handled
+    pending: Long  # events that are yet to happen
+    handled: Long  # events that have happened
+    rows_used: Long  # rows of `State.events` that have ever held an event
+    free_first: Row  # the list of those that are free again
+    ended_at: Cycles  # the latest interrupt of any rank
+    fault: Long  # the `Status` of the first fault, or zero
+    faulty_wqe: Long
 
-RANK = _record(floats="free_at", ints="next end packet running")
-ENGINE = _record(
-    floats="core_free_at core_busy read_free_at nmc_free_at nmc_busy",
-    longs="nmc_done",
-    ints="slots credits nmc_room advancing ready ready_last waiter waiter_last nmc nmc_last",
-)
-SUBGRAPH = _record(
-    floats="polled_at",
-    longs="address",
-    ints="rank engine packet window first end next completed wake_at received fetched requested "
-    "held has_nmc_room link",
-)
-"""`engine` is a row of all ranks' engines, and WQEs are numbered over the whole program."""
 
-PLANE = _record(floats="cable", longs="pause_above resume_below")
-PORT = _record(
-    floats="pick_at read_at room_at read_free_at wire_free_at egress_free_at "
-    "write_free_at write_beat landed_at",
-    longs="picked read oldest bytes wire_bytes egress_bytes received_bytes unwritten held_bytes",
-    ints="rank ready ready_last again waiting reading paused writing writes writes_last",
-)
-"""A NIC, and its port of the switch. Trains from `oldest` are in its buffer, and from `read` to
-`picked` they wait for room there; `waiting` counts those trains' packets."""
-TRAIN = _record(floats="start end", longs="bytes_before", ints="qp wqe offset length")
-QP = _record(
-    floats="refused_at",
-    longs="offset",
-    ints="port peer link send send_last receive receive_last inbox inbox_last retrying turn",
-)
+class Event:
+    """Something that will happen. `_events.Kind` says what `subject` is for each kind."""
 
-KERNEL = _record(
-    floats="compute port_cycles until hbm_read hbm_write sram_read sram_write", longs="pieces"
-)
-PE = _record(floats="computed_at", ints="rank piece steps")
+    time: Cycles
+    kind: Int
+    subject: Int
+    next: Int  # in its bucket, in its port's queue of writes, or among the free rows
+    wqe: Int  # the message, for events of the network
+    offset: Int  # where the train starts in that message; for RELEASED, its bytes on the wire
+    tail_at: Cycles  # for WRITE: when the train's last packet reaches the NIC
+
+
+class Bucket:
+    """The queue of one cycle's events."""
+
+    first: Row
+    last: Row
+
+
+# ---- Memory ----
+
+
+class Tier:
+    """SRAM or HBM, which are the same on every rank."""
+
+    base: Long
+    end: Long
+    latency: Cycles
+    rate: Real  # bytes a cycle
+    duplex: Bool  # if not, reads and writes share the READ channel
+
+
+class Channel:
+    """The bandwidth of one direction of one tier of one rank."""
+
+    free_at: Cycles
+    bytes: Long  # moved so far
+
+
+class Region:
+    """Memory that peers may write."""
+
+    rkey: Long
+    address: Long
+    end: Long
+
+
+class Word:
+    """A word of one rank's memory that a WAIT may depend on. The model keeps no other data."""
+
+    value: Long
+    waiter: Row  # the first of a list of WAITs that this value does not satisfy
+
+
+# ---- Control blocks and engines ----
+
+
+class Rank:
+    """A chip's control block, which offers the rank's subgraphs to its engines in order."""
+
+    free_at: Cycles
+    next_subgraph: Int  # the next to be offered
+    end_subgraph: Int  # one past the rank's last
+    packet: Row  # the work packet that is running
+    running: Int  # subgraphs that have started and not finished
+
+
+class Engine:
+    """A message engine: the core that runs the firmware, and the NMC."""
+
+    slots: Int  # free slots, of which a running subgraph takes one
+    credits: Int  # free credits, of which a running subgraph takes its window
+    core_free_at: Cycles
+    core_busy: Cycles  # the core's work so far
+    read_free_at: Cycles  # of the memory port that both fetches WQEs and polls for WAITs
+    ready_first: Row  # subgraphs that may be able to issue
+    ready_last: Row
+    advance_pending: Bool  # whether an ADVANCE event is on its way
+    nmc_room: Int  # REDUCEs that the NMC can still accept
+    nmc_waiter_first: Row  # subgraphs that wait for that room
+    nmc_waiter_last: Row
+    reduce_first: Row  # REDUCEs that the NMC has accepted
+    reduce_last: Row
+    reduced_bytes: Long  # how much of the first of them is done
+    nmc_free_at: Cycles
+    nmc_busy: Cycles  # the NMC's work so far
+
+
+class Subgraph:
+    """Much as `struct subgraph` in rtl/engine/firmware/main.c.
+
+    The fields from `first` to `no_recv_before` are WQE numbers, and the firmware keeps
+    `first <= next_wqe <= fetched <= requested <= end`.
+    """
+
+    rank: Int
+    engine: Int
+    packet: Int
+    window: Int  # the most WQEs that it may have in flight
+    first: Int
+    end: Int  # one past its last WQE
+    next_wqe: Int  # the next to issue
+    fetched: Int  # WQEs before this one have arrived in context RAM
+    requested: Int  # and those before this one have been asked for
+    completed: Int  # `first`, plus the number of WQEs that have completed
+    wake_on: Int  # the value of `completed` that ends a hold for SYNC, or for the finish
+    no_recv_before: Int  # no RECV before this WQE is in flight
+    fetch_address: Long  # where WQE `requested` lies in memory
+    held: Row  # the `Hold` that stops it; NONE before it is offered, and once it has finished
+    has_nmc_room: Bool  # handed over by the REDUCE that freed the room
+    first_poll_at: Cycles  # when its present WAIT first read memory
+    next: Int  # in its engine's queue of ready subgraphs, or of those that wait for the NMC
+
+
+# ---- The network ----
+
+
+class Plane:
+    """A switch plane, which joins the NICs of one number."""
+
+    cable_delay: Cycles  # one way, between a NIC and the switch
+    pause_above: Long  # PFC's XOFF threshold, in bytes that the switch holds from one NIC
+    resume_below: Long  # and its XON threshold
+
+
+class Port:
+    """A NIC, together with the port of the switch that it is cabled to.
+
+    The fields follow a train on its way: through the sending NIC, into the switch and out of it,
+    and into the receiving NIC's memory. The sender's trains are numbered in order. Those from
+    `trains_sent` up to `trains_read` are in its transmit buffer, and those from there up to
+    `trains_scheduled` wait for room in it.
+    """
+
+    rank: Int
+
+    # The scheduler, which visits the QPs round-robin.
+    ready_first: Row  # QPs that have something to send
+    ready_last: Row
+    requeued: Row  # the QP whose turn has just ended, if it has more to send
+    scheduler_free_at: Cycles
+    trains_scheduled: Long
+    unread_packets: Int  # in the trains that are scheduled and not yet read
+
+    # Reading from memory into the transmit buffer.
+    read_pending: Bool  # whether a READ event is on its way
+    next_read_at: Cycles  # the earliest time for the next READ
+    read_free_at: Cycles  # of the memory port
+    trains_read: Long
+    sent_bytes: Long  # payload read so far
+
+    # The link to the switch.
+    trains_sent: Long
+    last_sent_at: Cycles  # when the latest of those trains had left
+    wire_free_at: Cycles
+    wire_bytes: Long  # so far, with headers and ACKs
+
+    # The switch counts a packet against the port by which it came in, until it has left.
+    ingress_bytes: Long
+    paused: Bool  # whether PFC has stopped this NIC
+
+    # The link from the switch.
+    egress_free_at: Cycles
+    egress_bytes: Long  # so far, with headers and ACKs
+
+    # Writing to memory.
+    received_bytes: Long  # payload so far
+    unwritten_bytes: Long  # payload that has a WRITE event to come
+    write_pending: Bool  # whether one of those events is in the event queue
+    write_first: Row  # the others, which enter it one at a time
+    write_last: Row
+    write_free_at: Cycles  # of the memory port
+    write_cycles_per_byte: Real  # the pace of the latest write
+    landed_at: Cycles  # when all that has been written is in memory
+
+
+class Train:
+    """Consecutive packets of one message, which cross the network one behind the other."""
+
+    qp: Int
+    wqe: Int
+    offset: Int  # where its payload starts in the message
+    length: Int
+    bytes_before: Long  # the payload of all the NIC's earlier trains
+    start_at: Cycles  # when its first bit goes on the wire
+    end_at: Cycles  # and its last
+
+
+class Qp:
+    """One end of a connection. Its three queues are of WQEs."""
+
+    port: Int
+    peer: Int  # the QP at the other end
+    next: Int  # in its port's queue of ready QPs
+    send_first: Row  # messages that are not yet wholly scheduled
+    send_last: Row
+    send_offset: Long  # how much of the first of them is
+    turn_packets: Int  # packets scheduled in its present turn
+    receive_first: Row  # RECVs that no message has taken yet
+    receive_last: Row
+    arrived_first: Row  # the peer's messages, from the first that found no RECV
+    arrived_last: Row
+    rnr_at: Cycles  # when that one was refused, with a NAK for "receiver not ready"
+    retry_pending: Bool  # whether a RETRIED event is on its way
+
+
+# ---- The compute grid ----
+
+
+class Load:
+    """A `grid.Kernel`'s step, cut into pieces that each take a time slice at most."""
+
+    pieces: Long
+    port_cycles: Cycles  # this and the four sizes, in bytes, are for one piece
+    hbm_read: Real
+    hbm_write: Real
+    sram_read: Real
+    sram_write: Real
+    compute: Cycles  # for the whole step
+    until: Cycles  # the grid runs at least this long
+
+
+class Pe:
+    """A processing element."""
+
+    rank: Int
+    piece: Int  # the next of its step
+    steps: Int  # whose tiles have been moved
+    computed_at: Cycles  # when it has computed on the latest of those tiles
 
 
 class State(NamedTuple):
-    costs: Any
-    shape: Any
-    run: Any
-    events: Any
-    buckets: Any
-    occupancy: Any
-    wqes: Any
-    marks: Any
-    """As in the firmware: the opcode of a WQE in flight, and whether it is awaited."""
-    owners: Any
-    links: Any
-    timeline: Any
-    tiers: Any
-    channels: Any
-    regions: Any
-    addresses: Any
-    """Of the words whose values are followed, in order."""
-    words: Any
-    ranks: Any
-    engines: Any
-    subgraphs: Any
-    planes: Any
-    ports: Any
-    trains: Any
-    qps: Any
-    qp_rows: Any
-    kernel: Any
-    pes: Any
+    """A table of one row stands for a record that the loop can change, as in `m.run[0]`."""
+
+    costs: Any  # one row, with the fields of `Costs`
+    config: Any  # one Config
+    run: Any  # one Run
+
+    events: Any  # of Event
+    buckets: Any  # of Bucket, by cycle modulo their number
+    occupancy: Any  # the number of events in each group of buckets
+
+    wqes: Any  # the program's own
+    marks: Any  # by WQE, as in the firmware: its opcode while it is in flight, and AWAITED
+    subgraph_of: Any  # by WQE
+    behind: Any  # by WQE: the next in whichever queue it is in
+    timeline: Any  # by ISSUE or COMPLETION, and WQE; empty unless the run is traced
+
+    tiers: Any  # of Tier
+    channels: Any  # of Channel, by rank, tier and direction
+    regions: Any  # of Region
+    addresses: Any  # of the words whose values are followed, in ascending order
+    words: Any  # of Word, by rank and place in `addresses`
+
+    ranks: Any  # of Rank
+    engines: Any  # of Engine
+    subgraphs: Any  # of Subgraph
+
+    planes: Any  # of Plane, by NIC number
+    ports: Any  # of Port, at row `rank * config.nics + nic`
+    trains: Any  # of Train, at `train_row`
+    qps: Any  # of Qp
+    qp_rows: Any  # the row in `qps`, or NONE, by port and QP number
+
+    load: Any  # one Load
+    pes: Any  # of Pe; empty unless a kernel runs
+
+
+@compiled
+def train_row(port: int, number: int) -> int:
+    """Where a port's train of this number is kept. Each port has a ring of the latest ones."""
+    return port * TRAINS_KEPT + number % TRAINS_KEPT

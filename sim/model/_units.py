@@ -13,10 +13,11 @@ from rtl.spec.wqe import (
     Opcode,
     ReduceOp,
 )
-from sim.model._events import Kind, append, fail, schedule
+from sim.model._events import Kind, append_wqe, fail, schedule
 from sim.model._memory import book, is_mapped, start_wait, store_bytes, store_word, tier_of
+from sim.model._records import NONE, compiled
 from sim.model._sender import qp_of
-from sim.model._tables import NONE, READ, WRITE, State, compiled
+from sim.model._tables import ISSUE, READ, WRITE, State
 
 _BURST_BYTES = 4096  # the NMC buffers a whole burst before it writes
 
@@ -38,7 +39,7 @@ def _status(m: State, wqe: int) -> Status:
     opcode = entry.opcode
     if opcode not in OPCODES or entry.length > MAX_LENGTH:
         return Status.BAD_WQE
-    if entry.wqe_sync > wqe - m.subgraphs[m.owners[wqe]].first:
+    if entry.wqe_sync > wqe - m.subgraphs[m.subgraph_of[wqe]].first:
         return Status.BAD_WQE
     if opcode == Opcode.NOP:
         return Status.SUCCESS
@@ -61,10 +62,11 @@ def _status(m: State, wqe: int) -> Status:
 
 @compiled
 def dispatch(m: State, posted: float, wqe: int) -> None:
+    """Hands a WQE that the core has posted to the unit that carries it out."""
     entry, costs = m.wqes[wqe], m.costs[0]
     time, status = posted + costs.dispatch, _status(m, wqe)
-    if m.shape[0].tracing:
-        m.timeline[0, wqe] = time
+    if m.config[0].tracing:
+        m.timeline[ISSUE, wqe] = time
     if status != Status.SUCCESS:
         fail(m, status, wqe)
     elif entry.opcode in NETWORK_OPCODES:
@@ -75,11 +77,13 @@ def dispatch(m: State, posted: float, wqe: int) -> None:
             delay = 0.0 if entry.opcode == Opcode.RECV else costs.message
             schedule(m, time + delay, Kind.DOORBELL, row).wqe = wqe
     elif entry.opcode == Opcode.REDUCE:
-        index = m.subgraphs[m.owners[wqe]].engine
+        index = m.subgraphs[m.subgraph_of[wqe]].engine
         engine = m.engines[index]
-        if engine.nmc == NONE:
+        if engine.reduce_first == NONE:
             schedule(m, max(time, engine.nmc_free_at), Kind.REDUCE, index)
-        engine.nmc, engine.nmc_last = append(m.links, engine.nmc, engine.nmc_last, wqe)
+        engine.reduce_first, engine.reduce_last = append_wqe(
+            m, engine.reduce_first, engine.reduce_last, wqe
+        )
     elif entry.opcode == Opcode.SET:
         schedule(
             m, time + m.tiers[tier_of(m, entry.target)].latency + costs.store, Kind.STORED, wqe
@@ -92,11 +96,15 @@ def dispatch(m: State, posted: float, wqe: int) -> None:
 
 @compiled
 def on_reduce(m: State, now: float, index: int) -> None:
-    """Moves a quantum of the oldest reduction. Reductions overlap in all but their beats."""
-    shape, engine = m.shape[0], m.engines[index]
-    wqe, rank = engine.nmc, index // shape.engines
+    """Does a time slice of the oldest reduction.
+
+    The NMC is a pipeline, so the next reduction starts right behind the last beat of this one. The
+    latencies of reading and writing delay only the completion.
+    """
+    config, engine = m.config[0], m.engines[index]
+    wqe, rank = engine.reduce_first, index // config.engines
     entry = m.wqes[wqe]
-    size = min(entry.length - engine.nmc_done, int(shape.quantum) * shape.nmc_width)
+    size = min(entry.length - engine.reduced_bytes, int(config.time_slice) * config.nmc_width)
     source, target = tier_of(m, entry.source), tier_of(m, entry.target)
     slowed = max(book(m, now, rank, source, READ, size), book(m, now, rank, target, WRITE, size))
     latency = m.tiers[source].latency
@@ -104,22 +112,22 @@ def on_reduce(m: State, now: float, index: int) -> None:
         operand = tier_of(m, entry.operand)
         slowed = max(slowed, book(m, now, rank, operand, READ, size))
         latency = max(latency, m.tiers[operand].latency)
-    beats = -(-size // shape.nmc_width)
+    beats = -(-size // config.nmc_width)
     engine.nmc_busy += beats
     engine.nmc_free_at = now + beats * slowed
-    engine.nmc_done += size
-    if engine.nmc_done == entry.length:
-        latency += m.tiers[target].latency + min(entry.length, _BURST_BYTES) / shape.nmc_width
+    engine.reduced_bytes += size
+    if engine.reduced_bytes == entry.length:
+        latency += m.tiers[target].latency + min(entry.length, _BURST_BYTES) / config.nmc_width
         latency = m.costs[0].reduce + (latency if entry.length else 0.0)
-        engine.nmc, engine.nmc_done = m.links[wqe], 0
+        engine.reduce_first, engine.reduced_bytes = m.behind[wqe], 0
         schedule(m, engine.nmc_free_at + latency, Kind.STORED, wqe)
-    if engine.nmc != NONE:
+    if engine.reduce_first != NONE:
         schedule(m, engine.nmc_free_at, Kind.REDUCE, index)
 
 
 @compiled
 def on_stored(m: State, now: float, wqe: int) -> None:
-    entry, rank = m.wqes[wqe], m.subgraphs[m.owners[wqe]].rank
+    entry, rank = m.wqes[wqe], m.subgraphs[m.subgraph_of[wqe]].rank
     if entry.opcode == Opcode.SET:
         store_word(m, now, rank, entry.target, entry.value)
     else:

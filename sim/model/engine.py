@@ -12,7 +12,7 @@ from hccl_compiler.program import Program
 from sim.model._diagnosis import diagnose
 from sim.model._loop import run_events
 from sim.model._setup import build_state, packets_in_train
-from sim.model._tables import HBM, SRAM, State
+from sim.model._tables import COMPLETION, HBM, ISSUE, SRAM, State
 from sim.model.costs import Costs, measured_costs
 from sim.model.grid import Kernel
 from sim.results.result import Result
@@ -72,7 +72,7 @@ def simulate(
     m = _run(program, m)
     if m.run[0]["fault"] or m.ranks["running"].any():
         raise diagnose(program, m)
-    cycles = math.ceil(max(m.run[0]["ended"], 1))
+    cycles = math.ceil(max(m.run[0]["ended_at"], 1))
     ports = m.ports.reshape(program.ranks, -1)
     wire = np.stack([ports["wire_bytes"], ports["egress_bytes"]])
     steps = int(m.pes["steps"].sum())
@@ -81,14 +81,14 @@ def simulate(
         engine="model",
         cycles=cycles,
         utilisation={name: busy / cycles for name, busy in _busy_cycles(program, m).items()},
-        timeline=(m.timeline[0], m.timeline[1]) if trace else None,
+        timeline=(m.timeline[ISSUE], m.timeline[COMPLETION]) if trace else None,
         wall_s=time.monotonic() - began,
     )
     return Simulation(
         result=result,
         events=int(m.run[0]["handled"]),
         train_packets=train,
-        sent_bytes=ports["bytes"].copy(),
+        sent_bytes=ports["sent_bytes"].copy(),
         received_bytes=ports["received_bytes"].copy(),
         wire_bytes=wire,
         step_cycles=float(m.pes["computed_at"].sum()) / steps if steps else None,
@@ -112,7 +112,7 @@ def _run(program: Program, m: State) -> State:
 def _busy_cycles(program: Program, m: State) -> dict[str, float]:
     """For each kind of resource, the cycles of work that its busiest one did."""
     network, busy = program.system.network, dict[str, float]()
-    wire = m.ports["wire_bytes"].reshape(program.ranks, -1).max(axis=0) / m.shape[0]["link_rate"]
+    wire = m.ports["wire_bytes"].reshape(program.ranks, -1).max(axis=0) / m.config[0]["link_rate"]
     for nic, cycles in enumerate(wire.tolist()):
         name = "scale-up links" if network.is_scale_up(nic) else "scale-out links"
         busy[name] = max(busy.get(name, 0), cycles)
