@@ -38,7 +38,6 @@ _FAULT_STATUS = {
 _NAK_STATUS = {
     Nak.INVALID_REQUEST: Status.REMOTE_INVALID_REQUEST,
     Nak.ACCESS: Status.REMOTE_ACCESS_ERROR,
-    Nak.OPERATIONAL: Status.REMOTE_OPERATION_ERROR,
 }
 
 
@@ -264,6 +263,8 @@ class Completer(wiring.Component):
             for code, status in _NAK_STATUS.items():
                 with m.Case(code):
                     self._abort(m, status)
+            with m.Default():  # OPERATIONAL, and the reserved codes too, as in rxe_comp.c
+                self._abort(m, Status.REMOTE_OPERATION_ERROR)
 
     def _decide_on_timer_scan(self, m: Module) -> None:
         facts, progress = self._facts, self.progress.row

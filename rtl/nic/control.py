@@ -165,21 +165,23 @@ class Control(wiring.Component):
 
         status = file[NicRegisters.QP_STATUS]
         count_bits = len(progress.completed)
-        m.d.sync += [
-            status.state.eq(progress.state),
-            status.cause.eq(progress.cause),
-            file[NicRegisters.QP_UNACKED_PSN].eq(progress.unacked.psn),
-            file[NicRegisters.QP_NEXT_PSN].eq(self.sent.row.next_psn),
-            file[NicRegisters.QP_EXPECTED_PSN].eq(reception.psn),
-            file[NicRegisters.QP_SENDS].eq(
-                (self.send_tail.row.posted - progress.completed)[:count_bits]
-            ),
-            file[NicRegisters.QP_RECEIVES].eq(
-                (self.receive_tail.row.posted - reception.completed)[:count_bits]
-            ),
-        ]
-        with m.If(failure.cause != Status.SUCCESS):
-            m.d.sync += [status.state.eq(QpState.ERROR), status.cause.eq(failure.cause)]
+        # Until then the RAMs hold their power-up values, which an early read must not see.
+        with m.If(self.run):
+            m.d.sync += [
+                status.state.eq(progress.state),
+                status.cause.eq(progress.cause),
+                file[NicRegisters.QP_UNACKED_PSN].eq(progress.unacked.psn),
+                file[NicRegisters.QP_NEXT_PSN].eq(self.sent.row.next_psn),
+                file[NicRegisters.QP_EXPECTED_PSN].eq(reception.psn),
+                file[NicRegisters.QP_SENDS].eq(
+                    (self.send_tail.row.posted - progress.completed)[:count_bits]
+                ),
+                file[NicRegisters.QP_RECEIVES].eq(
+                    (self.receive_tail.row.posted - reception.completed)[:count_bits]
+                ),
+            ]
+            with m.If(failure.cause != Status.SUCCESS):
+                m.d.sync += [status.state.eq(QpState.ERROR), status.cause.eq(failure.cause)]
 
     def _count(self, m: Module, file: RegisterFile, sources: list[Any]) -> None:
         """Each amount is registered first, which keeps the wide adders off the units' paths."""

@@ -15,9 +15,13 @@ from rtl.spec.work import Completion, Status, Verb
 class Finisher(wiring.Component):
     """Carries out the responder's `effects` in order, each when its write is `done`.
 
-    It completes RECVs, and leaves ACKs and NAKs in a table. So it never waits for the link, and
-    two NICs that pause each other both keep draining their buffers. A failed write fails the QP:
-    the peer gets a NAK, the next RECV gets MEMORY_ERROR, and nothing later is acknowledged.
+    It completes RECVs, and leaves ACKs and NAKs in tables. So it never waits for the link, and two
+    NICs that pause each other both keep draining their buffers. A failed write fails the QP: the
+    peer gets a NAK, the next RECV gets MEMORY_ERROR, and nothing later is acknowledged.
+
+    A reply replaces one that has not left yet only if it says all that the older one said. An ACK
+    replaces an ACK, and a NAK replaces either, as it acknowledges all before its own PSN. But an
+    ACK cannot tell the peer to send again, so NAKs have a table and a queue of their own.
     """
 
     def __init__(self, records: Records, *, write_done: Any) -> None:
@@ -30,6 +34,8 @@ class Finisher(wiring.Component):
                 "new_failure": Out(update(Failure, qps)),
                 "new_reply": Out(update(Reply, qps)),
                 "wake": Out(stream.Signature(records.qp)),
+                "new_nak": Out(update(Reply, qps)),
+                "wake_nak": Out(stream.Signature(records.qp)),
                 "completion": Out(stream.Signature(Completion)),
                 "drained": Out(1),
             }
@@ -40,7 +46,7 @@ class Finisher(wiring.Component):
         effects, old = self.effects.p, self.failure.row
         had_failed = Signal()
         write_failed = Signal()  # the QP's first failure is this write
-        replies = Signal()
+        acks, naks = Signal(), Signal()
         self._describe(m, had_failed, write_failed)
 
         with m.FSM():
@@ -50,25 +56,31 @@ class Finisher(wiring.Component):
             with m.State("look up"):
                 m.next = "decide"
             with m.State("decide"):
-                healthy = old.cause == Status.SUCCESS
+                healthy, error = old.cause == Status.SUCCESS, self.done.p.error
+                reply = effects.reply
+                is_ack = reply.syndrome.kind == Response.ACK
                 m.d.sync += [
                     had_failed.eq(~healthy),
-                    write_failed.eq(healthy & self.done.p.error),
-                    replies.eq(healthy & (effects.reply.present | self.done.p.error)),
+                    write_failed.eq(healthy & error),
+                    acks.eq(healthy & ~error & reply.present & is_ack),
+                    naks.eq(healthy & (error | reply.present & ~is_ack)),
                 ]
                 m.next = "record"
                 with m.If(effects.completes):
                     m.next = "complete"
             # The completion that names a failure leaves before any that the failure flushes.
             with m.State("complete"):
-                m.d.comb += [self.completion.valid.eq(1), self.completion.p.verb.eq(Verb.RECV)]
+                m.d.comb += self.completion.valid.eq(1)
                 with m.If(self.completion.ready):
                     m.next = "record"
             with m.State("record"):
-                m.d.comb += self.wake.valid.eq(replies)
-                with m.If(self.wake.ready | ~replies):
+                m.d.comb += [self.wake.valid.eq(acks), self.wake_nak.valid.eq(naks)]
+                with m.If((self.wake.ready | ~acks) & (self.wake_nak.ready | ~naks)):
                     m.d.comb += [
-                        self.new_reply.valid.eq(replies | effects.clear),
+                        self.new_reply.valid.eq(acks | naks | effects.clear),
+                        self.new_reply.p.row.present.eq(acks),
+                        self.new_nak.valid.eq(naks | effects.clear),
+                        self.new_nak.p.row.present.eq(naks),
                         self.new_failure.valid.eq(1),
                         self.effects.ready.eq(1),
                         self.done.ready.eq(1),
@@ -79,24 +91,27 @@ class Finisher(wiring.Component):
 
     def _describe(self, m: Module, had_failed: Any, write_failed: Any) -> None:
         effects, old, completion = self.effects.p, self.failure.row, self.completion.p
-        reply, failure = self.new_reply.p.row, self.new_failure.p.row
+        ack, nak, failure = self.new_reply.p.row, self.new_nak.p.row, self.new_failure.p.row
         to_report = write_failed | old.unreported
         m.d.comb += [
             self.wake.p.eq(effects.qp),
+            self.wake_nak.p.eq(effects.qp),
             self.new_reply.p.index.eq(effects.qp),
+            self.new_nak.p.index.eq(effects.qp),
             self.new_failure.p.index.eq(effects.qp),
-            reply.eq(effects.reply),
+            ack.eq(effects.reply),
+            nak.eq(effects.reply),
             failure.cause.eq(Mux(had_failed, old.cause, effects.failure)),
             failure.unreported.eq(to_report & ~effects.completes),
             completion.tag.eq(effects.tag),
             completion.qp.eq(effects.qp),
+            completion.verb.eq(Verb.RECV),
         ]
         with m.If(write_failed):
             m.d.comb += [
                 failure.cause.eq(Status.MEMORY_ERROR),
-                reply.present.eq(1),
-                reply.syndrome.kind.eq(Response.NAK),
-                reply.syndrome.code.eq(Nak.OPERATIONAL),
+                nak.syndrome.kind.eq(Response.NAK),
+                nak.syndrome.code.eq(Nak.OPERATIONAL),
             ]
         with m.If(effects.clear):
             m.d.comb += failure.eq(0)
@@ -106,3 +121,5 @@ class Finisher(wiring.Component):
         with m.Else():
             reported = ("status", "length", "has_immediate", "immediate")
             m.d.comb += [completion[name].eq(effects[name]) for name in reported]
+            with m.If(effects.report_write_imm):
+                m.d.comb += completion.verb.eq(Verb.RECV_WRITE_IMM)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Signal
+from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -37,7 +37,9 @@ def _fold(total: Any) -> Any:
 
 
 class HeaderBuilder(wiring.Component):
-    """Makes a frame's headers every 7 cycles: for a waiting reply, or else for the next request.
+    """Makes a frame's headers every 7 cycles: for a NAK, or else an ACK, or else the next request.
+
+    NAKs go first because an ACK that waits beside its QP's NAK is always the younger of the two.
 
     A request waits until `loaded` says that its whole payload has come from memory. The sender
     runs far ahead of the wire, so a request is cancelled here if its QP has since failed, gone back
@@ -53,9 +55,11 @@ class HeaderBuilder(wiring.Component):
                 "port": In(Port),
                 "packet": In(stream.Signature(records.outgoing)),
                 "loaded": In(stream.Signature(1)),  # whether memory failed
-                "replying": In(stream.Signature(records.qp)),
+                "replying": In(stream.Signature(records.qp)),  # the QPs with an ACK in `reply`
+                "naking": In(stream.Signature(records.qp)),  # those with a NAK in `nak`
                 "connection": Out(Lookup(Connection, qps)),
                 "reply": Out(Lookup(Reply, qps)),
+                "nak": Out(Lookup(Reply, qps)),
                 "progress": Out(Lookup(records.progress, qps)),
                 "sent": Out(Lookup(Sent, qps)),
                 "new_sent": Out(update(Sent, qps)),
@@ -75,6 +79,7 @@ class HeaderBuilder(wiring.Component):
         )
         self._job = Signal(frame_job(records), reset_less=True, name="job")
         self._is_reply = Signal(name="is_reply")
+        self._reply = Signal(Reply, name="chosen_reply")
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
@@ -82,16 +87,23 @@ class HeaderBuilder(wiring.Component):
         frame = job.headers
         qp = Signal(self._records.qp)
         padded = Signal(self._records.size, reset_less=True)
-        m.d.comb += self.job.p.eq(job)
+        is_nak = Signal()
+        replying_qp = Signal.like(qp)
+        m.d.comb += [
+            self.job.p.eq(job),
+            replying_qp.eq(Mux(self.naking.valid, self.naking.p, self.replying.p)),
+            self._reply.eq(Mux(is_nak, self.nak.row, self.reply.row)),
+        ]
         self._fill_constants(m)
 
         with m.FSM() as fsm:
             with m.State("arbitrate"):
-                m.d.comb += self.replying.ready.eq(1)
-                m.d.sync += is_reply.eq(self.replying.valid)
-                with m.If(self.replying.valid):
-                    look_up(m, self.replying.p, self.connection, self.reply)
-                    m.d.sync += [qp.eq(self.replying.p), job.has_payload.eq(0), padded.eq(0)]
+                reply_waits = self.naking.valid | self.replying.valid
+                m.d.comb += [self.naking.ready.eq(1), self.replying.ready.eq(~self.naking.valid)]
+                m.d.sync += [is_reply.eq(reply_waits), is_nak.eq(self.naking.valid)]
+                with m.If(reply_waits):
+                    look_up(m, replying_qp, self.connection, self.reply, self.nak)
+                    m.d.sync += [qp.eq(replying_qp), job.has_payload.eq(0), padded.eq(0)]
                     m.d.sync += job.payload_start.eq(headers.RESPONSE_HEADER_BYTES)
                     m.next = "measure"
                 with m.Elif(self.packet.valid & (self.loaded.valid | ~packet.has_payload)):
@@ -127,26 +139,35 @@ class HeaderBuilder(wiring.Component):
         return m
 
     def _fill_constants(self, m: Module) -> None:
+        """Drives every field that `_job` never loads: it has no reset, so they would be junk."""
         frame = self.job.p.headers
         m.d.comb += [
             frame.ethernet.source.eq(self.port.mac),
             frame.ethernet.type.eq(headers.ETHERTYPE_IPV4),
             frame.ip.version.eq(headers.IPV4_WITHOUT_OPTIONS),
             frame.ip.traffic_class.eq(self.port.traffic_class),
+            frame.ip.identification.eq(0),  # only fragments need one
+            frame.ip.reserved.eq(0),
             frame.ip.dont_fragment.eq(1),
+            frame.ip.fragment.eq(0),
             frame.ip.time_to_live.eq(_TIME_TO_LIVE),
             frame.ip.protocol.eq(headers.PROTOCOL_UDP),
             frame.ip.source.eq(self.port.ip),
             frame.udp.destination.eq(headers.ROCE_PORT),
+            frame.udp.checksum.eq(0),  # none, as the ICRC covers the same bytes
+            frame.bth.solicited.eq(0),
             frame.bth.migration.eq(1),  # as hardware NICs send it
+            frame.bth.version.eq(0),
             frame.bth.pkey.eq(headers.DEFAULT_PKEY),
+            frame.bth.congestion.eq(0),
+            frame.bth.reserved.eq(0),
             frame.ethernet.destination.eq(self.connection.row.mac),
             frame.ip.destination.eq(self.connection.row.ip),
             frame.bth.qpn.eq(self.connection.row.qpn),
         ]
 
     def _fill(self, m: Module) -> None:
-        job, packet, reply = self._job, self.packet.p, self.reply.row
+        job, packet, reply = self._job, self.packet.p, self._reply
         frame, kind = job.headers, packet.kind
         bth, extensions = frame.bth, frame.extensions
         m.d.sync += [
@@ -203,8 +224,8 @@ class HeaderBuilder(wiring.Component):
 
         m.d.comb += [self.new_sent.p.index.eq(packet.qp), new.eq(old)]
         with m.If(fsm.ongoing("record") & self._is_reply):
-            m.d.sync += job.cancelled.eq(~self.reply.row.present)
-            with m.If(self.reply.row.present):
+            m.d.sync += job.cancelled.eq(~self._reply.present)
+            with m.If(self._reply.present):
                 self._count_reply(m)
         with m.Elif(fsm.ongoing("record")):
             m.d.comb += [
@@ -235,7 +256,7 @@ class HeaderBuilder(wiring.Component):
             ]
 
     def _count_reply(self, m: Module) -> None:
-        syndrome = self.reply.row.syndrome
+        syndrome = self._reply.syndrome
         with m.If(syndrome.kind == Response.ACK):
             m.d.comb += self.counts.acks_sent.eq(1)
         with m.Elif(syndrome.kind == Response.RNR_NAK):

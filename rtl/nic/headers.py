@@ -150,8 +150,8 @@ _REQUEST_KINDS = [Kind.const({"write": w, **at}) for w in (0, 1) for at in _POSI
 
 
 def decode_opcode(m: Module, opcode: Value, kind: Any, is_request: Any) -> None:
-    """Loads the registers `kind` and `is_request`."""
-    m.d.sync += is_request.eq(0)
+    """Loads the registers `kind` and `is_request`, which are zero unless the NIC serves it."""
+    m.d.sync += [kind.eq(0), is_request.eq(0)]
     with m.Switch(opcode):
         for code, meaning in enumerate(_REQUEST_KINDS):
             with m.Case(code):

@@ -149,6 +149,7 @@ class _Units:
             "sent": Table(Sent, qps),
             "reception": Table(records.reception, qps, initial=lambda row, n: row.head.eq(qps + n)),
             "reply": Table(Reply, qps),
+            "nak": Table(Reply, qps),
             "failure": Table(Failure, qps),
             "connection": Table(Connection, qps),
             "region": Table(Region, regions),
@@ -186,6 +187,9 @@ class _Units:
         m.submodules.replying = replying = ReadyQueue(qps, inputs=1)
         connect(m, self.finisher.wake, replying.i[0])
         connect(m, replying.o, self.builder.replying)
+        m.submodules.naking = naking = ReadyQueue(qps, inputs=1)
+        connect(m, self.finisher.wake_nak, naking.i[0])
+        connect(m, naking.o, self.builder.naking)
 
         sources = (completer.completion, self.finisher.completion, doorbell.refusal)
         for source, port in zip(sources, self.completions.i, strict=True):

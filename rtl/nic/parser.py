@@ -9,18 +9,29 @@ from amaranth.lib.wiring import In, Out
 from rtl.common.aligner import lane_bits
 from rtl.common.streams import Fifo, Stage, chain, fires
 from rtl.nic import headers
-from rtl.nic.headers import ETHERNET_BYTES, ICRC_BYTES, MAX_HEADER_BYTES, ROCE_FRAME, Nak, Response
+from rtl.nic.headers import ETHERNET_BYTES, ICRC_BYTES, MAX_HEADER_BYTES, ROCE_FRAME, Response
 from rtl.nic.pipeline import capture, view
 from rtl.nic.records import Port, Records, channel, counts
 
 _LOOKAHEAD_BEATS = 32  # lets the responder check a packet while the one before still moves
 
+# The opcodes of a reliable connection (RC) are those below 0x20. Linux's ib_pack.h lists them.
+_SENDS_WITH_INVALIDATE = (0x16, 0x17)
+_UNSUPPORTED_REQUESTS = (
+    0x0C,  # READ
+    *(0x13, 0x14),  # COMPARE SWAP and FETCH ADD
+    *_SENDS_WITH_INVALIDATE,
+    *(0x1C, 0x1D),  # FLUSH and ATOMIC WRITE
+    *(0x15, 0x18, 0x19, 0x1A, 0x1B, 0x1E, 0x1F),  # reserved
+)
+
 
 class Parser(wiring.Component):
     """Turns packets into `request`s and `response`s; drops and counts those that are neither.
 
-    Each request is answered on `extract`, which says which of its beats go to `payload`. A packet
-    takes a cycle a beat, and at least four.
+    An RC request that the NIC does not support is counted too, but goes on, because the peer needs
+    a NAK for it. Each request is answered on `extract`, which says which of its beats go to
+    `payload`. A packet takes a cycle a beat, and at least four.
     """
 
     def __init__(self, records: Records) -> None:
@@ -75,6 +86,7 @@ class Parser(wiring.Component):
         size = Signal(signed(len(unpadded) + 1), reset_less=True)
         next_psn = Signal.like(bth.psn, reset_less=True)
         is_request, is_response, header_is_valid = Signal(), Signal(), Signal()
+        unsupported, invalidates, dropped = Signal(), Signal(), Signal()
         syndrome = frame.extensions.response.syndrome
         has_reth = kind.write & kind.first
         m.d.comb += [
@@ -82,6 +94,8 @@ class Parser(wiring.Component):
             request.source_ip.eq(frame.ip.source),
             request.psn.eq(bth.psn),
             request.kind.eq(kind),
+            request.unsupported.eq(unsupported),
+            request.invalidates.eq(invalidates),
             request.ack_request.eq(bth.ack_request),
             request.size.eq(size),
             request.reth.eq(frame.extensions.write.reth),
@@ -97,11 +111,11 @@ class Parser(wiring.Component):
         with m.FSM():
             with m.State("decode"), m.If(parsing):
                 headers.decode_opcode(m, bth.opcode, kind, is_request)
-                known_nak = (syndrome.kind == Response.NAK) & (syndrome.code <= Nak.OPERATIONAL)
                 m.d.sync += [
+                    unsupported.eq(bth.opcode.matches(*_UNSUPPORTED_REQUESTS)),
+                    invalidates.eq(bth.opcode.matches(*_SENDS_WITH_INVALIDATE)),
                     is_response.eq(
-                        (bth.opcode == headers.ACKNOWLEDGE)
-                        & (syndrome.kind.matches(Response.ACK, Response.RNR_NAK) | known_nak)
+                        (bth.opcode == headers.ACKNOWLEDGE) & syndrome.kind.matches(*Response)
                     ),
                     header_is_valid.eq(
                         (bth.version == 0)
@@ -115,12 +129,12 @@ class Parser(wiring.Component):
                 ]
                 m.next = "measure"
             with m.State("measure"):
-                supported = header_is_valid & ~qp[len(request.qp) :].any()
+                is_for_a_qp = header_is_valid & ~qp[len(request.qp) :].any()
                 m.d.sync += [
                     size.eq(unpadded - headers.header_bytes(kind)),
-                    is_request.eq(is_request & supported),
+                    is_request.eq((is_request | unsupported) & is_for_a_qp),
                     is_response.eq(
-                        is_response & supported & (unpadded == headers.RESPONSE_HEADER_BYTES)
+                        is_response & is_for_a_qp & (unpadded == headers.RESPONSE_HEADER_BYTES)
                     ),
                 ]
                 m.next = "deliver"
@@ -129,10 +143,13 @@ class Parser(wiring.Component):
                     route.p.eq(is_request & ~size[-1]),
                     self.request.valid.eq(route.p),
                     self.response.valid.eq(is_response),
-                    self.counts.rx_unsupported.eq(~route.p & ~is_response),
+                    dropped.eq(~route.p & ~is_response),
                 ]
-                with m.If(fires(self.request) | fires(self.response) | self.counts.rx_unsupported):
-                    m.d.comb += route.valid.eq(1)
+                with m.If(fires(self.request) | fires(self.response) | dropped):
+                    m.d.comb += [
+                        route.valid.eq(1),
+                        self.counts.rx_unsupported.eq(dropped | unsupported),
+                    ]
                     m.d.sync += parsing.eq(0)
                     m.next = "decode"
 

@@ -79,7 +79,7 @@ class Sent(data.Struct):
 
 
 class Reply(data.Struct):
-    """A QP's latest ACK or NAK, which replaces one that has not left yet. Written by `Finisher`."""
+    """A QP's latest ACK, or in another table its latest NAK. Written by `Finisher`."""
 
     present: 1
     syndrome: SYNDROME
@@ -175,6 +175,8 @@ class Records:
             source_ip=32,
             psn=PSN_BITS,
             kind=Kind,
+            unsupported=1,  # its opcode is not one of ours, so `kind` says nothing
+            invalidates=1,  # that opcode is a SEND with invalidate
             ack_request=1,
             size=size,
             reth=RETH,
@@ -192,11 +194,12 @@ class Records:
             tag=Tag,
             status=Status,
             length=32,
+            report_write_imm=1,  # the completion's verb is RECV_WRITE_IMM
             has_immediate=1,
             immediate=32,
             failure=Status,
             drained=1,  # the end of a host command
-            clear=1,  # that command ends the connection, so its reply and failure are forgotten
+            clear=1,  # that command ends the connection, so replies and failure are forgotten
         )
         """What the responder does once all its earlier writes have reached memory."""
         self.command = _struct(qp=qp, state=QpState, psn=PSN_BITS)

@@ -43,7 +43,7 @@ class _Verdict(enum.Enum, shape=4):
     DUPLICATE = 2
     OUT_OF_SEQUENCE = 3  # a packet before it is missing
     RECEIVER_NOT_READY = 4  # it needs a RECV, and there is none
-    INVALID = 5  # its opcode or its length breaks the protocol
+    INVALID = 5  # its opcode is unsupported or out of sequence, or its length is wrong
     TOO_LONG = 6  # for the RECV's buffer
     ACCESS_ERROR = 7  # a wrong key, or outside the region
     FLUSH = 8  # the QP has failed or is being commanded, so its oldest RECV ends
@@ -240,6 +240,7 @@ class Responder(wiring.Component):
             (~(facts.ready & facts.from_peer), _Verdict.STRAY),
             (facts.distance[-1], _Verdict.DUPLICATE),
             (~facts.expected, _Verdict.OUT_OF_SEQUENCE),
+            (self.packet.p.unsupported, _Verdict.INVALID),
             (~(facts.opcode_in_sequence & fits_mtu), _Verdict.INVALID),
             (facts.needs_receive & facts.empty, _Verdict.RECEIVER_NOT_READY),
             (~kind.write & overruns, _Verdict.TOO_LONG),
@@ -284,6 +285,10 @@ class Responder(wiring.Component):
                 m.d.comb += self.counts.rx_duplicates.eq(1)
                 self._reply(m, Response.ACK, NO_CREDITS)
                 m.d.sync += effects.reply.psn.eq(old.psn - 1)
+                # Only a SEND or WRITE is answered by an ACK. Any other needs its first result
+                # again, and rxe_resp.c's `duplicate_request` drops it if there is none.
+                with m.If(packet.unsupported & ~packet.invalidates):
+                    m.d.sync += no_effects
             with m.Case(_Verdict.OUT_OF_SEQUENCE):
                 m.d.comb += [self.counts.rx_out_of_sequence.eq(1), new.nak_sent.eq(1)]
                 self._reply(m, Response.NAK, Nak.SEQUENCE)
@@ -309,6 +314,7 @@ class Responder(wiring.Component):
     def _accept(self, m: Module) -> None:
         facts, packet, effects = self._facts, self.packet.p, self.effects.p
         old, new = self.reception.row, self.new_reception.p.row
+        policy = self.connection.row.policy
         m.d.comb += [
             self.counts.rx_payload_bytes.eq(packet.size),
             new.psn.eq(old.psn + 1),
@@ -332,6 +338,7 @@ class Responder(wiring.Component):
             self._complete_oldest(m, Status.SUCCESS)
             m.d.sync += [
                 effects.length.eq(facts.received),
+                effects.report_write_imm.eq(packet.kind.write & policy.report_write_imm),
                 effects.has_immediate.eq(packet.kind.immediate),
                 effects.immediate.eq(Mux(packet.kind.immediate, packet.immediate, 0)),
             ]

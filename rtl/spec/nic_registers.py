@@ -32,6 +32,7 @@ class QpPolicy(data.Struct):
     retries: 3  # after timeouts and sequence NAKs
     rnr_retries: 3  # after RNR NAKs; 7 is endless
     rnr_timer: 5  # the wait that this end's RNR NAKs ask for
+    report_write_imm: 1  # a RECV that a WRITE with immediate takes completes as RECV_WRITE_IMM
 
 
 class QpStatus(data.Struct):
@@ -83,7 +84,7 @@ class NicRegisters(RegisterMap):
     QP_PEER_QPN = _setting(0x090, 24, "For CONNECT: the peer's QP number")
     QP_SEND_PSN = _setting(0x094, 24, "For CONNECT: the first PSN to send")
     QP_RECEIVE_PSN = _setting(0x098, 24, "For CONNECT: the first PSN to expect")
-    QP_POLICY = _setting(0x09C, QpPolicy, "For CONNECT: MTU, timers and retry limits")
+    QP_POLICY = _setting(0x09C, QpPolicy, "For CONNECT: MTU, timers, retry limits and options")
     QP_COMMAND = Register(0x0A0, Access.COMMAND, QpCommand, "0 RESET, 1 CONNECT or 2 FAIL")
 
     QP_STATUS = _reading(0x0C0, QpStatus, "Its state, and the cause of an error")
@@ -115,7 +116,7 @@ class NicRegisters(RegisterMap):
     RX_BAD_ICRC = _reading(0x1A0, 32, "Packets dropped for their ICRC")
     RX_BAD_LENGTH = _reading(0x1A4, 32, "Frames dropped as runts, cut short or oversize")
     RX_OTHER_FRAMES = _reading(0x1A8, 32, "Frames dropped as another host's or protocol's")
-    RX_UNSUPPORTED = _reading(0x1AC, 32, "Packets dropped for opcode, P_Key, QP number or layout")
+    RX_UNSUPPORTED = _reading(0x1AC, 32, "Packets refused for opcode, P_Key, QP number or layout")
     RX_STRAY_REQUESTS = _reading(0x1B0, 32, "Requests from the wrong peer, or to a QP not READY")
     RX_STRAY_RESPONSES = _reading(0x1B4, 32, "ACKs and NAKs that are such, or outside the window")
     RX_DUPLICATES = _reading(0x1B8, 32, "Requests that had been received before")

@@ -38,6 +38,7 @@ class Verb(enum.IntEnum, shape=3):
     WRITE = 2
     WRITE_IMM = 3
     RECV = 4
+    RECV_WRITE_IMM = 5  # only in completions, and only with `QpPolicy.report_write_imm`
 
 
 class WorkRequest(data.Struct):
@@ -58,7 +59,7 @@ class Completion(data.Struct):
 
     tag: Tag
     status: Status
-    verb: Verb  # of the request
+    verb: Verb  # of the request, or RECV_WRITE_IMM
     qp: 16
     length: 32  # for a RECV, the bytes that the peer sent or wrote
     has_immediate: 1

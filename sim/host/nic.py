@@ -85,11 +85,11 @@ def _pause_threshold(config: NicConfig, bytes_per_cycle: float, round_trip_cycle
     # Each end first finishes the frame that it has begun.
     arriving = (round_trip_cycles + _PFC_REACTION_CYCLES) * bytes_per_cycle + 2 * frame
     # A frame takes whole beats of the buffer, so one that just spills into another costs most.
-    swelling = max(
+    expansion = max(
         math.ceil(size / config.width) * config.width / (size + FRAMING_BYTES)
         for size in range(ACK_BYTES - FRAMING_BYTES, 256, PAYLOAD_ALIGNMENT)
     )
-    headroom = math.ceil(arriving * max(swelling, 1))
+    headroom = math.ceil(arriving * max(expansion, 1))
     least = 2 * frame  # a packet leaves the buffer only once all of it has arrived
     if config.rx_buffer_bytes < headroom + least:
         raise ValueError(
@@ -126,6 +126,7 @@ def connect_qp(
     retries: int = 7,
     rnr_retries: int = ENDLESS_RNR_RETRIES,
     rnr_timer: int = 1,
+    report_write_imm: bool = False,
 ) -> list[RegisterWrite]:
     """Takes a QP from any state to READY, and flushes what it held.
 
@@ -133,6 +134,9 @@ def connect_qp(
     defaults to the NIC's largest. The rest are verbs codes: the ACK timeout is
     4.096 us << `timeout` (0 for none), and `rnr_timer` 1 asks the peer to wait 10 us. While
     packets of an earlier connection may still be in the network, choose PSNs far from theirs.
+
+    With `report_write_imm`, a RECV that a WRITE with immediate takes completes with the verb
+    RECV_WRITE_IMM, which tells it from one whose buffer a SEND with immediate has filled.
     """
     if mtu not in _MTU_CODES:
         raise ValueError(f"mtu must be a power of two from 256 to 4096, not {mtu}")
@@ -148,6 +152,7 @@ def connect_qp(
             retries=retries,
             rnr_retries=rnr_retries,
             rnr_timer=rnr_timer,
+            report_write_imm=report_write_imm,
         ),
         *_command(qp, QpCommand.CONNECT),
     ]

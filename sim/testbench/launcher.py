@@ -64,11 +64,13 @@ def run_testbench(
     seed: int = 1,
     parameters: Mapping[str, Any] | None = None,
     waves: Path | None = None,
+    plusargs: Sequence[str] = (),
 ) -> int:
     """Runs the cocotb tests of `test_module`, and returns how many ran.
 
     `design` is a component, or a simulator from `build_testbench`. `tests` is a regular expression
     that selects tests, as is the variable COCOTB_TEST_FILTER. `waves` names an FST file to write.
+    `plusargs` are passed to the simulator.
     Raises `BenchFailure` unless at least one test ran and all passed.
     """
     if not isinstance(design, Path):
@@ -86,6 +88,7 @@ def run_testbench(
                 results_xml=str(results),
                 test_filter=tests,
                 seed=seed,
+                plusargs=plusargs,
                 extra_env={_PARAMETERS: json.dumps(dict(parameters or {}))},
                 test_args=["--trace", "--trace-file", str(waves.absolute())] if waves else [],
             )

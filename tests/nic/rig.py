@@ -1,21 +1,26 @@
 """What the NIC's cocotb tests share: the builds, a NIC cabled to itself, and a scapy peer."""
 
 import functools
+import re
 import struct
+import zlib
 from dataclasses import replace
 
 from scapy.contrib.roce import AETH, BTH
 from scapy.layers.inet import IP, UDP
 from scapy.layers.l2 import Ether
 
+from rtl.export.ports import standard_ports
 from rtl.nic.nic import Nic
 from rtl.spec.config import FPGA, MTIA300
 from rtl.spec.work import Status, Verb
 from sim.testbench.bench import Bench
 from sim.testbench.ethernet import Cable
-from sim.testbench.launcher import build_testbench, parameters, run_testbench
+from sim.testbench.launcher import build_verilog_testbench, parameters, run_testbench
 from sim.testbench.memory import Tier
 from sim.testbench.nic import NicDriver
+from sim.tools.sources import verilog_files
+from sim.tools.verilator import control_file
 
 CHIPS = {"fpga": FPGA, "mtia300": MTIA300} | {
     f"width{width}": replace(FPGA, nic=replace(FPGA.nic, width=width)) for width in (16, 32)
@@ -26,18 +31,38 @@ SOURCE, INBOX = 0x1_0000_0000, 0x2_0000_0000
 
 SEND_FIRST, SEND_MIDDLE, SEND_LAST, SEND_LAST_IMM, SEND_ONLY, SEND_ONLY_IMM = range(6)
 WRITE_FIRST, WRITE_MIDDLE, WRITE_LAST, WRITE_LAST_IMM, WRITE_ONLY, WRITE_ONLY_IMM = range(6, 12)
-ACKNOWLEDGE = 0x11
+READ_REQUEST, ACKNOWLEDGE, SEND_LAST_INVALIDATE, SEND_ONLY_INVALIDATE = 0x0C, 0x11, 0x16, 0x17
 ACK, RNR_NAK, NAK_SEQUENCE, NAK_INVALID, NAK_ACCESS, NAK_OPERATIONAL = 0x1F, 0x20, *range(96, 100)
 PSN_MASK = 0xFF_FFFF
 
 
 @functools.cache
 def simulator(chip):
-    return build_testbench(Nic(CHIPS[chip].nic, clock_hz=CHIPS[chip].clock_hz), "nic")
+    """The NIC with no initial value in any register or RAM, so that every test relies on reset."""
+    nic = Nic(CHIPS[chip].nic, clock_hz=CHIPS[chip].clock_hz)
+    # Yosys's own $auto registers only start its always blocks.
+    initial_value = re.compile(r"^(  reg (?!\\\$auto).*?) = [^;]*;", re.MULTILINE)
+    files = {name: initial_value.sub(r"\1;", v) for name, v in verilog_files(nic, "nic").items()}
+    ports = ["clk", "rst", *(port.name for port in standard_ports(nic))]
+    control = control_file(*(f'public_flat_rw -module "nic" -var "{port}"' for port in ports))
+    # SYNTHESIS leaves out the loops that fill the RAMs with zeros.
+    flags = ["--x-initial", "unique", "-DSYNTHESIS"]
+    return build_verilog_testbench("nic", files | {"control.vlt": control}, flags)
 
 
-def run(module, chip, tests=None, **settings):
-    run_testbench(simulator(chip), module, tests=tests, parameters={"chip": chip, **settings})
+def run(module, chip, tests=None, *, power_up="random", **settings):
+    """`power_up` is "ones", or any other name for a set of random bits."""
+    seed = zlib.crc32(f"{module} {power_up}".encode()) % 2**30 + 1
+    run_testbench(
+        simulator(chip),
+        module,
+        tests=tests,
+        parameters={"chip": chip, **settings},
+        plusargs=[
+            f"+verilator+rand+reset+{1 if power_up == 'ones' else 2}",
+            f"+verilator+seed+{seed}",
+        ],
+    )
 
 
 async def start(dut, *, stall=0, tiers=(), port=None, **settings):

@@ -30,6 +30,8 @@ from tests.nic.rig import (
 
 PFC_MAC = "01:80:c2:00:00:01"
 WRITE = reth(REGION, 4) + b"data"
+# RC's responses to requests that the NIC never makes, and opcodes of UC, RD, UD and XRC.
+OTHER_OPCODES = (0x0D, 0x0E, 0x0F, 0x10, 0x12, 0x2A, 0x2C, 0x4C, 0x64, 0xAC)
 
 
 def pause_frame(quanta, priority=3):
@@ -97,7 +99,7 @@ def junk(peer):
         "rx_bad_icrc": [good[:-4] + good[:-5:-1], good[:-5] + b"!" + good[-4:]],
         "rx_unsupported": [
             roce / BTH(opcode=0x81, becn=1, dqpn=qpn) / CNPPadding(),
-            *(peer.packet(opcode, 0, WRITE) for opcode in (0x0C, 0x10, 0x13, 0x17, 0x2A, 0x64)),
+            *(peer.packet(opcode, 0, WRITE) for opcode in OTHER_OPCODES),
             peer.packet(WRITE_ONLY, 0, WRITE, pkey=0),
             peer.packet(WRITE_ONLY, 0, WRITE, version=1),
             peer.packet(WRITE_ONLY, 0, WRITE, dqpn=nic.qpn_base - 1),
@@ -106,7 +108,8 @@ def junk(peer):
             peer.packet(WRITE_ONLY, 0, WRITE[:12]),
             peer.packet(SEND_ONLY, 0, padcount=1),
             peer.packet(rig.ACKNOWLEDGE, 0),
-            peer.packet(rig.ACKNOWLEDGE, 0, b"\x7f\0\0\0"),
+            *(peer.packet(rig.ACKNOWLEDGE, 0, bytes([kind, 0, 0, 0])) for kind in (0x40, 0x9F)),
+            peer.packet(rig.READ_REQUEST, 0, WRITE[:16], pkey=0),
         ],
         "rx_stray_requests": [
             peer.packet(WRITE_ONLY, 0, WRITE, ip={"src": "192.0.2.3"}),

@@ -21,6 +21,9 @@ from tests.nic.rig import (
     statuses,
 )
 
+# The statuses of Linux's rxe_comp.c, in which every reserved code is an operational error.
+FATAL_NAKS = {NAK_INVALID: 9, NAK_ACCESS: 10, NAK_OPERATIONAL: 11, 0x64: 11, 0x71: 11, 0x7F: 11}
+
 
 async def start(dut, lengths, **settings):
     """A NIC that has been given SENDs of these lengths."""
@@ -65,14 +68,14 @@ async def an_ack_may_cover_many_messages_or_part_of_one_with_any_credit_code(dut
 async def responses_from_strangers_or_outside_the_window_are_ignored(dut):
     nic, peer = await start(dut, [1, 1], send_psn=10)
     await peer.frames(2)
-    for syndrome in (ACK, NAK_SEQUENCE, NAK_ACCESS, RNR_NAK | 1):
+    for syndrome in (ACK, NAK_SEQUENCE, NAK_ACCESS, 0x64, RNR_NAK | 1):
         peer.answer(syndrome, 10, ip={"src": "192.0.2.3"})
         for psn in (8, 13, 10 + 2**23):
             peer.answer(syndrome, psn)
     peer.answer(ACK, 12)
     await peer.expect_silence()
     assert not nic.completions.received
-    assert (await nic.counters())["rx_stray_responses"] == 17
+    assert (await nic.counters())["rx_stray_responses"] == 21
     peer.answer(ACK, 11)
     assert statuses(await nic.poll(2)) == [Status.SUCCESS] * 2
 
@@ -181,14 +184,14 @@ async def losses_during_a_long_rnr_stall_do_not_add_up(dut):
 
 
 @cocotb.test
-@cocotb.parametrize(
-    (("syndrome", "status"), [(NAK_INVALID, 9), (NAK_ACCESS, 10), (NAK_OPERATIONAL, 11)])
-)
+@cocotb.parametrize((("syndrome", "status"), list(FATAL_NAKS.items())))
 async def a_fatal_nak_fails_its_request_and_flushes_the_later_ones(dut, syndrome, status):
     nic, peer = await start(dut, [1, 600, 1])
     await peer.frames(5)
     peer.answer(syndrome, 2)
     assert statuses(await nic.poll(3)) == [Status.SUCCESS, status, Status.FLUSHED]
+    report = await nic.read_qp(peer.qp)
+    assert (report.state, report.cause) == (QpState.ERROR, status)
 
 
 @cocotb.test

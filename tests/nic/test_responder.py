@@ -113,6 +113,36 @@ async def a_write_with_immediate_needs_a_receive_only_at_its_end(dut):
     assert nic.memory.read(REGION, 259) == FULL + b"end"
 
 
+@cocotb.test
+@cocotb.parametrize(report=[False, True])
+async def a_qp_may_ask_to_tell_a_write_with_immediate_from_a_send(dut, report):
+    nic = await rig.start(dut)
+    peer = await Peer(nic).connect(report_write_imm=report)
+    for _ in range(6):
+        nic.post(Verb.RECV, peer.qp, INBOX, 4)
+    await nic.posted()
+    nic.memory.broken.append(range(REGION + 1000, REGION + 1001))
+    packets = [
+        (rig.SEND_ONLY_IMM, b"\0\0\0\7data"),
+        (rig.WRITE_ONLY_IMM, reth(REGION, 4) + b"\0\0\0\7data"),
+        (SEND_ONLY, b"data"),
+        (WRITE_FIRST, reth(REGION, 257) + FULL),
+        (WRITE_LAST_IMM, b"\0\0\0\7x"),
+        (rig.WRITE_ONLY_IMM, reth(REGION + 1000, 4) + b"\0\0\0\7data"),
+    ]
+    for psn, (opcode, body) in enumerate(packets):
+        peer.send(opcode, psn, body)
+    by_write = Verb.RECV_WRITE_IMM if report else Verb.RECV
+    assert [(c.verb, c.status, c.length, c.immediate) for c in await nic.poll(6)] == [
+        (Verb.RECV, Status.SUCCESS, 4, 7),
+        (by_write, Status.SUCCESS, 4, 7),
+        (Verb.RECV, Status.SUCCESS, 4, 0),
+        (by_write, Status.SUCCESS, 257, 7),
+        (Verb.RECV, Status.MEMORY_ERROR, 0, 0),
+        (Verb.RECV, Status.FLUSHED, 0, 0),
+    ]
+
+
 # The packets, of which the last is refused; its NAK; and the status of the first RECV.
 REFUSALS = {
     "wrong_key": ([(WRITE_ONLY, write_only(REGION, rkey=RKEY ^ 1 << 31))], NAK_ACCESS, 5),
@@ -137,6 +167,12 @@ REFUSALS = {
     "empty_last": ([(SEND_FIRST, FULL), (SEND_LAST, b"")], NAK_INVALID, 2),
     "first_twice": ([(SEND_FIRST, FULL), (SEND_FIRST, FULL)], NAK_INVALID, 2),
     "write_ends_send": ([(SEND_FIRST, FULL), (WRITE_LAST, b"x")], NAK_INVALID, 2),
+    "invalidating_last": ([(SEND_FIRST, FULL), (rig.SEND_LAST_INVALIDATE, FULL)], NAK_INVALID, 2),
+    "read_in_write": (
+        [(WRITE_FIRST, reth(REGION, 600) + FULL), (rig.READ_REQUEST, FULL)],
+        NAK_INVALID,
+        5,
+    ),
     "past_receive": ([(SEND_FIRST, FULL), (SEND_MIDDLE, FULL)], NAK_INVALID, 1),
 }
 

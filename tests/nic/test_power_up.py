@@ -1,0 +1,83 @@
+"""Reset is enough: the NIC does the same whatever its registers and RAMs held before.
+
+Every other test of the NIC starts from random bits too. This one tries more of them, and compares
+every byte that leaves. It is alone in its module, as only a simulation's first test sees power-up.
+"""
+
+import cocotb
+import pytest
+from cocotb.triggers import Timer
+from scapy.contrib.roce import AETH, BTH
+from scapy.layers.inet import IP, UDP
+from scapy.layers.l2 import Ether
+
+from rtl.spec.nic_registers import NicRegisters
+from rtl.spec.work import Status, Verb
+from sim.testbench.bench import Bench
+from sim.testbench.launcher import parameters
+from sim.testbench.nic import NicDriver
+from tests.nic import rig
+from tests.nic.rig import INBOX, REGION, RKEY, SOURCE, Peer, reth
+
+
+def frame(nic, opcode, psn, body):
+    """What the NIC should send from QP 1, down to the last reserved bit."""
+    pad, is_request = -len(body) % 4, opcode != rig.ACKNOWLEDGE
+    return bytes(
+        Ether(src=nic.mac, dst=rig.PEER_MAC)
+        / IP(src=nic.ipv4, dst=rig.PEER_IP, tos=26 << 2, id=0, flags="DF")
+        / UDP(sport=0xC001, dport=4791, chksum=0)
+        / BTH(opcode=opcode, migreq=1, padcount=pad, dqpn=rig.PEER_QPN, ackreq=is_request, psn=psn)
+        / (body + bytes(pad))
+    )
+
+
+@cocotb.test
+async def nothing_depends_on_a_power_up_value(dut):
+    await Timer(1, "ns")
+    assert int(dut.m_axis_tx_tdata.value) != 0, "the simulator did not power up with junk"
+    chip = rig.CHIPS[parameters()["chip"]]
+    bench = Bench(dut, clock_hz=chip.clock_hz)
+    nic = NicDriver(bench, chip.nic, gbit_per_s=5 * chip.nic.width / 8)
+    await bench.start()
+    assert await nic.registers.read(NicRegisters.QP_RECEIVES) == 0  # the tables are still clearing
+    assert not any((await nic.counters()).values())
+    assert not any(vars(await nic.read_qp(chip.nic.qps - 1)).values())
+
+    await nic.configure()
+    await nic.register_region(RKEY, REGION, 100)
+    peer = await Peer(nic).connect()
+    nic.memory.write(SOURCE + 3, b"hello")
+    nic.post(Verb.RECV, peer.qp, INBOX + 5, 100)
+    nic.post(Verb.SEND, peer.qp, SOURCE + 3, 5)
+    nic.post(Verb.WRITE_IMM, peer.qp, SOURCE + 3, 4, remote_address=9, rkey=8, immediate=7)
+    assert await peer.frames(2) == [
+        frame(nic, rig.SEND_ONLY, 0, b"hello"),
+        frame(nic, rig.WRITE_ONLY_IMM, 1, reth(9, 4, 8) + b"\0\0\0\7hell"),
+    ]
+    for psn, opcode, body, syndrome, msn in (
+        (0, rig.SEND_ONLY, b"world", rig.ACK, 1),
+        (1, rig.WRITE_ONLY, reth(REGION + 1, 3) + b"abc", rig.ACK, 2),
+        (3, rig.SEND_ONLY, b"", rig.NAK_SEQUENCE, 2),
+    ):
+        peer.send(opcode, psn, body)
+        reply = bytes(AETH(syndrome=syndrome, msn=msn))
+        assert await peer.frames(1) == [frame(nic, rig.ACKNOWLEDGE, min(psn, 2), reply)]
+    peer.answer(rig.ACK, 1)
+
+    done = await nic.poll(3)
+    assert [(c.tag.entry, c.status, c.verb, c.qp, c.length, c.immediate) for c in done] == [
+        (0, Status.SUCCESS, Verb.RECV, 1, 5, 0),
+        (1, Status.SUCCESS, Verb.SEND, 1, 5, 0),
+        (2, Status.SUCCESS, Verb.WRITE_IMM, 1, 4, 0),
+    ]
+    assert nic.write_port.written == [(INBOX + 5, 5), (REGION + 1, 3)]
+    assert nic.memory.read(INBOX + 5, 5) + nic.memory.read(REGION + 1, 3) == b"worldabc"
+    await peer.expect_silence()
+
+
+@pytest.mark.parametrize(
+    ("chip", "power_up"), [("fpga", "ones"), ("fpga", "a"), ("fpga", "b"), ("mtia300", "ones")]
+)
+def test_power_up(chip, power_up):
+    rig.run(__name__, chip, power_up=power_up)
