@@ -1,6 +1,7 @@
 """What every kind of workload file is read into."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from hccl_compiler.collective import Collective
 
@@ -30,7 +31,17 @@ class Workload:
     notes: tuple[str, ...] = ()
     """What had to be assumed."""
     built_in: bool = False
+    warnings: tuple[str, ...] = ()
+    """A sentence for each thing that the reader dropped or guessed."""
+    min_ranks: int = 0
+    """The job has this many ranks even if the last of them are in no step's group."""
 
-    @property
+    @cached_property
     def ranks(self) -> int:
-        return 1 + max((max(step.collective.group) for step in self.steps), default=-1)
+        highest = max((max(step.collective.group) for step in self.steps), default=-1)
+        return max(highest + 1, self.min_ranks)
+
+
+def sentence(note: str) -> str:
+    """A note, as it is spelled when it is a warning too."""
+    return f"{note[0].upper()}{note[1:]}."

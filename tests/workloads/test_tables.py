@@ -52,10 +52,52 @@ def test_a_table_is_read_however_it_was_saved(load, save):
         "| dérivées | all reduce | 1.5MB | bf16 | 2 |\n| w | all_gather | 4KiB | | |",
         ",size,collective,name,repeat,dtype\n0,1.5E+06,all_reduce,dérivées,2.0,bf16\n"
         "1,4096.0,all_gather,w,,",
+        'Sizes of each collective in step 3, on a 19" rack\n' + TABLE,
+        TABLE.replace("1.5MB", '"1,500,000"').replace("4096", '"4,096"'),
+        TABLE.replace(",", ";").replace("1.5MB", "1,5 MB").replace("4096", "4 096"),
+        "       name  collective   size dtype  repeat\n"
+        "0  dérivées  all reduce  1.5MB  bf16     2.0\n"
+        "1         w  all_gather   4096   NaN     NaN",
+        "name      collective  repeat  dtype  size\n"
+        "dérivées  all_reduce  2       bf16   1.5MB\n"
+        "w         all_gather                 4096",
+        "|    | name | collective | size | dtype | repeat |\n|---:|:--|:--|:--|:--|--:|\n"
+        "|0 | dérivées | all_reduce | 1.5MB | bf16 | 2 |\n| 1 | w | all_gather | 4K | nan | nan |",
+        "# name collective size dtype repeat\ndérivées all_reduce 1.5MB bf16 2\nw all_gather 4K",
     ],
 )
 def test_a_table_is_read_however_it_was_typed(load, text):
+    assert (load(text).steps, load(text).warnings) == (STEPS, ())
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (TABLE + "Total,,1504096,,3", "totals were left out, at line 4"),
+        (TABLE.replace("repeat", "repeat,owner").replace(",2", ",2,me"), "'owner' is unknown"),
+        ("first,barrier\n" + TABLE, "Line 1 names barrier"),
+    ],
+)
+def test_what_is_dropped_comes_with_a_warning(load, text, warning):
     assert load(text).steps == STEPS
+    assert [warning in each for each in load(text).warnings] == [True]
+
+
+def test_a_strided_group_may_leave_out_the_last_ranks(load):
+    workload = load("collective,size,group\nall_gather,8K,0-3\nreduce,1M,0-15:4", ranks=16)
+    assert (workload.ranks, workload.steps[1].collective.group) == (16, (0, 4, 8, 12))
+
+
+def test_too_many_exchanges_are_refused_before_any_is_drawn(load, monkeypatch):
+    monkeypatch.delattr(Collective, "of_size")
+    with pytest.raises(HcclError, match=r"line 6: .*limit of 67,108,864 pairs"):
+        load("collective,size,ranks\n" + "all_to_all_v,1G,4096\n" * 200)
+
+
+def test_rows_that_are_alike_share_their_collective_unless_it_is_drawn(load):
+    steps = load("collective,size\n" + "all_reduce,1M\nall_to_all_v,1M\n" * 2).steps
+    assert steps[0].collective is steps[2].collective
+    assert steps[1].collective != steps[3].collective
 
 
 def test_every_column_reaches_the_collective(load, tmp_path):
@@ -85,6 +127,9 @@ def test_steps_on_separate_groups_overlap(load):
         ("all_reduce,4M\n", "no header"),
         ("collective,size\n", "lists no collective"),
         ("collective,sise\n", "line 1: unknown column 'sise' .did you mean size"),
+        ("collective,size (MB)\n", "line 1: unknown column .*did you mean size"),
+        ("collective,bytes\nreduce,8", "line 2: reduce needs a size .the column 'bytes'"),
+        ('collective,size\nreduce,"1,000"', "line 2: .*could be 1000 or 1;"),
         ("collective,size,Size\n", "line 1: there are two columns"),
         ("collective,size\n\nall_reduse,1M\n", "line 3: .*did you mean all_reduce"),
         ("collective,size\n,1M\n", "line 2: the collective is missing"),

@@ -1,0 +1,21 @@
+"""Bounds on a workload, which keep it within memory. docs/limits.md lists them."""
+
+from hccl_compiler.errors import HcclError
+
+MAX_TABLE_BYTES = 16 << 20
+MAX_STEPS = 1_000_000
+"""Over all seeds of a replay."""
+MAX_REPEAT = 10**9
+MAX_STEP_BYTES = 10**13
+MAX_PAIRS = 1 << 26
+"""An uneven exchange keeps a count for each pair of its ranks, at about 40 bytes each."""
+MAX_MEMBERS = 1 << 26
+"""The ranks of all steps' groups together, where steps that are alike count once."""
+
+
+def require_few_pairs(pairs: int) -> None:
+    if pairs > MAX_PAIRS:
+        raise HcclError(
+            f"the all_to_all_v steps have more than the limit of {MAX_PAIRS:,} pairs of ranks in "
+            "all; use fewer ranks or steps, or the column repeat"
+        )
