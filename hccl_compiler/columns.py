@@ -1,4 +1,11 @@
-"""Small tools for tables that are held as NumPy columns."""
+"""Small tools for tables that are held as NumPy columns.
+
+A run is a stretch of rows that are equal in some columns, as a sort leaves them:
+
+>>> starts = run_starts(np.array([7, 7, 7, 9, 9]))
+>>> starts.tolist(), run_numbers(starts).tolist(), offsets_in_runs(starts).tolist()
+([True, False, False, True, False], [0, 0, 0, 1, 1], [0, 1, 2, 0, 1])
+"""
 
 from typing import Any
 

@@ -1,1 +1,22 @@
-"""The compiler's passes, which are not public API. `lowering.py` lists them in order."""
+"""The compiler's passes, which are not part of the supported API.
+
+`tuning` runs once for a collective. It uses `survey`, `lanes` and `cost` to choose the algorithm,
+the lanes and the waves. Then `lowering` takes each lane through `chunking`, `dataflow`, `storage`,
+`schedule` and `encode`, while `connections` and `assembly` collect the program.
+
+A pass takes tables and gives tables. A table is a dataclass of NumPy columns of equal length, and
+one table refers to another by row number. docs/compiler.md explains lanes, waves and the protocol.
+
+Each pass starts with a worked example. Together they are one session, which follows a Reduce of
+256 bytes on three ranks through the passes in the order above, `chunking` first. It starts here:
+
+>>> import numpy as np
+>>> from hccl_compiler import Collective, load_system
+>>> from hccl_compiler.algorithms.flat import DIRECT
+>>> system = load_system("slice")
+>>> collective = Collective(kind="reduce", group=(0, 1, 2), count=64, root=0)
+>>> def table(**columns):
+...     print("row", *(f"{name:>7}" for name in columns))
+...     for row, cells in enumerate(zip(*columns.values())):
+...         print(f"{row:>3}", *(f"{cell:>7}" for cell in cells))
+"""

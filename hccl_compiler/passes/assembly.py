@@ -1,4 +1,21 @@
-"""Collects the subgraphs, buffers and QPs of a stream of collectives into one program."""
+"""Collects the subgraphs, buffers and QPs of a stream of collectives into one program.
+
+Lanes are compiled one after another, each for all ranks, but a program lists its subgraphs rank by
+rank. Were the example's WQEs added as two lanes, they would be interleaved like this:
+
+>>> assembly = Assembly(system, ranks=3)
+>>> for lane in range(2):
+...     assembly.add(np.arange(3), counts, wqes, engine=0, window=16)
+>>> subgraphs = assembly.finish([]).subgraphs
+>>> table(rank=subgraphs["rank"], first=subgraphs["first"], count=subgraphs["count"])
+row    rank   first   count
+  0       0       0       4
+  1       0       4       4
+  2       1       8       2
+  3       1      10       2
+  4       2      12       2
+  5       2      14       2
+"""
 
 from dataclasses import dataclass
 
@@ -77,6 +94,7 @@ class Assembly:
         rank = joined(*(section.ranks for section in sections))
         count = joined(*(section.counts for section in sections))
         order = stable_order(rank)
+        # Where each subgraph's WQEs start once the subgraphs are sorted by rank.
         first = (np.cumsum(count[order]) - count[order])[positions(order)]
         subgraphs = np.zeros(len(rank), SUBGRAPH_DTYPE)
         subgraphs["rank"], subgraphs["count"], subgraphs["first"] = rank, count, first
@@ -85,6 +103,7 @@ class Assembly:
 
         wqes = np.zeros(count.sum(), _RAW_WQE)
         for section, firsts in zip(sections, np.split(first, np.cumsum(sizes)), strict=False):
+            # How far each subgraph moves, from its place in the section to that in the program.
             shift = firsts - (np.cumsum(section.counts) - section.counts)
             rows = np.repeat(shift, section.counts) + np.arange(int(section.counts.sum()))
             wqes[rows] = self._wqes.pop(0).view(_RAW_WQE)  # frees as it goes

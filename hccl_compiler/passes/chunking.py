@@ -1,4 +1,28 @@
-"""Cuts a collective's data into chunks, and has an algorithm route them."""
+"""Cuts a collective's data into chunks, and has an algorithm route them.
+
+A block is a run of bytes that the collective moves from one place to another, such as one member's
+share for one peer. A stripe takes a slice of every block, and cuts each slice into chunks.
+
+The example has one block, to which everyone (-1) contributes and which member 0 needs. Two waves
+would each take half of it:
+
+>>> problem = pose(collective, system)
+>>> halves = slice_blocks(problem, 1, np.array([0, 0.5, 1]), np.arange(2), total_stripes=2)
+>>> table(wave=halves.wave, source=halves.spans.source, target=halves.spans.target,
+...       offset=halves.spans.input_offset, bytes=halves.spans.bytes)
+row    wave  source  target  offset   bytes
+  0       0      -1       0       0     128
+  1       1      -1       0     128     128
+
+We go on with a single wave, and so a single chunk. `direct` routes it in one step:
+
+>>> chunks = slice_blocks(problem, 1, np.array([0.0, 1.0]), np.arange(1), total_stripes=1)
+>>> steps = route(problem, DIRECT, chunks, 1, limit=100)
+>>> table(chunk=steps[0].chunk, source=steps[0].source, target=steps[0].target)
+row   chunk  source  target
+  0       0       2       0
+  1       0       1       0
+"""
 
 from dataclasses import dataclass
 
@@ -15,6 +39,8 @@ EVERYONE = -1
 
 _WHOLE_BUFFER = frozenset({Kind.ALL_REDUCE, Kind.REDUCE, Kind.BROADCAST})
 _BEAT_BYTES, _PACKET_BYTES = 64, 4096
+_GRANULES_IN_CHUNK = 256  # so that rounding to granules changes a chunk by less than 0.4%
+_MAX_CHUNKS_IN_BLOCK = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +49,13 @@ class Spans:
 
     source: Ints
     target: Ints
+    """The member that has the bytes and the member that needs them. Either may be `EVERYONE`."""
     input_offset: Ints
     output_offset: Ints
     bytes: Ints
 
     def take(self, rows: Ints, skip: Ints | int = 0, size: Ints | None = None) -> "Spans":
+        """Some of the rows, each cut to `size` bytes that start `skip` bytes in."""
         return Spans(
             source=self.source[rows],
             target=self.target[rows],
@@ -44,6 +72,7 @@ class Problem:
     collective: Collective
     system: System
     rack: Ints
+    """The rack of each member, counting only the racks that the group is in."""
     blocks: Spans
 
     @property
@@ -57,12 +86,14 @@ class Problem:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunks:
-    """In order of wave: the chunks of one stripe, which enter a lane's pipeline together."""
+    """The chunks of one lane, in order of wave. Those of a wave enter the pipeline together."""
 
     spans: Spans
     wave: Ints
     stripe: Ints
+    """A number for the wave that no wave of another lane shares."""
     number: Ints
+    """The chunk's number within its stripe."""
 
 
 def buffer_bytes(collective: Collective) -> tuple[int, int]:
@@ -77,6 +108,7 @@ def buffer_bytes(collective: Collective) -> tuple[int, int]:
 
 
 def pose(collective: Collective, system: System) -> Problem:
+    """Raises `HcclError` if the system's network does not join the members."""
     group = np.array(collective.group, np.int64)
     _, firsts, rack = np.unique(
         group // system.network.rack_size, return_index=True, return_inverse=True
@@ -96,6 +128,7 @@ def _blocks(collective: Collective) -> Spans:
     n, root = collective.members, collective.root
     size: Ints | int = int(collective.count) * collective.element_bytes
     each = np.arange(n)
+    # `ends` is the source, the target, the input offset and the output offset. They broadcast.
     match collective.kind:
         case Kind.BARRIER:
             size, ends = 0, (EVERYONE, EVERYONE, 0, 0)
@@ -134,8 +167,8 @@ def chunks_in_block(problem: Problem, algorithm: Algorithm) -> int:
     if algorithm.chunks is None:
         return problem.members if kind == Kind.ALL_REDUCE else 1
     count = int(algorithm.chunks(kind, problem.rack))
-    if not 1 <= count <= 1 << 16:
-        raise HcclError(f"a stripe has 1 to {1 << 16} chunks, not {count}")
+    if not 1 <= count <= _MAX_CHUNKS_IN_BLOCK:
+        raise HcclError(f"a stripe has 1 to {_MAX_CHUNKS_IN_BLOCK} chunks, not {count}")
     return count
 
 
@@ -146,17 +179,18 @@ def slice_blocks(
     blocks = problem.blocks
     granule = _granule(blocks.bytes / (parts * total_stripes), problem.collective.element_bytes)
     unit = granule * parts  # so that the chunks of a stripe, and so the ranks' loads, are equal
+    # A row for each edge and a column for each block. The last wave also takes what is left over.
     fraction = edges[:, None]
-    cuts = np.where(fraction < 1, (fraction * (blocks.bytes // unit)).astype(np.int64) * unit, -1)
-    cuts = np.where(cuts < 0, blocks.bytes, cuts)
+    whole_units = (fraction * (blocks.bytes // unit)).astype(np.int64)
+    cuts = np.where(fraction < 1, whole_units * unit, blocks.bytes)
 
-    start, size, part = cuts[:-1, :, None], np.diff(cuts, axis=0)[..., None], np.arange(parts + 1)
-    bounds = np.where(
-        part < parts, size // granule[:, None] * part // parts * granule[:, None], size
-    )
+    # These are indexed by wave, block and part. The last part likewise takes what is left over.
+    slice_start, slice_bytes = cuts[:-1, :, None], np.diff(cuts, axis=0)[..., None]
+    part, granule = np.arange(parts + 1), granule[:, None]
+    bounds = np.where(part < parts, slice_bytes // granule * part // parts * granule, slice_bytes)
     sizes = np.diff(bounds, axis=2)
     wave, block, number = np.nonzero((sizes > 0) | (problem.collective.kind == Kind.BARRIER))
-    skip = (start + bounds)[wave, block, number]
+    skip = (slice_start + bounds)[wave, block, number]
     return Chunks(
         spans=blocks.take(block, skip, sizes[wave, block, number]),
         wave=wave,
@@ -172,10 +206,13 @@ def deal_blocks(problem: Problem, edges: Floats, stripes: Ints) -> Chunks:
     passes between some pairs of racks, so it still loads every rank alike.
     """
     blocks, racks = problem.blocks, problem.racks
-    rack = np.append(problem.rack, 0)  # the last is that of EVERYONE
-    wave_of = np.searchsorted(edges, (np.arange(racks) + 0.5) / racks, side="right") - 1
-    wave = wave_of[(rack[blocks.source] + rack[blocks.target]) % racks]
-    block = np.flatnonzero((wave >= 0) & (wave < len(stripes)))
+    rack = np.append(problem.rack, 0)  # EVERYONE is -1, so it counts as rack 0
+    # Pairs of racks with the same sum form a round of a round-robin tournament: each rack is in one
+    # pair. The rounds are spread evenly from 0 to 1, and each goes to the wave in which it falls.
+    round_of_block = (rack[blocks.source] + rack[blocks.target]) % racks
+    wave_of_round = np.searchsorted(edges, (np.arange(racks) + 0.5) / racks, side="right") - 1
+    wave = wave_of_round[round_of_block]
+    block = np.flatnonzero((wave >= 0) & (wave < len(stripes)))  # the rest are other lanes'
     block = block[np.argsort(wave[block], kind="stable")]
     return Chunks(
         spans=blocks.take(block), wave=wave[block], stripe=stripes[wave[block]], number=block
@@ -183,9 +220,14 @@ def deal_blocks(problem: Problem, edges: Floats, stripes: Ints) -> Chunks:
 
 
 def _granule(chunk_bytes: Floats, element_bytes: int) -> Ints:
-    """Where to cut: between packets, beats or elements, the coarsest that keeps loads even."""
-    fine = np.minimum(chunk_bytes, _BEAT_BYTES)
-    size = np.clip(np.maximum(chunk_bytes / 256, fine), element_bytes, _PACKET_BYTES)
+    """The power of two at whose multiples a block is cut, for chunks of about the given size.
+
+    Whole packets are best for the links, and whole beats for memory, but a coarse granule would
+    make small chunks uneven. A cut never divides an element.
+    """
+    beat_or_less = np.minimum(chunk_bytes, _BEAT_BYTES)
+    wanted = np.maximum(chunk_bytes / _GRANULES_IN_CHUNK, beat_or_less)
+    size = np.clip(wanted, element_bytes, _PACKET_BYTES)
     return 1 << np.log2(size).astype(np.int64)
 
 

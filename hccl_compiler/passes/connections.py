@@ -1,4 +1,18 @@
-"""Numbers the QPs of a program. The collectives of a stream share them."""
+"""Numbers the QPs of a program. The collectives of a stream share them.
+
+In the example, the root needs a QP for each of its two peers, and each peer needs one for the root:
+
+>>> connections = Connections(system, ranks=3)
+>>> connections.qps(lane=0, rank=np.array([1, 2]), peer=np.zeros(2, int), nic=np.zeros(2, int))
+array([0, 0])
+>>> ends = connections.table()
+>>> table(rank=ends["rank"], qp=ends["qp"], peer=ends["peer"], peer_qp=ends["peer_qp"])
+row    rank      qp    peer peer_qp
+  0       0       0       1       0
+  1       0       1       2       0
+  2       1       0       0       0
+  3       2       0       0       1
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +28,18 @@ class Connections:
 
     def __init__(self, system: System, ranks: int) -> None:
         self._system = system
-        self._shape = (ranks, ranks, system.network.nics)
-        self._used = np.zeros(ranks * system.network.nics, np.int64)
+        self._nics = system.network.nics
+        self._shape = (ranks, ranks, self._nics)
+        """A pair's key is its index in an array of this shape: lower rank, higher rank and NIC."""
+        self._used = np.zeros(ranks * self._nics, np.int64)
+        """The QPs taken so far on each NIC of each rank."""
         self._lanes: dict[int, tuple[Ints, Ints]] = {}
         """For each lane, the sorted keys of its pairs, and the QPs at their low and high ends."""
 
     def qps(self, lane: int, rank: Ints, peer: Ints, nic: Ints) -> Ints:
         """The QP at `rank` of each pair, which is made if it is new."""
         low, high = np.minimum(rank, peer), np.maximum(rank, peer)
-        key = (low * self._shape[1] + high) * self._shape[2] + nic
+        key = np.ravel_multi_index((low, high, nic), self._shape)
         wanted, row = np.unique(key, return_inverse=True)
         keys, ends = self._lanes.get(lane, (np.zeros(0, np.int64), np.zeros((0, 2), np.int64)))
         new = wanted[~np.isin(wanted, keys, assume_unique=True)]
@@ -39,21 +56,22 @@ class Connections:
         low, high, nic = np.unravel_index(keys, self._shape)
         rank, nic, qp = joined(low, high), joined(nic, nic), ends.T.ravel()
         table = np.zeros(len(rank), CONNECTION_DTYPE)
-        row = (np.cumsum(self._used) - self._used)[rank * self._shape[2] + nic] + qp
+        row = (np.cumsum(self._used) - self._used)[rank * self._nics + nic] + qp
         table["rank"][row], table["nic"][row], table["qp"][row] = rank, nic, qp
         table["peer"][row], table["peer_qp"][row] = joined(high, low), ends.T[::-1].ravel()
         return table
 
     def _number(self, keys: Ints) -> Ints:
+        """Takes the next free QP at both ends of each new pair."""
         low, high, nic = np.unravel_index(keys, self._shape)
-        port = (np.stack([low, high], axis=1) * self._shape[2] + nic[:, None]).ravel()
+        port = (np.stack([low, high], axis=1) * self._nics + nic[:, None]).ravel()
         order = stable_order(port)
         qp = self._used[port]
         qp[order] += offsets_in_runs(run_starts(port[order]))
         self._used += np.bincount(port, minlength=len(self._used))
         limit = self._system.chip.nic.qps
         if self._used.max() > limit:
-            rank, full = divmod(int(self._used.argmax()), self._shape[2])
+            rank, full = divmod(int(self._used.argmax()), self._nics)
             raise HcclError(
                 f"rank {rank} needs at least {self._used.max():,} QPs on NIC {full}, "
                 f"and a NIC of {self._system.name} has {limit:,}"

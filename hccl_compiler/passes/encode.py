@@ -2,6 +2,28 @@
 
 Data moves by WRITE. A 4-byte WRITE behind it on the same QP raises a flag, on which the receiver
 WAITs. Each flag is raised once. No RECV is needed, so a late rank cannot cause RNR back-off.
+
+In the example, let the flags lie at 4000. The root, whose four WQEs come first, WAITs before each
+REDUCE. Its second REDUCE also waits for the first, two WQEs back, to complete. Each of the other
+members follows its data with a flag:
+
+>>> class OneQp:
+...     def between(self, member, peer): return 0, 0
+...     def rkey(self, address): return 0
+>>> wqes, counts = encode(schedule, collective, OneQp(), window=16, allocate_flags=lambda n: 4000)
+>>> counts.tolist()
+[4, 2, 2]
+>>> table(opcode=[Opcode(code).name for code in wqes["opcode"]], source=wqes["source"],
+...       target=wqes["target"], length=wqes["length"], sync=wqes["wqe_sync"])
+row  opcode  source  target  length    sync
+  0    WAIT    4004       0       0       0
+  1  REDUCE    1000    3000     256       0
+  2    WAIT    4008       0       0       0
+  3  REDUCE    3000    2000     256       2
+  4   WRITE    1000    3000     256       0
+  5   WRITE    4000    4004       4       0
+  6   WRITE    1000    3256     256       0
+  7   WRITE    4000    4008       4       0
 """
 
 import enum
@@ -36,17 +58,19 @@ class Links(Protocol):
         """The NIC and QP by which each member reaches its peer."""
         ...
 
-    def rkey(self, address: Ints) -> Ints: ...
+    def rkey(self, address: Ints) -> Ints:
+        """The key of the memory region that holds each address."""
+        ...
 
 
 class _Place(enum.IntEnum):
     """Where a WQE goes, beside the row of the schedule that it serves."""
 
-    ANNOUNCE = 0
+    ANNOUNCE = 0  # a WRITE that raises a ready flag, before the member's first row
     WAIT = 1
-    NOP = 2
+    NOP = 2  # carries a wqe_sync for which the row's own WQE has no room
     ROW = 3
-    FLAG = 4
+    FLAG = 4  # a WRITE that tells the peer that the row has arrived
 
 
 @dataclass(frozen=True)
@@ -70,6 +94,7 @@ def encode(
     members, count = collective.members, len(schedule.action)
 
     def at(member: Ints, row: Ints | int, place: _Place) -> Ints:
+        """A key that sorts WQEs by member, row and place. A row past the last one is allowed."""
         return (member * (count + 1) + row) * len(_Place) + place
 
     flags = _join(_ready_flags(schedule, members, at), _arrival_flags(schedule, members, at))
@@ -83,6 +108,7 @@ def encode(
         flags.await_at,
     ]
     key = joined(*keys)
+    # Where in `wqes` each WQE of those four lists goes.
     row_index, nop_index, raise_index, await_index = np.split(
         positions(stable_order(key)), np.cumsum([len(each) for each in keys])[:-1]
     )
@@ -93,10 +119,11 @@ def encode(
 
     index = np.zeros(count, np.int64)
     index[rows] = row_index
-    carrier = index[user]
+    carrier = index[user]  # the WQE whose wqe_sync holds each dependency
     carrier[on_nop] = nop_index
     distance = carrier - index[needed]
     wqes["opcode"][nop_index] = Opcode.NOP
+    # A WQE that is a whole window back has completed already, so it needs no wqe_sync.
     wqes["wqe_sync"][carrier] = distance * (distance < window)
     return wqes, np.bincount(key // (len(_Place) * (count + 1)), minlength=members)
 
@@ -108,13 +135,19 @@ def _ready_flags(schedule: Schedule, members: int, at: _Key) -> _Flags:
     """As it starts, a member tells those who will write to its output that they may."""
     rows = np.flatnonzero(schedule.needs_ready)
     writer, owner = schedule.member[rows], schedule.holder[rows]
+    # One flag for each pair, which the writer awaits before its first WRITE. The owner tells first
+    # the member just below it, as that one sends to it first.
     _, first = np.unique(owner * members + (owner - writer) % members, return_index=True)
     rows, writer, owner = rows[first], writer[first], owner[first]
     return _Flags(owner, writer, at(owner, 0, _Place.ANNOUNCE), at(writer, rows, _Place.WAIT))
 
 
 def _arrival_flags(schedule: Schedule, members: int, at: _Key) -> _Flags:
-    """A flag follows a batch of WRITEs to one peer if the peer reads them, or gets no more."""
+    """A batch is a member's WRITEs to one peer in one time slot.
+
+    A flag follows a batch if the peer reads it, or if it is the last to that peer, which must not
+    finish before its output is whole. A QP delivers in order, so that covers earlier batches too.
+    """
     count = len(schedule.action)
     writes = np.flatnonzero(schedule.action == Action.WRITE)
     link = schedule.member[writes] * members + schedule.holder[writes]
@@ -123,6 +156,7 @@ def _arrival_flags(schedule: Schedule, members: int, at: _Key) -> _Flags:
     batch[writes] = run_numbers(starts)
     last_row = writes[np.roll(starts, -1)]
 
+    # The WAIT goes before the first row that reads the batch, or else after the last row.
     first_user = np.full(len(last_row), count)
     user, write = schedule.remote_needs
     # A batch waits as a whole. Parts that left early would take the link from more urgent WRITEs.
@@ -131,9 +165,10 @@ def _arrival_flags(schedule: Schedule, members: int, at: _Key) -> _Flags:
     np.minimum.at(first_user, batch[write], leader[user])
     is_read = first_user < count
     is_flagged = is_read.copy()
-    _, from_end = np.unique(link[starts][::-1], return_index=True)
+    _, from_end = np.unique(link[starts][::-1], return_index=True)  # each link's last batch
     is_flagged[len(last_row) - 1 - from_end] = True
 
+    # WAITs before the same row go in the order in which their flags should arrive.
     flagged = np.flatnonzero(is_flagged)
     row = last_row[flagged]
     arrival = (schedule.holder[row] - schedule.member[row]) % members
@@ -157,7 +192,8 @@ def _join(first: _Flags, second: _Flags) -> _Flags:
 def _completions(schedule: Schedule, window: int) -> tuple[Ints, Ints, Mask]:
     """Which row waits for which to complete, and whether that takes a NOP before it.
 
-    Issue is in order, so only the first user of a result waits, and none a window later.
+    WQEs issue in order, so only the first user of a result need wait, and not even that one if it
+    is a whole window later. A WQE has one wqe_sync, so all but a row's last wait go on NOPs.
     """
     count = len(schedule.action)
     user, needed = schedule.local_needs
@@ -204,6 +240,7 @@ def _encode_flags(
     links: Links,
     allocate: Callable[[int], int],
 ) -> None:
+    # Each receiver numbers its flags from 1, in the order of its WAITs. Word 0 holds RAISED.
     order = stable_order(waits)
     word = np.empty(len(order), np.int64)
     word[order] = offsets_in_runs(run_starts(flags.receiver[order])) + 1

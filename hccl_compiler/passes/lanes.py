@@ -2,6 +2,19 @@
 
 A lane is one subgraph on every member, with QPs, scratch space and flags of its own. It performs
 the whole algorithm on its share of the data, and never waits for another lane.
+
+The example's chip has one NIC, and so one lane:
+
+>>> lanes = make_lanes(system, 1, local=512, remote=0, handicap=0)
+>>> lanes
+(Lane(share=1.0, engine=0, nic=0, bridge=1),)
+
+On `mtia300`, NICs 8 and 9 are scale-out. If all the traffic stays in the rack, they get a little
+less than a tenth each, to make up for their longer latency:
+
+>>> ten = make_lanes(load_system("mtia300"), 10, local=1e8, remote=0, handicap=3e5)
+>>> {lane.nic: round(lane.share, 4) for lane in ten if lane.nic in (0, 8)}
+{0: 0.1006, 8: 0.0976}
 """
 
 from collections.abc import Sequence
@@ -12,16 +25,17 @@ import numpy as np
 from hccl_compiler.columns import Floats
 from hccl_compiler.system import System
 
-_SLIVER = 1e-3
+_LEAST_SHARE = 1e-3  # a thinner lane would cost more in WQEs than it carries
 _GOLDEN_RATIO = 0.618  # any run of its multiples spreads evenly, modulo 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lane:
     share: float
+    """Its fraction of the data."""
     engine: int
     nic: int
-    """For peers in the rack."""
+    """The NIC for peers in the rack."""
     bridge: int
     """The scale-out NIC for peers in other racks."""
 
@@ -36,25 +50,33 @@ def make_lanes(
     """
     network = system.network
     up = min(nics, network.scale_up_nics)
-    bridges = min(nics, network.scale_out_nics) if remote else 0
     out = nics - up
+    crossing = min(nics, network.scale_out_nics) if remote else 0  # the NICs that join racks
+
+    # The local bytes are shared so that a scale-up NIC finishes with a scale-out one, which has
+    # `extra` bytes' worth of other work:  up_share * local = out_share * local + extra.
+    # The shares also add up to one:       up * up_share + out * out_share = 1.
     out_share = 1 / nics
     if up and out and local:
-        extra = (remote / bridges if remote else 0) + handicap
+        extra = (remote / crossing if remote else 0) + handicap
         out_share = max(0, (1 - up * extra / local) / nics)
-    # Interleaving the tiers makes a bridge's share end where a NIC's does, if they divide evenly.
-    spread = np.append((np.arange(up) + 0.5) / max(up, 1), (np.arange(out) + 0.5) / max(out, 1))
-    nic = np.argsort(spread, kind="stable")
-    ends = np.cumsum(np.where(nic < up, (1 - out * out_share) / max(up, 1), out_share))
+    up_share = (1 - out * out_share) / max(up, 1)
 
-    edges = _merged_edges(np.concatenate([ends, np.arange(1, bridges) / max(bridges, 1)]))
+    # The data, from 0 to 1, is cut once among the NICs for local traffic, and once, evenly, among
+    # those that join racks. Each piece between two cuts is a lane. With the two tiers interleaved,
+    # the cuts coincide if the counts divide evenly, which makes fewer lanes.
+    position = np.append((np.arange(up) + 0.5) / max(up, 1), (np.arange(out) + 0.5) / max(out, 1))
+    nic = np.argsort(position, kind="stable")
+    local_cuts = np.cumsum(np.where(nic < up, up_share, out_share))
+    remote_cuts = np.arange(1, crossing) / max(crossing, 1)
+    edges = _merged_edges(np.concatenate([local_cuts, remote_cuts]))
     middles = (edges[:-1] + edges[1:]) / 2
     lanes = [
         Lane(
             share=float(share),
             engine=0,
-            nic=int(nic[np.searchsorted(ends, middle)]),
-            bridge=network.scale_up_nics + int(middle * bridges),
+            nic=int(nic[np.searchsorted(local_cuts, middle)]),
+            bridge=network.scale_up_nics + int(middle * crossing),
         )
         for share, middle in zip(np.diff(edges), middles, strict=True)
     ]
@@ -62,9 +84,10 @@ def make_lanes(
 
 
 def _merged_edges(cuts: Floats) -> Floats:
+    """0, the cuts in order, and 1, without any cut that is too near to the one before."""
     edges = [0.0]
     for cut in sorted(cuts):
-        if edges[-1] + _SLIVER < cut < 1 - _SLIVER:
+        if edges[-1] + _LEAST_SHARE < cut < 1 - _LEAST_SHARE:
             edges.append(float(cut))
     return np.array([*edges, 1.0])
 
@@ -78,6 +101,7 @@ def on_all_engines(lanes: Sequence[Lane], engines: int) -> tuple[Lane, ...]:
 
 
 def on_engines(lanes: Sequence[Lane], engines: int) -> tuple[Lane, ...]:
+    """Gives each lane in turn to the engine that has the least load so far."""
     load = [0.0] * engines
     assigned: list[Lane] = []
     for lane in lanes:
@@ -99,5 +123,6 @@ def wave_edges(lanes: Sequence[Lane], number: int, waves: int, *, staggered: boo
     ends = [0, *np.cumsum([lane.share for lane in lanes[:-1]]), 1]
     edges = np.linspace(ends[number], ends[number + 1], waves + 1)
     if staggered:
-        edges[1:-1] += (number * _GOLDEN_RATIO % 1 - 0.5) * (edges[1] - edges[0])
+        phase = number * _GOLDEN_RATIO % 1 - 0.5  # within half a wave either way
+        edges[1:-1] += phase * (edges[1] - edges[0])
     return edges

@@ -30,6 +30,7 @@ from rtl.spec.wqe import FLAG_BYTES, WQE_DTYPE, DType, Opcode, ReduceOp
 _EXCHANGES = frozenset({Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V, Kind.SEND_RECV})
 _SMALL_SCRATCH_BYTES = 1 << 17  # so little that it may have SRAM, where REDUCEs start sooner
 _SMALLEST_COPY_BYTES = 1 << 15
+_LARGEST_COPY_BYTES = MAX_CHUNK_BYTES // 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,12 +90,14 @@ class Lowering:
         return slice_blocks(self.problem, self.tuning.parts, edges, stripes, len(lanes) * waves)
 
     def _window(self, lane: Lane) -> int:
+        """The lanes that run on an engine at once share its credits evenly."""
         chip = self.problem.system.chip
         sharing = Counter(each.engine for each in self.tuning.lanes)[lane.engine]
         live = min(sharing, chip.engine.subgraph_slots)
         return max(1, min(MAX_WINDOW, chip.engine_credits // live))
 
     def _scratch(self, name: str, size: int) -> int:
+        """Takes only a part of the SRAM that is left, as later lanes and all flags need some."""
         spare = self.assembly.allocator.spare("sram")
         is_small = size <= min(_SMALL_SCRATCH_BYTES, spare // 8)
         tier = "sram" if is_small or (self.memory == "sram" and size <= spare // 2) else "hbm"
@@ -115,8 +118,9 @@ class Lowering:
         if not largest:
             return inputs
         copy = self._scratch("snapshot", largest)
+        # One piece for each engine, unless that would be very small or very large.
         piece = -(-largest // (chip.engines * _SMALLEST_COPY_BYTES)) * _SMALLEST_COPY_BYTES
-        piece = min(piece, MAX_CHUNK_BYTES // 64)
+        piece = min(piece, _LARGEST_COPY_BYTES)
         starts = np.arange(0, largest, piece)
         for engine in range(min(chip.engines, len(starts))):
             offset = starts[engine :: chip.engines]
@@ -135,6 +139,8 @@ class Lowering:
 
 @dataclass(frozen=True)
 class _Links:
+    """The QPs and memory regions of one lane, as `encode` asks for them."""
+
     assembly: Assembly
     group: Ints
     rack: Ints

@@ -1,7 +1,22 @@
 """Puts each member's operations in the order in which its subgraph issues them.
 
 All members sort by the same expected time, in which every operation follows those that it
-needs. So no schedule can deadlock, however wrong the expected times are.
+needs. So no schedule can deadlock, however wrong the expected times are. Operations of one time
+slot whose addresses follow each other are merged into one row.
+
+In the example, both WRITEs are in slot 0, and each level of the root's tree has the next slot. Row
+0 needs the WRITE in row 2 to have arrived. Row 1 needs that in row 3, and row 0 to have completed:
+
+>>> schedule = order_operations(placed, chunks, tuning.estimate.timeline, members=3)
+>>> table(action=[Action(code).name for code in schedule.action], member=schedule.member,
+...       moment=schedule.moment, target=schedule.target, length=schedule.length)
+row  action  member  moment  target  length
+  0  REDUCE       0       1    3000     256
+  1  REDUCE       0       2    2000     256
+  2   WRITE       1       0    3000     256
+  3   WRITE       2       0    3256     256
+>>> np.transpose(schedule.remote_needs).tolist(), np.transpose(schedule.local_needs).tolist()
+([[0, 2], [1, 3]], [[1, 0]])
 """
 
 from dataclasses import dataclass
@@ -25,6 +40,7 @@ from hccl_compiler.passes.storage import LAST_LEVEL, Placed
 from rtl.spec.wqe import MAX_LENGTH
 
 MAX_CHUNK_BYTES = MAX_LENGTH // 2
+"""A merged row is cut once it is this long, so with its last chunk it still fits in a WQE."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +50,9 @@ class Timeline:
     flight: Floats
     """From issuing the WRITEs until they have all arrived."""
     reduction: Floats
+    """From then until the last REDUCE has completed."""
     levels: Ints
+    """The height of the reduction tree, whose levels share that time evenly."""
     pace: float
     """From the start of one wave to the start of the next."""
 
@@ -47,7 +65,7 @@ class Schedule:
     member: Ints
     holder: Ints
     moment: Ints
-    """Rows of one moment do not depend on each other."""
+    """The row's time slot, which all members number alike. Rows of one slot are independent."""
     source: Ints
     operand: Ints
     target: Ints
@@ -61,24 +79,29 @@ class Schedule:
 
 def order_operations(placed: Placed, chunks: Chunks, timeline: Timeline, members: int) -> Schedule:
     ops = placed.operations
-    moment = _moments(chunks.wave[ops.chunk], ops.step, ops.level, timeline)
-    # Each member starts with the next one up, so that no member is everyone's first.
+    moment = _time_slots(chunks.wave[ops.chunk], ops.step, ops.level, timeline)
+    # The order within a slot. Each member sends first to the next one up, so that no member is
+    # everyone's first target (incast). REDUCEs go from left to right, and COPYs come last.
     turn = np.where(ops.action == Action.WRITE, (ops.holder - ops.member) % members, ops.leaf)
     turn[ops.action == Action.COPY] = turn.max(initial=0) + 1
     key = (ops.member * (moment.max(initial=0) + 1) + moment) * (turn.max(initial=0) + 1) + turn
     order = stable_order(key)
 
+    # An operation joins the row before it if it has the same key, and each of its addresses carries
+    # on where that row's ends. Only a REDUCE has an operand.
     length = chunks.spans.bytes[ops.chunk[order]]
     source, operand, target = placed.source[order], placed.operand[order], placed.target[order]
     starts = run_starts(key[order])
     starts[1:] |= (np.diff(source) != length[:-1]) | (np.diff(target) != length[:-1])
     starts[1:] |= np.diff(operand) != length[:-1] * (ops.action[order[1:]] == Action.REDUCE)
     starts |= run_starts(offsets_in_runs(starts, length) // MAX_CHUNK_BYTES)
-    row_of, kept = run_numbers(starts)[positions(order)], order[starts]
+    row_of = run_numbers(starts)[positions(order)]  # for each operation
+    kept = order[starts]  # for each row, its first operation
 
-    user = joined(*(np.flatnonzero(values >= 0) for values in (ops.first, ops.second)))
-    maker = joined(*(values[values >= 0] for values in (ops.first, ops.second)))
-    remote = ops.action[maker] == Action.WRITE
+    # Read-after-write dependencies, in pairs of operations.
+    consumer = joined(*(np.flatnonzero(values >= 0) for values in (ops.first, ops.second)))
+    producer = joined(*(values[values >= 0] for values in (ops.first, ops.second)))
+    remote = ops.action[producer] == Action.WRITE
     return Schedule(
         action=ops.action[kept],
         member=ops.member[kept],
@@ -89,21 +112,22 @@ def order_operations(placed: Placed, chunks: Chunks, timeline: Timeline, members
         target=target[starts],
         length=np.add.reduceat(length, np.flatnonzero(starts)),
         needs_ready=placed.needs_ready[kept],
-        remote_needs=(row_of[user[remote]], row_of[maker[remote]]),
+        remote_needs=(row_of[consumer[remote]], row_of[producer[remote]]),
         local_needs=(
-            row_of[joined(user[~remote], placed.overwriter)],
-            row_of[joined(maker[~remote], placed.reader)],
+            row_of[joined(consumer[~remote], placed.overwriter)],
+            row_of[joined(producer[~remote], placed.reader)],
         ),
     )
 
 
-def _moments(wave: Ints, step: Ints, level: Ints, timeline: Timeline) -> Ints:
-    """The rank, in expected time, of each operation's wave, step and level."""
+def _time_slots(wave: Ints, step: Ints, level: Ints, timeline: Timeline) -> Ints:
+    """Numbers each wave, step and level in the order of the time at which it should begin."""
     steps = int(step.max(initial=0)) + 1
     flight, reduction, levels = (
         np.resize(column, steps)[:, None]
         for column in (timeline.flight, timeline.reduction, timeline.levels)
     )
+    # A stage is one level of one step. Level 0 is the flight of the step's WRITEs.
     height = np.arange(LAST_LEVEL + 1)
     lasts = np.where(height == 0, flight, (height <= levels) * reduction / np.maximum(levels, 1))
     begins = np.append(0, np.cumsum(lasts))[:-1]
@@ -112,5 +136,5 @@ def _moments(wave: Ints, step: Ints, level: Ints, timeline: Timeline) -> Ints:
     used = np.bincount(stage, minlength=len(begins)) > 0
     waves = np.arange(int(wave.max(initial=0)) + 1)[:, None]
     times = waves * timeline.pace + begins[used]
-    ranks = positions(np.argsort(times.ravel(), kind="stable")).reshape(times.shape)
-    return ranks[wave, run_numbers(used)[stage]]
+    slots = positions(np.argsort(times.ravel(), kind="stable")).reshape(times.shape)
+    return slots[wave, run_numbers(used)[stage]]

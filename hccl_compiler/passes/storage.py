@@ -1,14 +1,31 @@
 """Gives every value an address.
 
-A value that ends up in an output is made there when that is safe. Any other lands in scratch
-space that nothing else uses, so a sender never has to ask for room.
+A result, which is a value that belongs in an output, is made right there when that is safe. Every
+other value lies in scratch space that nothing else uses, so a sender never has to ask for room. A
+result that had to be made elsewhere gets a COPY into its output.
+
+In the example, let the inputs lie at 1000, the outputs at 2000 and scratch space at 3000. The two
+arrivals land in scratch space. The first REDUCE overwrites the arrival that it reads, and the
+second writes straight into the output:
+
+>>> placed = place_values(problem, chunks, flow, inputs=np.full(3, 1000), outputs=np.full(3, 2000),
+...                       staging=Staging.NONE, allocate_scratch=lambda size: 3000)
+>>> table(action=[Action(code).name for code in placed.operations.action],
+...       source=placed.source, operand=placed.operand, target=placed.target)
+row  action  source operand  target
+  0   WRITE    1000       0    3000
+  1   WRITE    1000       0    3256
+  2  REDUCE    1000    3000    3000
+  3  REDUCE    3000    3256    2000
 """
 
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hccl_compiler.collective import REDUCING
 from hccl_compiler.columns import Ints, Mask, joined, offsets_in_runs, run_starts, stable_order
@@ -30,15 +47,24 @@ class Staging(enum.Enum):
 @dataclass(frozen=True, kw_only=True)
 class Placed:
     operations: Operations
-    """Those of the dataflow, and then COPYs into the outputs."""
+    """Those of the dataflow, and then the COPYs into the outputs."""
     source: Ints
     operand: Ints
     target: Ints
+    """For each operation, the addresses of its first value, its second value and its result."""
     needs_ready: Mask
     """The WRITEs into an output whose member is not otherwise known to have started."""
     overwriter: Ints
     reader: Ints
-    """Pairs of an operation that overwrites an input, and one that must have read it first."""
+    """Write-after-read hazards, in pairs: a COPY that overwrites an input in place, and an
+    operation that must have finished reading that input first."""
+
+
+class _InputReads(NamedTuple):
+    """Pairs of an operation that reads an input, and the result that will replace that input."""
+
+    operation: Ints
+    result: Ints
 
 
 def place_values(
@@ -51,100 +77,130 @@ def place_values(
     staging: Staging,
     allocate_scratch: Callable[[int], int],
 ) -> Placed:
+    """`inputs` and `outputs` hold each member's address. `allocate_scratch` takes a size."""
     ops, spans, members = flow.operations, chunks.spans, problem.members
-    chunk, member, value = flow.result_chunk, flow.result_member, flow.result_value
     reducing = problem.collective.kind in REDUCING
+
+    # These columns have a row for each result.
+    chunk, member, value = flow.result_chunk, flow.result_member, flow.result_value
     output = outputs[member] + spans.output_offset[chunk]
     has_input = (spans.source[chunk] == EVERYONE) | (spans.source[chunk] == member)
-    aliased = has_input & (output == inputs[member] + spans.input_offset[chunk])
+    replaces_input = has_input & (output == inputs[member] + spans.input_offset[chunk])
+    reads = _input_reads(flow, replaces_input, members)
+    is_hazard: Mask = (
+        replaces_input & _may_still_be_read(flow, reads) if reducing else replaces_input
+    )
+    # A result that is the member's own input needs a COPY unless it is in place already.
+    is_copied: Mask = np.where(value == INPUT, ~replaces_input, is_hazard)
+    is_copied |= _of_maker(_staged(ops, chunks, members, staging), value, if_input=False)
+    is_copied &= spans.bytes[chunk] > 0
+    is_direct = ~is_copied & (value != INPUT)
 
-    # A reduction's result depends on the member's input, so it comes after that input's only
-    # REDUCE. It need not come after a WRITE, which may read its source again until it is ACKed.
-    reader, result = _input_readers(ops, chunk * members + member, aliased, members)
-    hold = np.bincount(result, np.where(ops.action[reader] == Action.WRITE, 2, 1), len(chunk))
-    clobbers: Mask = aliased & (hold > 1) if reducing else aliased
-    copied = np.where(value == INPUT, ~aliased, clobbers)
-    copied |= np.append(_staged(ops, chunks, members, staging), False)[value]
-    copied &= spans.bytes[chunk] > 0
-    direct = ~copied & (value != INPUT)
+    # These have a row for each operation.
+    is_write = ops.action == Action.WRITE
+    lands_in_scratch = is_write.copy()
+    lands_in_scratch[value[is_direct]] = False
+    target = _scratch_addresses(chunks, ops, lands_in_scratch, allocate_scratch)[flow.landing]
+    target[value[is_direct]] = output[is_direct]
+    needs_ready = is_write & ~lands_in_scratch & (spans.bytes[ops.chunk] > 0) & (not reducing)
 
-    in_scratch = ops.action == Action.WRITE
-    in_scratch[value[direct]] = False
-    target = _land(chunks, ops, in_scratch, allocate_scratch)[flow.landing]
-    target[value[direct]] = output[direct]
-    needs_ready = (ops.action == Action.WRITE) & ~in_scratch & (not reducing)
-    needs_ready &= spans.bytes[ops.chunk] > 0
-
-    copies = np.flatnonzero(copied)
+    copies = np.flatnonzero(is_copied)
+    copy_of_result = len(ops.action) + np.cumsum(is_copied) - 1
     ops = _with_copies(ops, chunk[copies], member[copies], value[copies])
     target = joined(target, output[copies])
     own_input = inputs[ops.member] + spans.input_offset[ops.chunk]
 
     def address(value: Ints) -> Ints:
+        """A value lies where its operation put it. An unused one gets zero."""
         return np.where(value >= 0, target[np.maximum(value, 0)], own_input * (value == INPUT))
 
-    overwriter = len(flow.landing) + np.cumsum(copied) - 1
+    read_before_copy = is_copied[reads.result]
     return Placed(
         operations=ops,
         source=address(ops.first),
         operand=address(ops.second),
         target=target,
         needs_ready=np.append(needs_ready, np.zeros(len(copies), bool)),
-        overwriter=overwriter[result[copied[result]]],
-        reader=reader[copied[result]],
+        overwriter=copy_of_result[reads.result[read_before_copy]],
+        reader=reads.operation[read_before_copy],
     )
 
 
+def _input_reads(flow: Dataflow, replaces_input: Mask, members: int) -> _InputReads:
+    """Joins the operations that read an input with the results, on their chunk and member."""
+    results = np.flatnonzero(replaces_input)
+    if not len(results):
+        return _InputReads(results, results)
+    ops = flow.operations
+    readers = np.flatnonzero((ops.first == INPUT) | (ops.second == INPUT))
+    reader_key = ops.chunk[readers] * members + ops.member[readers]
+    result_key = flow.result_chunk[results] * members + flow.result_member[results]  # is sorted
+    nearest = np.minimum(np.searchsorted(result_key, reader_key), len(results) - 1)
+    matches = result_key[nearest] == reader_key
+    return _InputReads(readers[matches], results[nearest[matches]])
+
+
+def _may_still_be_read(flow: Dataflow, reads: _InputReads) -> Mask:
+    """For each result of a reduction, whether its input may still be read once the result exists.
+
+    The result depends on that input. So if just one REDUCE reads the input, that has finished. A
+    WRITE may not have, as the NIC reads its source again to retransmit, until the ACK comes.
+    """
+    results = len(flow.result_value)
+    by_write = flow.operations.action[reads.operation] == Action.WRITE
+    is_sent = np.bincount(reads.result[by_write], minlength=results) > 0
+    return is_sent | (np.bincount(reads.result, minlength=results) > 1)
+
+
 def _staged(ops: Operations, chunks: Chunks, members: int, staging: Staging) -> Mask:
+    """The WRITEs that land in scratch space even if they bring a result."""
     staged = (ops.action == Action.WRITE) & (staging != Staging.NONE)
     if staging == Staging.FIRST:
         staged &= (ops.step == 0) & (chunks.wave[ops.chunk] == 0)
-        turn, first_turn = (ops.holder - ops.member) % members, np.full(members, members)
-        np.minimum.at(first_turn, ops.member[staged], turn[staged])
-        staged &= turn == first_turn[ops.member]
+        # A member's first batch goes to the nearest peer above it, as `schedule` orders them.
+        distance, nearest = (ops.holder - ops.member) % members, np.full(members, members)
+        np.minimum.at(nearest, ops.member[staged], distance[staged])
+        staged &= distance == nearest[ops.member]
     return staged
 
 
-def _input_readers(ops: Operations, places: Ints, wanted: Mask, members: int) -> tuple[Ints, Ints]:
-    """The operations that read an input at a wanted place, each with the index of that place."""
-    rows = np.flatnonzero(wanted)
-    if not len(rows):
-        return rows, rows
-    reader = np.flatnonzero((ops.first == INPUT) | (ops.second == INPUT))
-    place = ops.chunk[reader] * members + ops.member[reader]
-    found = rows[np.minimum(np.searchsorted(places[rows], place), len(rows) - 1)]
-    hit = places[found] == place
-    return reader[hit], found[hit]
-
-
-def _land(
-    chunks: Chunks, ops: Operations, in_scratch: Mask, allocate: Callable[[int], int]
+def _scratch_addresses(
+    chunks: Chunks, ops: Operations, lands_in_scratch: Mask, allocate: Callable[[int], int]
 ) -> Ints:
-    """Scratch addresses, in the order that lets neighbouring chunks move in one WQE."""
-    rows = np.flatnonzero(in_scratch)
+    """An address for each operation that is marked, and zero for the others.
+
+    Each member's scratch space is laid out by wave, step and leaf. Chunks that travel together
+    thus lie together, and `schedule` can merge them into one WQE.
+    """
+    rows = np.flatnonzero(lands_in_scratch)
     key = ops.holder[rows]
     for column in (chunks.wave[ops.chunk[rows]], ops.step[rows], ops.leaf[rows]):
         key = key * (column.max(initial=0) + 1) + column
     rows = rows[stable_order(key)]
     size = chunks.spans.bytes[ops.chunk[rows]]
     offset = offsets_in_runs(run_starts(ops.holder[rows]), size)
-    address = np.zeros(len(in_scratch), np.int64)
+    address = np.zeros(len(lands_in_scratch), np.int64)
     if size.any():
         address[rows] = allocate(int((offset + size).max())) + offset
     return address
 
 
 def _with_copies(ops: Operations, chunk: Ints, member: Ints, value: Ints) -> Operations:
-    """A member's own chunk is copied at once, and any other as the step that makes it ends."""
+    """A member's own input is copied at once, and any other value at the end of its step."""
     count = len(chunk)
     return Operations(
         action=joined(ops.action, np.full(count, Action.COPY)),
         member=joined(ops.member, member),
         holder=joined(ops.holder, member),
         chunk=joined(ops.chunk, chunk),
-        step=joined(ops.step, np.append(ops.step, 0)[value]),
+        step=joined(ops.step, _of_maker(ops.step, value, if_input=0)),
         level=joined(ops.level, np.where(value == INPUT, 0, LAST_LEVEL)),
         leaf=joined(ops.leaf, np.zeros(count, np.int64)),
         first=joined(ops.first, value),
         second=joined(ops.second, np.full(count, UNUSED)),
     )
+
+
+def _of_maker(column: NDArray[Any], value: Ints, *, if_input: int) -> NDArray[Any]:
+    """The entry of `column` for the operation that made each value."""
+    return np.append(column, if_input)[value]  # INPUT is -1, so it picks the appended entry

@@ -1,4 +1,16 @@
-"""Measures an algorithm by routing a few stripes of a collective, without compiling them."""
+"""Measures an algorithm by routing a few stripes of a collective, without compiling them.
+
+The cost model looks only at the busiest member. In the example, that is the root for most things:
+in the one step it receives 512 bytes, WAITs for two flags and reduces in a tree of two levels. Each
+of the others issues a WRITE of data and a WRITE of a flag.
+
+>>> measured = survey(problem, DIRECT, limit=100)
+>>> load = measured.steps
+>>> table(local=load.local, reduced=load.reduced, writes=load.writes, waits=load.waits,
+...       levels=measured.levels)
+row   local reduced  writes   waits  levels
+  0   512.0   512.0     2.0     2.0       2
+"""
 
 import enum
 from dataclasses import dataclass
@@ -22,10 +34,12 @@ class Load:
     remote: Floats
     """The same between racks."""
     reduced: Floats
+    """Bytes that arrive to be reduced. These three count the whole collective."""
     writes: Floats
+    """WRITEs of data and of flags. This and the next two count the WQEs of one stripe."""
     waits: Floats
     reductions: Floats
-    """WQEs for each stripe."""
+    """REDUCEs, and the NOPs that order them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,17 +48,21 @@ class Survey:
     """The chunks that a stripe cuts from each block."""
     steps: Load
     total: Load
+    """Summed over the steps for each member, before the busiest is picked."""
     levels: Ints
     """The height of each step's reduction tree."""
     received: float
     """The most bytes that a member receives."""
     local_peers: int
     remote_peers: int
+    """The most peers that a member has in its own rack, and in other racks."""
     wqes: float
     """About how many WQEs one stripe takes, over all members."""
 
 
 class _Row(enum.IntEnum):
+    """The rows of a table of loads, which has a column for each member."""
+
     LOCAL_OUT = 0
     REMOTE_OUT = 1
     LOCAL_IN = 2
@@ -78,14 +96,15 @@ def survey(problem: Problem, algorithm: Algorithm, limit: int) -> Survey:
         per_step.append(load.max(axis=1))
         total += load
         talks[step.source, step.target] = talks[step.target, step.source] = True
-        arrivals = np.bincount(step.chunk[step.target == load[_Row.REDUCTIONS].argmax()])
-        levels.append(int(arrivals.max(initial=0)).bit_length() * step.reduces)
+        busiest = load[_Row.REDUCTIONS].argmax()
+        fan_in = int(np.bincount(step.chunk[step.target == busiest]).max(initial=0))
+        levels.append(fan_in.bit_length() * step.reduces)
     wqes = float(total[[_Row.WRITES, _Row.WAITS, _Row.REDUCTIONS]].sum())
     same_rack = problem.rack == problem.rack[:, None]
     return Survey(
         parts=parts,
-        steps=_named(np.array(per_step).T),
-        total=_named(total.max(axis=1, keepdims=True)),
+        steps=_as_load(np.array(per_step).T),
+        total=_as_load(total.max(axis=1, keepdims=True)),
         levels=np.array(levels),
         received=float((total[_Row.LOCAL_IN] + total[_Row.REMOTE_IN]).max()),
         local_peers=int((talks & same_rack).sum(axis=1).max()),
@@ -106,7 +125,7 @@ def _load(step: Step, size: Floats, rack: Ints, samples: int) -> Floats:
     """A row for each `_Row`, and a column for each member."""
     n = len(rack)
     load = np.zeros((len(_Row), n))
-    tier = n * (rack[step.source] != rack[step.target])
+    tier = n * (rack[step.source] != rack[step.target])  # puts the remote bins after the local ones
     sizes_out, sizes_in = (np.bincount(tier + x, size, 2 * n) for x in (step.source, step.target))
     load[_Row.LOCAL_OUT], load[_Row.REMOTE_OUT] = sizes_out.reshape(2, n)
     load[_Row.LOCAL_IN], load[_Row.REMOTE_IN] = sizes_in.reshape(2, n)
@@ -123,7 +142,7 @@ def _load(step: Step, size: Floats, rack: Ints, samples: int) -> Floats:
     return load
 
 
-def _named(rows: Floats) -> Load:
+def _as_load(rows: Floats) -> Load:
     return Load(
         local=np.maximum(rows[_Row.LOCAL_OUT], rows[_Row.LOCAL_IN]),
         remote=np.maximum(rows[_Row.REMOTE_OUT], rows[_Row.REMOTE_IN]),

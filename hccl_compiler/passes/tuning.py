@@ -1,4 +1,15 @@
-"""Chooses the algorithm, lanes and waves with the least expected time, within the limits."""
+"""Chooses the algorithm, lanes and waves with the least expected time, within the limits.
+
+It surveys each algorithm once, and has the cost model time every sensible number of lanes and of
+waves. In the example, the algorithms that need one step beat those that need two:
+
+>>> found = tune_all(problem, chunk_bytes=None, room=1 << 30)
+>>> {name: round(tuning.estimate.time) for name, tuning in found.items()}
+{'direct': 3309, 'ring': 5244, 'halving_doubling': 5244, 'tree': 3309, 'hierarchical': 5805}
+>>> tuning = best_of(found)
+>>> tuning.algorithm.name, len(tuning.lanes), tuning.waves
+('direct', 1, 1)
+"""
 
 import math
 from collections import Counter
@@ -17,7 +28,7 @@ from hccl_compiler.plan import Algorithm
 from hccl_compiler.program import MAX_WQES
 
 _WQES_WORTH_DOUBLE = 50 << 20  # so a million more WQEs must save 2% of the time
-_MODEST_TRANSFERS = 1 << 21
+_MODEST_TRANSFERS = 1 << 21  # in a stripe: few enough to survey in a moment
 _AS_GOOD = 1.002  # nearer than the cost model can tell apart
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
 _LARGE_CHUNK_BYTES = 4 << 20  # larger ones gain nothing, and go long without a sign of progress
@@ -25,12 +36,16 @@ _ALL_ENGINES_FROM_BYTES = 1 << 18  # for each lane of a block
 _ALL_ENGINES_TO_RANKS = 128
 _ALL_ENGINES_WORTH = 0.012  # of the time, as lightly loaded cores and NMCs have room for error
 _DEAL_FROM_RACKS = 32
+_WITHIN_ONE_PERCENT = 1.01
+_WQE_BUDGET = 4 << 20  # what tuning may spend on more lanes and waves, or if that is more:
+_WQE_BUDGET_FOR_EACH_RANK = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
     algorithm: Algorithm
     parts: int
+    """The chunks that a stripe cuts from each block."""
     lanes: tuple[Lane, ...]
     waves: int
     dealt: bool
@@ -42,6 +57,7 @@ class Tuning:
 
     @property
     def score(self) -> float:
+        """The expected time, made worse by many WQEs and better by using every engine."""
         bonus = _ALL_ENGINES_WORTH * self.uses_all_engines
         return self.estimate.time * (1 + self.wqes / _WQES_WORTH_DOUBLE - bonus)
 
@@ -63,6 +79,7 @@ def tune_all(problem: Problem, chunk_bytes: int | None, room: int) -> dict[str, 
 
 
 def best_of(found: dict[str, Tuning | str]) -> Tuning:
+    """The first tuning that is as good as the best."""
     tunings = [tuning for tuning in found.values() if isinstance(tuning, Tuning)]
     if not tunings:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in found.items())
@@ -82,7 +99,8 @@ def tune(
     parts = chunks_in_block(problem, algorithm)
     if algorithm in BUILT_IN.values():  # each of these spans the group with every chunk
         transfers = _least_transfers(problem, parts)
-        if transfers * (2 if problem.collective.kind in REDUCING else 1) > MAX_WQES:
+        wqes_each = 2 if problem.collective.kind in REDUCING else 1  # a WRITE, and its REDUCE
+        if transfers * wqes_each > MAX_WQES:
             raise HcclError(f"it needs more than the limit of {MAX_WQES:,} WQEs")
         if transfers > limit:
             raise HcclError(f"it needs more than {limit:,} transfers")
@@ -92,27 +110,30 @@ def tune(
     fewest = min(option.wqes for option in options)
     if fewest > MAX_WQES:
         raise HcclError(f"it needs about {fewest:,} WQEs, and the limit is {MAX_WQES:,}")
-    budget = MAX_WQES if chunk_bytes else max(_budget(problem), fewest * 1.01)
-    options = [option for option in options if option.wqes <= budget]
-    modest = [option for option in options if option.chunk_bytes <= _LARGE_CHUNK_BYTES]
+    budget = max(
+        _WQE_BUDGET, _WQE_BUDGET_FOR_EACH_RANK * problem.members, fewest * _WITHIN_ONE_PERCENT
+    )
+    if chunk_bytes:  # a user who names the chunk has chosen what to spend
+        budget = MAX_WQES
+    return _best_with_modest_chunks([option for option in options if option.wqes <= budget])
+
+
+def _best_with_modest_chunks(options: list[Tuning]) -> Tuning:
+    """The best option, unless one without very large chunks is nearly as good."""
     best = min(options, key=lambda option: option.score)
-    if modest and (other := min(modest, key=lambda option: option.score)).score < 1.01 * best.score:
-        return other
-    return best
-
-
-def _budget(problem: Problem) -> int:
-    """The WQEs that tuning may spend."""
-    return max(4 << 20, 4096 * problem.members)
+    modest = [option for option in options if option.chunk_bytes <= _LARGE_CHUNK_BYTES]
+    other = min(modest, key=lambda option: option.score, default=best)
+    return other if other.score < _WITHIN_ONE_PERCENT * best.score else best
 
 
 def _least_transfers(problem: Problem, parts: int) -> int:
+    """For one stripe. A chunk that all members contribute to, or all need, must visit them all."""
     blocks, others = problem.blocks, problem.members - 1
     if not len(blocks.bytes):
         return 0
     chunks = min(parts, max(1, int(blocks.bytes[0]) // problem.collective.element_bytes))
-    everyone = int(blocks.source[0] == EVERYONE) + int(blocks.target[0] == EVERYONE)
-    return len(blocks.bytes) * chunks * max(1, everyone * others)
+    tours = int(blocks.source[0] == EVERYONE) + int(blocks.target[0] == EVERYONE)
+    return len(blocks.bytes) * chunks * max(1, tours * others)
 
 
 def _require_room(problem: Problem, measured: Survey, room: int) -> None:
@@ -130,6 +151,7 @@ def _require_room(problem: Problem, measured: Survey, room: int) -> None:
 def _options(
     problem: Problem, algorithm: Algorithm, measured: Survey, chunk_bytes: int | None
 ) -> Iterator[Tuning]:
+    """Every choice of lanes and waves that has enough QPs. Raises `HcclError` if none has."""
     largest = int(problem.blocks.bytes.max(initial=0))
     block = -(-largest // measured.parts)
     can_deal = (
@@ -142,8 +164,11 @@ def _options(
     fitted = False
     for lanes in _lane_choices(problem, measured, block):
         share = block * max(lane.share for lane in lanes)
+        # The fewest waves whose chunks are small enough. Staggering can lengthen a wave by half,
+        # so they stay well below the most that a row of the schedule may hold.
         least = max(1, math.ceil(share / min(chunk_bytes or math.inf, MAX_CHUNK_BYTES // 2)))
         sliced = [least] if chunk_bytes or not block else [least, *(w for w in _WAVES if w > least)]
+        # Each wave of each lane must get at least two of the rounds that `deal_blocks` deals out.
         dealt = [w for w in _WAVES if can_deal and 2 * w * len(lanes) <= problem.racks]
         for is_dealt, choices in ((False, sliced), (True, dealt)):
             needed = _qps(problem, measured, lanes, is_dealt)
@@ -174,8 +199,10 @@ def _options(
 
 
 def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tuple[Lane, ...]]:
+    """Sets of lanes on ever more NICs. `block` is the bytes of a chunk, were there one stripe."""
     system, costs = problem.system, Costs(problem.system)
     network, total = system.network, measured.total
+    longer_hop = costs.hop_between_racks - costs.hop_in_rack
     counts = {1, 2, 4, network.scale_up_nics, network.nics} if block else {1}
     for nics in sorted(count for count in counts if 0 < count <= network.nics):
         lanes = make_lanes(
@@ -183,15 +210,15 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
             nics,
             local=total.local.item(),
             remote=total.remote.item() or float(problem.racks > 1),
-            handicap=2 * (costs.far - costs.near) * costs.link_rate,  # the last WRITE and its ACK
+            handicap=2 * longer_hop * costs.link_rate,  # for the last WRITE, and for its ACK
         )
         is_large = block >= _ALL_ENGINES_FROM_BYTES * nics and nics >= network.scale_up_nics
         # Two lanes on a NIC also take twice the QPs and WQEs, which a large group cannot spare.
         if is_large and problem.members <= _ALL_ENGINES_TO_RANKS:
             yield on_all_engines(lanes, system.chip.engines)
         yield lanes
-        if costs.calm_engines < min(len(lanes), system.chip.engines):
-            yield on_engines(lanes, costs.calm_engines)
+        if costs.uncontended_nmcs < min(len(lanes), system.chip.engines):
+            yield on_engines(lanes, costs.uncontended_nmcs)
 
 
 def _qps(problem: Problem, measured: Survey, lanes: tuple[Lane, ...], dealt: bool) -> int:
