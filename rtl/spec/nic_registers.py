@@ -67,15 +67,17 @@ class NicRegisters(RegisterMap):
     TRAFFIC_CLASS = _setting(0x030, 8, "The DSCP and ECN byte of every packet sent")
 
     PFC_XOFF = _setting(0x040, 23, "Pause the link when the receive buffer holds this many bytes")
-    PFC_XON = _setting(0x044, 23, "Release the link when it holds no more than this many")
-    PFC_QUANTUM = _setting(0x048, 24, "Cycles in 512 bit times, in 256ths; at least 256", 256)
-    PFC_PAUSE_TIME = _setting(0x04C, 16, "Quanta that a pause asks for; renewed at half", 0xFFFF)
+    PFC_XON = _setting(0x044, 23, "Release the link when the buffer holds no more than this")
+    PFC_QUANTUM = _setting(
+        0x048, 24, "Cycles in a quantum (512 bit times), times 256; at least 256", 256
+    )
+    PFC_PAUSE_TIME = _setting(0x04C, 16, "The quanta that each pause asks for", 0xFFFF)
     PFC_CONTROL = _setting(0x050, PfcControl, "The lossless priority; whether to obey and send PFC")
 
     REGION_START = _setting(0x060, 64, "The first address of a region")
-    REGION_END = _setting(0x068, 64, "The address after its last")
+    REGION_END = _setting(0x068, 64, "The address after that region's last byte")
     REGION_KEY = Register(
-        0x070, Access.COMMAND, 32, "Puts that region, under this rkey, in slot rkey mod REGIONS"
+        0x070, Access.COMMAND, 32, "Stores that region with this key, in slot key mod REGIONS"
     )
 
     QP_INDEX = _setting(0x080, 16, "The QP that the other QP_ registers command and show")
@@ -87,7 +89,7 @@ class NicRegisters(RegisterMap):
     QP_POLICY = _setting(0x09C, QpPolicy, "For CONNECT: MTU, timers, retry limits and options")
     QP_COMMAND = Register(0x0A0, Access.COMMAND, QpCommand, "0 RESET, 1 CONNECT or 2 FAIL")
 
-    QP_STATUS = _reading(0x0C0, QpStatus, "Its state, and the cause of an error")
+    QP_STATUS = _reading(0x0C0, QpStatus, "That QP's state, and the cause of its error")
     QP_UNACKED_PSN = _reading(0x0C4, 24, "The oldest PSN that the peer has not acknowledged")
     QP_NEXT_PSN = _reading(0x0C8, 24, "The first PSN that has never been sent")
     QP_EXPECTED_PSN = _reading(0x0CC, 24, "The PSN that it expects from the peer")
@@ -96,12 +98,12 @@ class NicRegisters(RegisterMap):
 
     REQUESTS_POSTED = _reading(0x100, 48, "Work requests taken from the doorbell")
     TX_PACKETS = _reading(0x108, 48, "SEND and WRITE packets sent, retransmissions included")
-    TX_PAYLOAD_BYTES = _reading(0x110, 48, "Payload sent for the first time")
+    TX_PAYLOAD_BYTES = _reading(0x110, 48, "Bytes of payload sent for the first time")
     TX_BUSY_CYCLES = _reading(0x118, 48, "Cycles with a beat on offer to the link")
     TX_PAUSED_CYCLES = _reading(0x120, 48, "Cycles under a pause from the link")
     TX_MEMORY_CYCLES = _reading(0x128, 48, "Cycles with the link idle and payload being read")
     RX_PACKETS = _reading(0x130, 48, "RoCE packets stored with a good ICRC, ACKs included")
-    RX_PAYLOAD_BYTES = _reading(0x138, 48, "Payload accepted for memory")
+    RX_PAYLOAD_BYTES = _reading(0x138, 48, "Bytes of payload accepted for memory")
     RX_PAUSING_CYCLES = _reading(0x140, 48, "Cycles in which the NIC held the link paused")
     ACKS_SENT = _reading(0x148, 48, "ACKs sent")
 
@@ -112,16 +114,18 @@ class NicRegisters(RegisterMap):
     FATAL_NAKS_SENT = _reading(0x190, 32, "Invalid-request, access and operational NAKs sent")
     PAUSES_SENT = _reading(0x194, 32, "PFC frames sent, releases included")
     ARP_REPLIES_SENT = _reading(0x198, 32, "ARP replies sent")
-    RX_OVERFLOWS = _reading(0x19C, 32, "Good packets dropped as the receive buffer was full")
+    RX_OVERFLOWS = _reading(0x19C, 32, "Good packets dropped because the receive buffer was full")
     RX_BAD_ICRC = _reading(0x1A0, 32, "Packets dropped for their ICRC")
     RX_BAD_LENGTH = _reading(0x1A4, 32, "Frames dropped as runts, cut short or oversize")
-    RX_OTHER_FRAMES = _reading(0x1A8, 32, "Frames dropped as another host's or protocol's")
+    RX_OTHER_FRAMES = _reading(0x1A8, 32, "Frames dropped as meant for another host or protocol")
     RX_UNSUPPORTED = _reading(0x1AC, 32, "Packets refused for opcode, P_Key, QP number or layout")
     RX_STRAY_REQUESTS = _reading(0x1B0, 32, "Requests from the wrong peer, or to a QP not READY")
-    RX_STRAY_RESPONSES = _reading(0x1B4, 32, "ACKs and NAKs that are such, or outside the window")
+    RX_STRAY_RESPONSES = _reading(
+        0x1B4, 32, "ACKs and NAKs from the wrong peer, to a QP not READY, or outside the window"
+    )
     RX_DUPLICATES = _reading(0x1B8, 32, "Requests that had been received before")
-    RX_OUT_OF_SEQUENCE = _reading(0x1BC, 32, "Requests dropped as an earlier one was missing")
-    REFUSED_COMMANDS = _reading(0x1C0, 32, "QP commands with no such QP, code or MTU")
+    RX_OUT_OF_SEQUENCE = _reading(0x1BC, 32, "Requests dropped because an earlier one was missing")
+    REFUSED_COMMANDS = _reading(0x1C0, 32, "QP commands refused for their QP, code or MTU")
 
 
 COUNTERS = tuple(

@@ -89,6 +89,7 @@ static void connect_qp(void) {
     to.rq_psn = number();
     to.path_mtu = number();
     to.min_rnr_timer = number();
+    to.max_rd_atomic = 1; // or a READ would never leave
     to.timeout = 0; // no ACK timer, as the simulator may take any time
 
     // This step sends the ARP request, and gives up after a second.

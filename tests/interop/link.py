@@ -16,6 +16,7 @@ from tests.nic import rig
 MEMORY_BYTES = 1 << 18  # as in agent.c
 _QP = 5
 _VERBS_OPCODES = {Verb.WRITE: 0, Verb.WRITE_IMM: 1, Verb.SEND: 2, Verb.SEND_IMM: 3}
+_VERBS_OPCODES |= {"read": 4, "send_with_invalidate": 9}  # only Linux can send these
 _QUIET_CYCLES = 700  # longer than the NIC takes to read a packet from memory and send it
 _SLOWDOWN = 2  # Linux ignores PFC, so its frames must come more slowly than the NIC takes them
 _GUARD_BYTES = 16
@@ -121,6 +122,12 @@ class Link:
         target = receiver.address + receiver.allocate(length, self.nic.bench.random)
         tag = await self._post(sender, Verb.WRITE, source, length, target, receiver.rkey ^ 0x80)
         sender.sends.append((tag, Status.REMOTE_ACCESS_ERROR))
+
+    async def request_unsupported(self, verb, length):
+        """Has Linux post a request that the NIC must refuse."""
+        offset = await self._fill(self.theirs, length)
+        tag = await self._post(self.theirs, verb, offset, length, self.ours.address, self.ours.rkey)
+        self.theirs.sends.append((tag, Status.REMOTE_INVALID_REQUEST))
 
     async def check(self):
         """Every request completes as expected and in order, and both memories are as expected."""

@@ -8,7 +8,7 @@ from sim.testbench.launcher import parameters
 from tests.interop import debian
 from tests.interop.link import Link, syndrome_of
 from tests.nic import rig
-from tests.nic.rig import ACKNOWLEDGE, NAK_ACCESS, NAK_SEQUENCE, RNR_NAK
+from tests.nic.rig import ACKNOWLEDGE, NAK_ACCESS, NAK_INVALID, NAK_SEQUENCE, RNR_NAK
 
 VERBS = [Verb.SEND, Verb.SEND_IMM, Verb.WRITE, Verb.WRITE_IMM]
 
@@ -112,6 +112,16 @@ async def a_wrong_key_is_refused_and_reported(dut, sender):
     await link.write_with_wrong_key(getattr(link, sender), 300)
     await link.check()
     assert NAK_ACCESS in syndromes(link.ours) + syndromes(link.theirs)
+
+
+@cocotb.test
+@cocotb.parametrize(verb=["read", "send_with_invalidate"])
+async def linux_is_told_of_a_request_that_the_nic_lacks(dut, verb):
+    link = await connect(dut)
+    await link.transfer(link.theirs, Verb.WRITE, 300)
+    await link.request_unsupported(verb, 22)
+    await link.check()
+    assert syndromes(link.ours)[-1] == NAK_INVALID
 
 
 @pytest.mark.parametrize("chip", ["fpga", "mtia300"])
