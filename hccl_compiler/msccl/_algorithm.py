@@ -1,5 +1,6 @@
 """An MSCCL algorithm: for each GPU, thread blocks that run their steps in order."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -8,12 +9,11 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.msccl._xml import Element
 from hccl_compiler.system import MAX_RANKS
 
-_MAX_BLOCKS = 1024
-_MAX_STEPS = 4096
 _MAX_CHUNKS = 1 << 24
+_MAX_CHANNEL = 1024
 _NOBODY = -1
 
-_KINDS = {
+KINDS: dict[str, Kind | None] = {
     "allreduce": Kind.ALL_REDUCE,
     "allgather": Kind.ALL_GATHER,
     "reducescatter": Kind.REDUCE_SCATTER,
@@ -23,7 +23,12 @@ _KINDS = {
     "reduce": Kind.REDUCE,
     "gather": Kind.GATHER,
     "scatter": Kind.SCATTER,
+    "custom": None,
+    "send": None,
+    "recv": None,
+    "alltoallv": None,
 }
+"""By the attribute `coll`. None is for a word that does not define the result."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,11 @@ class Effect:
     """Whether the first operand is what the destination holds."""
     stores: bool = False
     sends: bool = False
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        """The attributes of the <tb> that name the step's peers."""
+        return ("send",) * self.sends + ("recv",) * self.receives
 
 
 _EFFECTS = {
@@ -67,6 +77,12 @@ class Step:
     dependency: tuple[int, int] | None
     """A block of the same GPU, and a step of that."""
 
+    def stores_in(self, buffer: str) -> bool:
+        """Whether the step changes that buffer, which a copy of chunks onto themselves does not."""
+        if self.effect == _EFFECTS["cpy"] and self.source == self.destination:
+            return False
+        return self.destination is not None and self.destination.buffer == buffer
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Block:
@@ -81,13 +97,18 @@ class Gpu:
     scratch_chunks: int
     blocks: list[Block]
 
+    @property
+    def steps(self) -> Iterator[Step]:
+        return (step for block in self.blocks for step in block.steps)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
     name: str
-    kind: Kind
+    line: int
+    coll: str
     chunks: int
-    """In the collective's whole buffer."""
+    """The attribute `nchunksperloop`."""
     in_place: bool
     out_of_place: bool
     gpus: list[Gpu]
@@ -96,19 +117,20 @@ class Algorithm:
 
 
 def read_algorithm(root: Element) -> Algorithm:
-    kind = _KINDS[root.choice("coll", _KINDS)]
-    ranks = root.integer("ngpus", 1, MAX_RANKS)
+    coll = root.choice("coll", KINDS) if "coll" in root.attributes else "custom"
+    ranks = root.integer("ngpus", 1, MAX_RANKS, default=max(len(root.children), 1))
     if len(root.children) != ranks:
         raise root.error(f"has ngpus={ranks}, but {len(root.children)} <gpu> elements")
-    in_place = root.integer("inplace", 0, 1)
+    in_place = root.integer("inplace", 0, 1, default=0)
     out_of_place = root.integer("outofplace", 0, 1, default=1 - in_place)
     if not in_place and not out_of_place:
         raise root.error("runs neither in place nor out of place")
-    elements = root.numbered_children("id", MAX_RANKS)
+    elements = root.numbered_children("id")
     gpus = [_gpu(element, rank, ranks) for rank, element in enumerate(elements)]
     return Algorithm(
         name=root.attributes.get("name") or "msccl",
-        kind=kind,
+        line=root.line,
+        coll=coll,
         chunks=root.integer("nchunksperloop", 1, _MAX_CHUNKS),
         in_place=bool(in_place),
         out_of_place=bool(out_of_place),
@@ -118,23 +140,24 @@ def read_algorithm(root: Element) -> Algorithm:
 
 
 def _gpu(element: Element, rank: int, ranks: int) -> Gpu:
-    elements = element.numbered_children("id", _MAX_BLOCKS)
+    elements = element.numbered_children("id")
     lengths = [len(block.children) for block in elements]
     blocks: list[Block] = []
     used: dict[tuple[str, int, int], Element] = {}
     for number, block in enumerate(elements):
         peers = {way: block.integer(way, _NOBODY, ranks - 1) for way in ("send", "recv")}
-        channel = block.integer("chan", 0, _MAX_BLOCKS)
+        channel = block.integer("chan", 0, _MAX_CHANNEL)
         for way, peer in peers.items():
             if peer == rank:
                 raise block.error(f"has {way}={peer}, which is its own GPU")
-            if peer != _NOBODY and used.setdefault((way, peer, channel), block) is not block:
-                line = used[way, peer, channel].line
-                raise block.error(f"has the same {way} and chan as the <tb> of line {line}")
         steps = [
             _step(step, f"gpu {rank}, tb {number}, step {index}", peers, lengths)
-            for index, step in enumerate(block.numbered_children("s", _MAX_STEPS))
+            for index, step in enumerate(block.numbered_children("s"))
         ]
+        # Messages have no tags, so each direction of a channel can serve only one block.
+        for way in sorted({way for step in steps for way in step.effect.directions}):
+            if (other := used.setdefault((way, peers[way], channel), block)) is not block:
+                raise block.error(f"has the same {way} and chan as the <tb> of line {other.line}")
         blocks.append(
             Block(send_peer=peers["send"], receive_peer=peers["recv"], channel=channel, steps=steps)
         )
@@ -143,8 +166,8 @@ def _gpu(element: Element, rank: int, ranks: int) -> Gpu:
 
 def _step(element: Element, name: str, peers: dict[str, int], lengths: list[int]) -> Step:
     effect = _EFFECTS[element.choice("type", _EFFECTS)]
-    for way, needed in (("send", effect.sends), ("recv", effect.receives)):
-        if needed and peers[way] == _NOBODY:
+    for way in effect.directions:
+        if peers[way] == _NOBODY:
             raise element.error(f"needs a peer, but its <tb> has {way}=-1")
 
     def place(side: str) -> Place:

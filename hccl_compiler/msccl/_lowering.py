@@ -4,7 +4,9 @@ An MSCCL send never waits for its receive. So each message is a WRITE to a slot 
 peer's inbox, followed by a WRITE that raises a counter, on which the receiving step WAITs.
 """
 
+import bisect
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -42,8 +44,9 @@ class Lowering:
         self._ends: dict[tuple[int, int, int], QueuePair] = {}
         self._load: Counter[tuple[int, int]] = Counter()
 
-        self.steps: list[Step] = []
-        """The step that each WQE of the program comes from."""
+        self._refuse_too_many_wqes()
+        self.origins: list[str] = []
+        """Where in the file each WQE of the program comes from."""
         for rank in range(collective.members):
             self._lower_gpu(rank)
         self.program = builder.build()
@@ -68,12 +71,23 @@ class Lowering:
             self._ends[rank, peer, channel], self._ends[peer, rank, channel] = ends
         return self._ends[rank, peer, channel]
 
+    def _refuse_too_many_wqes(self) -> None:
+        count = 0
+        for step in self.number:
+            effect = step.effect
+            pieces = -(-step.chunks * self.layout.chunk_bytes // MAX_LENGTH)
+            computes = effect.stores or (effect.receives and effect.reads)
+            waits = bool(step.dependency) + effect.receives
+            count += waits + pieces * computes + (pieces + 1) * effect.sends
+        if count > _MAX_WQES:
+            raise HcclError(f"the algorithm needs more than the limit of {_MAX_WQES:,} WQEs")
+
     def _assign_slots(self) -> tuple[dict[Step, int], int]:
         slots: dict[Step, int] = {}
         most = 0
         for gpu in self.algorithm.gpus:
             used = 0
-            for step in (s for block in gpu.blocks for s in block.steps if s.effect.receives):
+            for step in (step for step in gpu.steps if step.effect.receives):
                 slots[step] = used
                 size = step.chunks * self.layout.chunk_bytes
                 used += -(-size // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT
@@ -85,26 +99,61 @@ class Lowering:
         at_once = min(-(-len(blocks) // chip.engines), chip.engine.subgraph_slots)
         window = max(1, min(_WINDOW, chip.engine_credits // max(at_once, 1)))
         awaited = {step.dependency for block in blocks for step in block.steps}
-        stores = np.array(
+        stores = [
             [
-                (number, start, start + step.chunks * self.layout.chunk_bytes)
-                for number, block in enumerate(blocks)
+                (self.layout.address(rank, step, place), step.chunks * self.layout.chunk_bytes)
                 for step in block.steps
-                if step.destination
-                for start in [self.layout.address(rank, step, step.destination)]
-            ],
-            np.int64,
-        ).reshape(-1, 3)
+                if (place := step.destination)
+            ]
+            for block in blocks
+        ]
+        all_stores = _Ranges(store for of_block in stores for store in of_block)
+        packet = self._copy_input(rank, window)
         for number, block in enumerate(blocks):
-            wqes = self._builder.subgraph(rank, engine=number % chip.engines, window=window)
-            foreign = stores[stores[:, 0] != number, 1:]
-            writer = _BlockWriter(self, rank, block, number, wqes, foreign)
+            engine = number % chip.engines
+            wqes = self._builder.subgraph(rank, packet=packet, engine=engine, window=window)
+            writer = _BlockWriter(
+                self, rank, block, number, wqes, all_stores, _Ranges(stores[number])
+            )
             for index, step in enumerate(block.steps):
                 before = len(wqes)
                 writer.add(step, announce=(number, index) in awaited)
-                self.steps += [step] * (len(wqes) - before)
-                if len(self.steps) > _MAX_WQES:
-                    raise HcclError(f"the algorithm needs more than {_MAX_WQES:,} WQEs")
+                self.origins += [step.where] * (len(wqes) - before)
+
+    def _copy_input(self, rank: int, window: int) -> int:
+        """Copies the input in a first packet, if it must be. Returns the packet for the blocks."""
+        if rank not in self.layout.input_copies:
+            return 0
+        copy, original, size = self.layout.input_copies[rank]
+        wqes = self._builder.subgraph(rank, packet=0, window=window)
+        for at, length in _pieces(size):
+            wqes.copy(copy + at, original + at, length)
+        self.origins += [f"the copy of the input of gpu {rank}"] * len(wqes)
+        return 1
+
+
+def _pieces(size: int) -> Iterator[tuple[int, int]]:
+    """The offset and the length of each WQE that it takes to move `size` bytes."""
+    return ((at, min(MAX_LENGTH, size - at)) for at in range(0, size, MAX_LENGTH))
+
+
+class _Ranges:
+    """Ranges of addresses, each given by its start and its size."""
+
+    def __init__(self, ranges: Iterable[tuple[int, int]] = ()) -> None:
+        ranges = [(start, size) for start, size in ranges if size]
+        self._starts = sorted(start for start, _ in ranges)
+        self._stops = sorted(start + size for start, size in ranges)
+
+    def add(self, start: int, size: int) -> None:
+        if size:
+            bisect.insort(self._starts, start)
+            bisect.insort(self._stops, start + size)
+
+    def overlapping(self, start: int, size: int) -> int:
+        """How many begin before the given range ends, less those that end before it begins."""
+        begun = bisect.bisect_left(self._starts, start + size)
+        return begun - bisect.bisect_right(self._stops, start)
 
 
 class _BlockWriter:
@@ -117,11 +166,12 @@ class _BlockWriter:
         block: Block,
         number: int,
         wqes: SubgraphBuilder,
-        foreign_stores: np.typing.NDArray[np.int64],
+        all_stores: _Ranges,
+        own_stores: _Ranges,
     ) -> None:
         self._lowering, self._rank, self._block, self._number = lowering, rank, block, number
-        self._wqes, self._foreign_stores = wqes, foreign_stores
-        self._being_sent: list[tuple[int, int]] = []
+        self._wqes, self._all_stores, self._own_stores = wqes, all_stores, own_stores
+        self._being_sent = _Ranges()
 
     def add(self, step: Step, *, announce: bool) -> None:
         lowering, effect = self._lowering, step.effect
@@ -135,6 +185,8 @@ class _BlockWriter:
             self._wqes.wait(lowering.counter(block, _PROGRESS), index + 1)
         if effect.receives:
             self._wqes.wait(lowering.counter(self._number, _ARRIVALS), lowering.number[step])
+        # A result that the step does not store stays in its first operand, which is then a slot of
+        # the inbox or the unchanged source of a send.
         operands = [lowering.slot(step)] if effect.receives else []
         operands += [
             x for x in (destination if effect.accumulates else None, source) if x is not None
@@ -151,11 +203,11 @@ class _BlockWriter:
 
     def _compute(self, target: int, operands: list[int], size: int) -> None:
         collective, flow = self._lowering.collective, Flow.FENCE
-        if any(start < target + size and target < stop for start, stop in self._being_sent):
+        if self._being_sent.overlapping(target, size):
             flow |= Flow.SYNC
-            self._being_sent.clear()
-        for at in range(0, size, MAX_LENGTH):
-            length, a, b = min(MAX_LENGTH, size - at), operands[0] + at, operands[-1] + at
+            self._being_sent = _Ranges()
+        for at, length in _pieces(size):
+            a, b = operands[0] + at, operands[-1] + at
             if len(operands) == 1:
                 self._wqes.copy(target + at, a, length, flow=flow)
             else:
@@ -167,14 +219,13 @@ class _BlockWriter:
         lowering = self._lowering
         end = lowering.end(self._rank, self._block.send_peer, self._block.channel)
         block, receive = lowering.algorithm.receiver[step]
-        for at in range(0, size, MAX_LENGTH):
-            length = min(MAX_LENGTH, size - at)
+        for at, length in _pieces(size):
             self._wqes.write(end, source + at, lowering.slot(receive) + at, length, lowering.inbox)
-        self._being_sent.append((source, source + size))
+        self._being_sent.add(source, size)
         # Once the peer hears of this send, another block may reuse its source, so the NIC must be
         # done with that by then.
-        starts, stops = self._foreign_stores.T
-        reused = bool(((starts < source + size) & (source < stops)).any())
+        own = self._own_stores.overlapping(source, size)
+        reused = self._all_stores.overlapping(source, size) > own
         self._wqes.write(
             end,
             lowering.numbers.address + lowering.number[receive] * FLAG_BYTES,

@@ -1,18 +1,23 @@
 """Parses the XML into elements that know their lines. Entities are never expanded."""
 
-import io
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from xml.sax import ContentHandler, SAXParseException
-from xml.sax.xmlreader import AttributesImpl, InputSource
+from xml.sax.xmlreader import AttributesImpl
 
 from defusedxml import DefusedXmlException
 from defusedxml.expatreader import DefusedExpatParser
 
 from hccl_compiler.errors import HcclError
+from hccl_compiler.system import MAX_RANKS
 
 _NESTING = ("algo", "gpu", "tb", "step")
+_MAX_BLOCKS = 1024
+_MAX_STEPS = 4096
+_MAX_CHILDREN = {"algo": MAX_RANKS, "gpu": _MAX_BLOCKS, "tb": _MAX_STEPS}
+_MAX_ELEMENTS = 1 << 19  # more than the largest file can hold of steps as the tools write them
+_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
 _DECLARATION = re.compile(r"\A(\s*)<\?xml[^>\n]*>")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 
@@ -46,10 +51,8 @@ class Element:
             raise self.error(f"has {name}={text[:40]!r}, which must be from {low} to {high}")
         return int(text)
 
-    def numbered_children(self, name: str, most: int) -> list["Element"]:
+    def numbered_children(self, name: str) -> list["Element"]:
         """The children in order of their attribute `name`, which must count from 0 with no gap."""
-        if len(self.children) > most:
-            raise self.error(f"has {len(self.children)} children, above the limit of {most}")
         by_number: dict[int, Element] = {}
         for child in self.children:
             number = child.integer(name, 0, len(self.children) - 1)
@@ -63,12 +66,18 @@ class _TreeBuilder(ContentHandler):
         super().__init__()
         self._parser = parser
         self.open = [Element("", 0, {})]
+        self._elements = 0
 
     def startElement(self, name: str, attrs: AttributesImpl) -> None:
         element = Element(name[:40], self._parser.getLineNumber() or 0, dict(attrs.items()))
         if _NESTING[len(self.open) - 1 :][:1] != (name,):
             raise element.error(f"is out of place; MSCCL files nest {' > '.join(_NESTING)}")
-        self.open[-1].children.append(element)
+        parent, self._elements = self.open[-1], self._elements + 1
+        if len(parent.children) == _MAX_CHILDREN.get(parent.tag):
+            raise parent.error(f"has more than the limit of {len(parent.children):,} <{name}>s")
+        if self._elements > _MAX_ELEMENTS:
+            raise element.error(f"is past the limit of {_MAX_ELEMENTS:,} elements in a file")
+        parent.children.append(element)
         self.open.append(element)
 
     def endElement(self, name: str) -> None:
@@ -79,11 +88,13 @@ def parse_xml(text: str) -> Element:
     parser = DefusedExpatParser(forbid_dtd=True)
     builder = _TreeBuilder(parser)
     parser.setContentHandler(builder)
-    source = InputSource()
+    # RCCL's own parser allows anything in a comment, such as a rule of hyphens. XML does not.
+    text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
     # The text is already decoded, so what its declaration says of the encoding no longer holds.
-    source.setCharacterStream(io.StringIO(_DECLARATION.sub(r"\1", text)))
+    text = _DECLARATION.sub(r"\1", text)
     try:
-        parser.parse(source)
+        parser.feed(text)
+        parser.close()
     except SAXParseException as error:
         raise HcclError(f"line {error.getLineNumber()}: bad XML: {error.getMessage()}") from None
     except DefusedXmlException:

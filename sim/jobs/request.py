@@ -59,7 +59,8 @@ class Request:
 
     def build(self, seed: int = 1) -> tuple[Program, NDArray[Any] | None]:
         """The program, and the rows of --input."""
-        if sum(source is not None for source in (self.collective, self.program, self.msccl)) != 1:
+        compiles = self.collective is not None or self.msccl is not None
+        if compiles == (self.program is not None):
             raise HcclError("name one thing to run: a collective, --program or --msccl")
         if self.input is not None:
             self._refuse(["size"], "--input, which is taken whole")
@@ -167,7 +168,8 @@ class Request:
                 self.make_system(),
                 dtype=dtype,
                 op=self._op(),
-                root=self.root or 0,
+                kind=self.collective,
+                root=self.root,
                 in_place=self.in_place or None,
                 memory=self._tier(),
                 **amount,

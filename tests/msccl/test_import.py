@@ -1,45 +1,28 @@
+import numpy as np
 import pytest
 
+from hccl_compiler.builder import ProgramBuilder
 from hccl_compiler.errors import HcclError
 from hccl_compiler.msccl import MAX_FILE_BYTES, import_msccl
 from hccl_compiler.system import MTIA300, SLICE
 from hccl_compiler.system_file import override_system
-from sim.reference.engine import run_reference
-from sim.reference.oracle import random_inputs, wrong_elements
-from tests.msccl.files import published_files, step, two_gpus
+from tests.msccl.files import assert_right, sample_files, step, two_gpus
 from tests.readers.saved import saved_in_every_way
 
 ALL_REDUCE = two_gpus("allreduce", 1, lambda _, peer: [(peer, peer, [step("s"), step("rrc")])])
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(text, **options):
-        path = tmp_path / "algorithm.xml"
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return import_msccl(path, SLICE, **(options or {"count": 5}))
-
-    return load
-
-
-def assert_right(program):
-    collective = program.operations[0].collective
-    inputs = random_inputs(collective, 1)
-    [outputs] = run_reference(program, [inputs], seed=1)
-    assert sum(map(len, outputs))
-    assert not any(mask.any() for mask in wrong_elements(collective, inputs, outputs))
-
-
-@published_files
-def test_published_algorithms_are_proved_and_give_the_right_result(path):
+@sample_files
+def test_sample_algorithms_are_proved_and_give_the_right_result(path):
     assert_right(import_msccl(path, SLICE, size=30_000))
 
 
-@published_files
-def test_published_algorithms_use_every_engine_and_cross_racks(path):
+@sample_files
+def test_sample_algorithms_use_every_engine_and_cross_racks(path):
     program = import_msccl(path, override_system(MTIA300, {"network.rack_size": 1}), size=1 << 20)
     assert set(program.connections["nic"]) <= {8, 9}
-    assert program.subgraphs["engine"].max() == min(16, len(program.subgraphs) // program.ranks) - 1
+    blocks = max(np.bincount(program.subgraphs["rank"] * 2 + program.subgraphs["packet"]))
+    assert program.subgraphs["engine"].max() == min(16, blocks) - 1
 
 
 @pytest.mark.parametrize("inplace", [0, 1])
@@ -134,3 +117,28 @@ def test_what_the_file_cannot_do_is_refused(load):
         load(ALL_REDUCE, size=1 << 40)
     with pytest.raises(HcclError, match="larger than the limit"):
         load(b" " * (MAX_FILE_BYTES + 1))
+
+
+def test_a_comment_may_hold_what_rccl_allows(load):
+    with pytest.raises(HcclError, match="line 6: <step> has type"):
+        load("<!-- -------\n  a -- b <algo>\n-->" + ALL_REDUCE.replace('"s"', '"x"', 1))
+
+
+@pytest.mark.parametrize("text", ["", "<!-- never ends"])
+def test_a_file_with_no_element_is_refused(load, text):
+    with pytest.raises(HcclError, match="bad XML"):
+        load(text)
+
+
+def test_a_limit_is_met_while_the_file_is_being_read(load):
+    with pytest.raises(HcclError, match="line 1: <tb> has more than the limit of 4,096 <step>s"):
+        load("<algo><gpu><tb>" + "<step/>" * 4097 + "<not even XML")
+
+
+def test_too_many_wqes_are_refused_before_any_is_made(tmp_path, monkeypatch):
+    path = tmp_path / "algorithm.xml"
+    path.write_text(two_gpus("allreduce", 1, lambda *_: [(-1, -1, [step("cpy")] * 20)]))
+    vast = override_system(SLICE, {"memory.hbm.bytes": 1 << 60})
+    monkeypatch.delattr(ProgramBuilder, "subgraph")
+    with pytest.raises(HcclError, match="more than the limit of 4,194,304 WQEs"):
+        import_msccl(path, vast, size=1 << 48)
