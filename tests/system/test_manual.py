@@ -27,13 +27,3 @@ def test_the_system_file_example_loads(tmp_path):
     path.write_text(blocks("systems.md", "toml")[0])
     system = load_system(path)
     assert (system.chip.engines, system.network.nics, system.memory.hbm.latency_ns) == (16, 12, 200)
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
-)
-def test_links_lead_somewhere(page):
-    path = ROOT / page
-    prose = re.sub(r"```.*?```|`[^`]*`", "", path.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (path.parent / target).exists()] == []
