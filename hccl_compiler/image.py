@@ -10,6 +10,8 @@ from hccl_compiler.program import Program
 from rtl.spec.packet import DESCRIPTOR_DTYPE, PACKET_ENTRY_BYTES, PACKET_HEADER_DTYPE, PACKET_MAGIC
 from rtl.spec.wqe import WQE_BYTES
 
+__all__ = ["Image", "code_bytes", "image"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Image:

@@ -54,10 +54,12 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(_importlib.import_module(_HOMES[name]), name)
-    return _moved.submodule(__name__, name)
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(_importlib.import_module(_HOMES[name]), name)
+        return _moved.submodule(__name__, name)
 
 
 def __dir__() -> list[str]:

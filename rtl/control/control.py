@@ -15,6 +15,8 @@ from rtl.spec.control_registers import ABORT_WAIT_CYCLES, ControlRegisters, Faul
 from rtl.spec.packet import PACKET_ENTRY_BYTES
 from rtl.spec.work import Status
 
+__all__ = ["Control"]
+
 
 class Control(wiring.Component):
     """Runs work packets on the engines, and raises `interrupt` at the end or at the first fault.

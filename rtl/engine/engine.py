@@ -8,6 +8,8 @@ from rtl.engine.sequencer import SHARED_MEMBERS, Sequencer
 from rtl.nmc.nmc import Nmc, operand_ports
 from rtl.spec.config import ChipConfig
 
+__all__ = ["MessageEngine"]
+
 
 class MessageEngine(wiring.Component):
     """Runs the subgraphs that come over `link`.

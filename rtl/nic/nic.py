@@ -36,6 +36,8 @@ from rtl.nic.timers import Timebase
 from rtl.spec.config import NicConfig
 from rtl.spec.work import Completion, WorkRequest
 
+__all__ = ["Nic"]
+
 
 class Nic(wiring.Component):
     """A RoCEv2 NIC. docs/nic.md has its contract.

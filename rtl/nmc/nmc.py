@@ -17,6 +17,8 @@ from rtl.spec.config import NmcConfig
 from rtl.spec.work import Outcome, Reduction, Status, Tag
 from rtl.spec.wqe import ReduceOp
 
+__all__ = ["Nmc"]
+
 _WRITE_BUFFER_BEATS = 64
 
 

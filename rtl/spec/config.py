@@ -4,6 +4,18 @@ from dataclasses import dataclass, field
 
 from rtl.spec.wqe import WQE_BYTES
 
+__all__ = [
+    "CONTROL_WIDTH",
+    "FPGA",
+    "MAX_WINDOW",
+    "MTIA300",
+    "SLICE",
+    "ChipConfig",
+    "EngineConfig",
+    "NicConfig",
+    "NmcConfig",
+]
+
 MAX_WINDOW = 256
 """The most WQEs that one subgraph may have in flight."""
 

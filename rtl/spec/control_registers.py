@@ -5,6 +5,8 @@ from amaranth.lib import data, enum
 from rtl.spec.registers import Access, Register, RegisterMap
 from rtl.spec.work import Status
 
+__all__ = ["ABORT_WAIT_CYCLES", "ControlRegisters", "FaultReport", "RunState"]
+
 ABORT_WAIT_CYCLES = 1 << 15
 """How long a write to ABORT holds the bus while engines drain."""
 

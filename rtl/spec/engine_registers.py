@@ -4,6 +4,8 @@ from amaranth.lib import data, enum
 
 from rtl.spec.registers import Access, Register, RegisterMap
 
+__all__ = ["COUNTERS", "CoreCommand", "EngineRegisters", "QueuedSubgraph", "RamWrite"]
+
 
 class CoreCommand(enum.IntEnum, shape=2):
     RESUME = 0

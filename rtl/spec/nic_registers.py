@@ -5,6 +5,19 @@ from amaranth.lib import data, enum
 from rtl.spec.registers import Access, Register, RegisterMap
 from rtl.spec.work import Status
 
+__all__ = [
+    "COUNTERS",
+    "ENDLESS_RNR_RETRIES",
+    "MIN_MTU",
+    "QUANTUM_FRACTION_BITS",
+    "NicRegisters",
+    "PfcControl",
+    "QpCommand",
+    "QpPolicy",
+    "QpState",
+    "QpStatus",
+]
+
 QUANTUM_FRACTION_BITS = 8
 ENDLESS_RNR_RETRIES = 7
 MIN_MTU = 256

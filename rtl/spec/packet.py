@@ -10,6 +10,15 @@ from amaranth.lib import data
 
 from rtl.spec.layout import numpy_dtype, size_in_bytes
 
+__all__ = [
+    "DESCRIPTOR_DTYPE",
+    "PACKET_ENTRY_BYTES",
+    "PACKET_HEADER_DTYPE",
+    "PACKET_MAGIC",
+    "PacketHeader",
+    "SubgraphDescriptor",
+]
+
 PACKET_MAGIC = int.from_bytes(b"WPK1", "little")
 
 

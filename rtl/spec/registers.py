@@ -12,6 +12,20 @@ from amaranth import Shape
 
 from rtl.spec.layout import pack
 
+__all__ = [
+    "ADDRESS_BITS",
+    "BLOCK_BYTES",
+    "CONTROL_BASE",
+    "WORD_BYTES",
+    "Access",
+    "Register",
+    "RegisterMap",
+    "RegisterWrite",
+    "engine_base",
+    "nic_base",
+    "relocate",
+]
+
 WORD_BYTES = 4
 BLOCK_BYTES = 0x1000
 """The address space of one block."""

@@ -4,6 +4,17 @@ from amaranth.lib import data, enum
 
 from rtl.spec.wqe import DType, ReduceOp
 
+__all__ = [
+    "Completion",
+    "Outcome",
+    "Reduction",
+    "RoutedRequest",
+    "Status",
+    "Tag",
+    "Verb",
+    "WorkRequest",
+]
+
 
 class Status(enum.IntEnum, shape=8):
     """How work ended. Values below 32 are those of the verbs API's `ibv_wc_status`."""

@@ -4,6 +4,21 @@ from amaranth.lib import data, enum
 
 from rtl.spec.layout import numpy_dtype, size_in_bytes
 
+__all__ = [
+    "CANONICAL_NAN",
+    "ELEMENT_BYTES",
+    "FLAG_BYTES",
+    "MAX_LENGTH",
+    "WQE_BYTES",
+    "WQE_DTYPE",
+    "Compare",
+    "DType",
+    "Flow",
+    "Opcode",
+    "ReduceOp",
+    "Wqe",
+]
+
 MAX_LENGTH = 1 << 31
 """The most bytes that one WQE may move, which is the longest RDMA message."""
 

@@ -7,6 +7,8 @@ from hccl_compiler.errors import HcclError
 from sim.baseline.collectives import estimate
 from sim.baseline.system import H100, GpuSystem
 
+__all__ = ["kernel_slowdown"]
+
 
 def kernel_slowdown(
     collective: Collective, system: GpuSystem = H100, *, flops: float, memory_bytes: float

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from hccl_compiler.errors import HcclError
 
+__all__ = ["FITTED_FILE", "H100", "Fitted", "GpuSystem", "load_fitted"]
+
 FITTED_FILE = Path(__file__).with_name("fitted.csv")
 
 

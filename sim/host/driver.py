@@ -20,6 +20,8 @@ from sim.host.cluster import Cluster
 from sim.host.diagnosis import diagnose
 from sim.reference.dtypes import NUMPY_DTYPE, Tensors
 
+__all__ = ["Driver", "Launch", "MemoryDamage", "Tensors"]
+
 _GUARD = bytes(range(0xC0, 0xC0 + GUARD_BYTES))
 _BOOT_CYCLES_A_SLOT = 110
 

@@ -17,6 +17,8 @@ from sim.model.costs import Costs, measured_costs
 from sim.model.grid import Kernel
 from sim.results.result import Result
 
+__all__ = ["Simulation", "run_model", "simulate"]
+
 _EVENTS_AT_ONCE = 1 << 21  # between chances for an interrupt
 
 

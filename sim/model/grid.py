@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from hccl_compiler.errors import HcclError
 
+__all__ = ["PES", "PE_WIDTH", "TF32_FLOPS_A_CYCLE", "Kernel", "gemm", "vector_add"]
+
 PES = 12 * 6
 PE_WIDTH = 64
 """Bytes a cycle that a processing element can read, and write."""

@@ -8,6 +8,8 @@ from hccl_compiler.program import Program
 from sim.model.engine import simulate
 from sim.model.grid import Kernel
 
+__all__ = ["Overlap", "overlap"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Overlap:

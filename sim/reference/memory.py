@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from hccl_compiler.program import Program
 
+__all__ = ["POISON", "OutOfBoundsError", "RankMemory"]
+
 POISON = 0xFF
 """What undefined memory holds. It is a NaN in every float type, so it shows in any result."""
 

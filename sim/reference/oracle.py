@@ -12,6 +12,8 @@ from rtl.spec.wqe import CANONICAL_NAN, ReduceOp
 from sim.reference._sums import PossibleSums
 from sim.reference.dtypes import FLOATS, NUMPY_DTYPE, bits_of
 
+__all__ = ["expected_outputs", "random_inputs", "wrong_elements"]
+
 _BLOCK = 1 << 14  # elements, so that temporaries stay in cache
 
 

@@ -7,6 +7,8 @@ from sim.reference.dtypes import Tensors, bits_of
 from sim.reference.engine import run_reference
 from sim.reference.oracle import random_inputs, wrong_elements
 
+__all__ = ["count_wrong", "seeded_inputs"]
+
 
 def seeded_inputs(program: Program, seed: int) -> Tensors:
     """Data that differs at every operation, rank and index."""

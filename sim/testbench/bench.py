@@ -10,6 +10,8 @@ from cocotb.triggers import ClockCycles, Event, RisingEdge
 
 from rtl.spec.config import SLICE
 
+__all__ = ["Bench", "Driven"]
+
 _RESET_CYCLES = 4
 
 

@@ -27,6 +27,8 @@ from sim.testbench.memory import Memory, tiers_of
 from sim.testbench.registers import AxiLitePort
 from sim.testbench.switch import Switch
 
+__all__ = ["BenchCluster", "Chips", "build_cluster"]
+
 T = TypeVar("T")
 
 _CHIP_MODULE = "mtia_chip"

@@ -8,6 +8,17 @@ from rtl.spec.wire import FRAMING_BYTES, MIN_FRAME_BYTES
 from sim.testbench.bench import Bench, Driven
 from sim.testbench.streams import ChannelSink
 
+__all__ = [
+    "FRAMING_BYTES",
+    "MIN_FRAME_BYTES",
+    "Cable",
+    "FrameSink",
+    "FrameSource",
+    "Impairment",
+    "bytes_per_cycle",
+    "wire_bytes",
+]
+
 _MAC_FIFO_BYTES = 256
 
 Impairment = Callable[[bytes], Iterable[bytes]]

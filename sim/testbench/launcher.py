@@ -17,6 +17,14 @@ from rtl.export.ports import standard_ports
 from sim.tools import verilator
 from sim.tools.sources import verilog_files
 
+__all__ = [
+    "BenchFailure",
+    "build_testbench",
+    "build_verilog_testbench",
+    "parameters",
+    "run_testbench",
+]
+
 _PARAMETERS = "MTIA_TESTBENCH_PARAMETERS"
 
 

@@ -5,6 +5,8 @@ import numpy as np
 from rtl.spec import wire
 from sim.testbench.ethernet import FrameSink
 
+__all__ = ["payload_bytes", "steady_gb_per_s"]
+
 _ETHERTYPE, _IP_LENGTH, _OPCODE, _PAD = slice(12, 14), slice(16, 18), 42, 43
 _IPV4 = b"\x08\x00"
 _FIXED_BYTES = wire.IPV4_BYTES + wire.UDP_BYTES + wire.BTH_BYTES + wire.ICRC_BYTES

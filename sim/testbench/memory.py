@@ -15,6 +15,8 @@ from rtl.common.buses import AXI_PAGE_BYTES, AxiResponse
 from sim.testbench.bench import Bench
 from sim.testbench.streams import ChannelSink, ChannelSource
 
+__all__ = ["UNWRITTEN", "Bandwidth", "Memory", "ReadPort", "Tier", "WritePort", "tiers_of"]
+
 UNWRITTEN = 0xA5
 """What memory holds at first."""
 _QUEUED_BEATS = 16  # between a port and the memory, each way

@@ -13,6 +13,8 @@ from sim.testbench.memory import Memory, Tier
 from sim.testbench.registers import RegisterPort
 from sim.testbench.streams import StreamSink, StreamSource
 
+__all__ = ["NicDriver"]
+
 _ENTRY_BITS = 16
 
 

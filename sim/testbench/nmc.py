@@ -9,6 +9,8 @@ from sim.testbench.bench import Bench
 from sim.testbench.memory import Memory
 from sim.testbench.streams import StreamSink, StreamSource
 
+__all__ = ["NmcDriver"]
+
 
 class NmcDriver:
     """Posts reductions, and checks that they complete in order.

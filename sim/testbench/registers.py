@@ -10,6 +10,8 @@ from sim.host.bus import BusError
 from sim.testbench.bench import Bench, Driven
 from sim.testbench.streams import ChannelSink, ChannelSource
 
+__all__ = ["AxiLitePort", "RegisterPort"]
+
 
 class RegisterPort:
     """A `sim.host.bus.Bus` on the design's `RegisterBus` member `name`."""

@@ -9,6 +9,8 @@ from amaranth.hdl import ShapeCastable
 from rtl.spec.layout import pack
 from sim.testbench.bench import Bench, Driven
 
+__all__ = ["ChannelSink", "ChannelSource", "StreamSink", "StreamSource"]
+
 
 class ChannelSource:
     """Drives the ports `{prefix}valid` and `{prefix}{field}`, from a queue of tuples."""

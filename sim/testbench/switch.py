@@ -13,6 +13,8 @@ from sim.fabric import SwitchPort
 from sim.testbench.bench import Bench
 from sim.testbench.ethernet import FrameSink, FrameSource, Impairment, wire_bytes
 
+__all__ = ["Switch"]
+
 _PFC = struct.Struct(">6s6s4sH8H")
 _PFC_DESTINATION = bytes.fromhex("0180c2000001")
 _PFC_TYPE_AND_OPCODE = bytes.fromhex("88080101")

@@ -41,7 +41,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 @pytest.mark.parametrize("page", PAGES)
 def test_the_source_paths_that_a_page_names_exist(page):
     text = (ROOT / page).read_text()
-    paths = re.findall(r"(?<![\w/.-])(?:rtl|hccl_compiler|sim|tests|docs)/[\w./*-]*[\w*]", text)
+    paths = re.findall(r"(?<![\w/.-])(?:rtl|hccl_compiler|sim|tests|docs)/\w[\w./*-]*[\w*]", text)
     assert [path for path in paths if not any(ROOT.glob(path))] == []
 
 

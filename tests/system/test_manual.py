@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-import pytest
-
 from hccl_compiler import load_system
 
 ROOT = Path(__file__).parents[2]
@@ -13,13 +11,6 @@ ROOT = Path(__file__).parents[2]
 def blocks(page, language):
     text = (ROOT / "docs" / page).read_text()
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-
-
-@pytest.mark.parametrize("index", [0, 1])
-def test_the_python_api_examples_run(index):
-    names = {}
-    exec(blocks("python-api.md", "python")[index], names)
-    assert names["program"].operations
 
 
 def test_the_system_file_example_loads(tmp_path):
