@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+import tomllib
 
 import pytest
 
@@ -60,3 +61,11 @@ def test_the_tests_that_the_manual_names_exist():
 
 def test_the_readme_links_every_page():
     assert set(PAGES) - {link.partition("#")[0] for link in links("README.md")} == {"README.md"}
+
+
+def test_the_map_of_the_code_has_the_layers_that_lint_enforces():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    [layers] = [each["layers"] for each in contracts["contracts"] if each.get("containers")]
+    enforced = [set(re.findall(r"\b[a-z]\w*", layer)) for layer in layers]  # not the private ones
+    rows = re.findall(r"^\| (`sim/.*?) \|", prose("docs/contributing.md"), re.MULTILINE)
+    assert [set(re.findall(r"sim/(\w+)", row)) for row in rows] == list(filter(None, enforced))
