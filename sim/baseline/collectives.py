@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
+from sim.baseline._coverage import extrapolations
 from sim.baseline.system import GpuSystem
 from sim.inputs.sizes import bus_factor, size_of
 from sim.results.base import BaseResult
@@ -79,8 +80,14 @@ def estimate(collective: Collective, system: GpuSystem) -> Estimate:
         raise HcclError(
             f"a buffer of {size:,} bytes does not fit in the {system.hbm_bytes:,} of {system.name}"
         )
+    warnings = extrapolations(system.name, collective, _nodes(collective, system))
+    return replace(_quickest(collective, system), warnings=warnings)
+
+
+def _quickest(collective: Collective, system: GpuSystem) -> Estimate:
     if collective.members == 1:
-        copy_us = 0 if collective.in_place else 2 * size / system.hbm_gb_per_s / _BYTES_PER_US
+        read_and_written = 0 if collective.in_place else 2 * size_of(collective)
+        copy_us = read_and_written / system.hbm_gb_per_s / _BYTES_PER_US
         return _priced(collective, system, "copy", copy_us, 0, 0)
     if collective.kind in (Kind.ALL_REDUCE, Kind.BARRIER):
         both = _ring(collective, system), _switch_tree(collective, system)
@@ -167,6 +174,7 @@ def _exchange(collective: Collective, system: GpuSystem) -> Estimate:
     near = node[:, None] == node
 
     def busiest(matrix: Any) -> float:
+        """The most that any GPU receives or sends: a link is full in either direction."""
         return max(matrix.sum(axis=0).max(), matrix.sum(axis=1).max())
 
     return _priced(

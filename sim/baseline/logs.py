@@ -40,6 +40,8 @@ class Measurement:
 
 def read_logs(folder: Path) -> list[Measurement]:
     """The rows of every .log and .txt file in `folder`."""
+    if not folder.is_dir():
+        raise HcclError(f"{folder} is not a folder; name the one that holds the logs")
     paths = sorted(path for path in folder.iterdir() if path.suffix in (".log", ".txt"))
     if not (rows := [row for path in paths for row in _read_log(path)]):
         raise HcclError(f"{folder} holds no logs of nccl-tests")

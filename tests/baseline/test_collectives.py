@@ -87,3 +87,41 @@ def test_what_cannot_exist_is_refused():
         estimate(sized(Kind.ALL_REDUCE, 8, 100 * GIB), H100)
     with pytest.raises(HcclError, match="a kernel needs"):
         kernel_slowdown(sized(Kind.ALL_REDUCE, 8), flops=float("nan"), memory_bytes=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "node", "size", "named"),
+    [
+        (Kind.ALL_REDUCE, 4, 8, 4, "below 8 B"),
+        (Kind.ALL_REDUCE, 8, 8, 1 << 20, "below 32 MiB"),
+        (Kind.ALL_REDUCE, 4, 1, 1 << 20, "below 32 MiB"),
+        (Kind.ALL_TO_ALL, 4, 8, 1 << 20, "below 32 MiB"),
+        (Kind.ALL_GATHER, 8, 8, 32 * GIB, "above 16 GiB"),
+        (Kind.ALL_GATHER, 128, 8, GIB, "at most 10 nodes, not 16"),
+        (Kind.ALL_GATHER, 72, 72, GIB, "4 to 8 GPUs in a node, not 72"),
+        (Kind.ALL_GATHER, 2, 8, GIB, "4 to 8 GPUs in a node, not 2"),
+        (Kind.ALL_GATHER, 12, 8, GIB, "4 to 8 ranks"),
+        (Kind.BROADCAST, 8, 8, GIB, "no log of broadcast"),
+        (Kind.SEND_RECV, 16, 8, GIB, "no log of send_recv"),
+        (Kind.ALL_TO_ALL_V, 8, 8, GIB, "no log of all_to_all_v"),
+    ],
+)
+def test_what_lies_outside_the_logs_is_named(kind, ranks, node, size, named):
+    found = estimate(Collective.of_size(kind, ranks, size), replace(H100, rack_size=node))
+    (warning,) = found.warnings
+    assert named in warning
+    assert warning in found.summary() and found.as_json()["warnings"] == [warning]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "size"), [(4, 1024), (8, GIB), (16, 64 << 20), (40, 32 << 20), (80, 16 * GIB)]
+)
+def test_what_lies_between_the_logs_gives_no_warning(ranks, size):
+    assert estimate(sized(Kind.ALL_GATHER, ranks, size), H100).warnings == ()
+
+
+def test_a_link_is_as_busy_receiving_as_sending():
+    gather, scatter = (estimate(sized(kind, 16), H100) for kind in (Kind.GATHER, Kind.SCATTER))
+    assert gather.utilisation == scatter.utilisation
+    assert gather.bottleneck == "scale-out links"
+    assert gather.utilisation["scale-out links"] > 0.99

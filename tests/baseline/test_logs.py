@@ -1,13 +1,16 @@
-from dataclasses import asdict
+from dataclasses import asdict, astuple
+from itertools import product
 from pathlib import Path
 
 import pytest
 
-from hccl_compiler.collective import Kind
+from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
-from sim.baseline.logs import read_logs
-from sim.baseline.system import H100
-from sim.make.fit_baseline import LARGE_BYTES, fit, time_ratios
+from sim.baseline._coverage import load_coverage
+from sim.baseline.collectives import estimate
+from sim.baseline.logs import Measurement, read_logs
+from sim.baseline.system import H100, Fitted, GpuSystem
+from sim.make.fit_baseline import LARGE_BYTES, _coverage, fit, time_ratios
 
 FOLDER = Path(__file__).parents[3] / "shared" / "data" / "nccl-tests"
 MAIN = {Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL}
@@ -79,3 +82,39 @@ def test_a_log_that_cannot_be_used_is_refused(tmp_path, title, time, cause):
     (tmp_path / "run.log").write_text(f"{title}\n{rank}\n{row}")
     with pytest.raises(HcclError, match=cause):
         read_logs(tmp_path)
+
+
+def test_our_own_logs_give_every_row_that_has_a_size():
+    found = read_logs(Path(__file__).with_name("logs"))
+    assert [astuple(row) for row in found] == [
+        ("one_node.txt", Kind.ALL_REDUCE, 2, 2, 4096, 20.48),
+        ("two_nodes.log", Kind.ALL_GATHER, 4, 2, 8192, 40.96),
+        ("two_nodes.log", Kind.ALL_GATHER, 4, 2, 8 << 20, 131.07),
+        ("two_nodes.log", Kind.ALL_GATHER, 4, 2, 8 << 30, 1e6),
+        ("two_nodes.log", Kind.SEND_RECV, 2, 1, 1 << 20, 52.43),
+    ]
+
+
+def test_the_shipped_coverage_is_what_the_logs_give(rows):
+    assert tuple(_coverage(rows)) == load_coverage()
+
+
+def made_up(fitted, shapes):
+    """The rows that a cluster would log if it behaved exactly as the formulas say."""
+    for (nodes, gpus), kind, size in product(shapes, sorted(MAIN), (1 << 20, 4 << 30)):
+        collective = Collective.of_size(kind, nodes * gpus, size)
+        time_us = estimate(collective, GpuSystem(rack_size=gpus, fitted=fitted)).time_us
+        yield Measurement(
+            log="", kind=kind, ranks=nodes * gpus, node_gpus=gpus, size=size, time_us=time_us
+        )
+
+
+def test_the_fit_finds_the_parameters_that_made_the_logs():
+    truth = Fitted(**{name: 0.9 * value for name, value in asdict(H100.fitted).items()})
+    found = fit(list(made_up(truth, [(1, 8), (3, 1), (3, 8)])))
+    assert asdict(found) == pytest.approx(asdict(truth), rel=0.01)
+
+
+def test_logs_of_one_node_cannot_give_the_rate_of_a_nic():
+    with pytest.raises(HcclError, match="nic_gb_per_s"):
+        fit(list(made_up(H100.fitted, [(1, 8)])))
