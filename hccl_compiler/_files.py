@@ -5,11 +5,13 @@ import shutil
 import stat
 import uuid
 from collections.abc import Generator, Iterable
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from os import PathLike
 from pathlib import Path
 
 from hccl_compiler.errors import HcclError
+
+_drafts: set[Path] = set()
 
 
 class WriteError(HcclError, OSError):
@@ -41,6 +43,7 @@ def replacing(
     with _blaming(path, draft, target):
         if _is_special(target):
             raise WriteError(path, "it is not a regular file")
+        _drafts.add(draft)
         try:
             draft.touch(exist_ok=False)
             try:
@@ -53,16 +56,13 @@ def replacing(
         finally:
             with suppress(OSError):
                 draft.unlink()
+            _drafts.discard(draft)
 
 
 def write_whole(path: str | PathLike[str], parts: Iterable[bytes | memoryview]) -> None:
     """Writes `parts` in order. A device or a pipe cannot be replaced, so it is written directly."""
-    with _blaming(path, Path(path)):
-        if _is_special(Path(path)):
-            with Path(path).open("wb") as file:
-                file.writelines(parts)
-            return
-    with replacing(path) as draft, draft.open("wb") as file:
+    place = nullcontext(Path(path)) if is_stream(path) else replacing(path)
+    with _blaming(path, Path(path)), place as draft, draft.open("wb") as file:
         file.writelines(parts)
 
 
@@ -70,6 +70,20 @@ def require_writable(path: str | PathLike[str]) -> None:
     """Raises now what `replacing` would raise on entry. Call it before slow work."""
     with replacing(path):
         pass
+
+
+def is_stream(path: str | PathLike[str]) -> bool:
+    """Whether `path` is a pipe or a device, such as /dev/null."""
+    with suppress(OSError):
+        return not stat.S_ISDIR(Path(path).stat().st_mode) and _is_special(Path(path))
+    return False
+
+
+def remove_drafts() -> None:
+    """For a process that has to end without leaving its `replacing` blocks."""
+    for draft in list(_drafts):
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _is_special(path: Path) -> bool:

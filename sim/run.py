@@ -6,13 +6,17 @@ from dataclasses import replace
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
-from sim.native.session import RtlOptions, RtlSession
+from sim._engines import ENGINES, requested, require_limits, require_support
+from sim._recording import RecordingError, recorded_session
+from sim.inputs.names import choose_name
+from sim.native.session import RtlOptions
 from sim.reference.dtypes import Tensors
 from sim.reference.engine import run_reference
 from sim.reference.scoreboard import count_wrong, seeded_inputs
 from sim.results.result import Result
+from sim.tools.files import WriteError
 
-ENGINES = ("rtl", "reference", "model")
+__all__ = ["ENGINES", "RecordingError", "require_room", "run_program"]
 
 
 def run_program(
@@ -26,28 +30,32 @@ def run_program(
 ) -> Result:
     """Runs `program` on `inputs`, or on seeded data, and checks what comes out.
 
-    Raises `HcclError` for bad input, and `SimulationError` if the run cannot finish.
+    Raises `HcclError` for bad input, such as an option that `engine` cannot honour, and
+    `SimulationError` if the run cannot finish. If only its frames or waves could not be saved, it
+    raises `RecordingError`, which holds the result.
     """
-    if engine not in ENGINES:
-        raise HcclError(f"unknown engine {engine!r}; choose from {', '.join(ENGINES)}")
+    engine, options = choose_name("engine", engine, ENGINES), options or RtlOptions()
+    require_support(engine, {"inputs": inputs is not None, "trace": trace} | requested(options))
+    require_limits(seed, options)
     if engine == "model":
         from sim.model.engine import run_model  # Numba is slow to import
 
-        if inputs is not None:
-            raise HcclError("the model engine moves no data, so it takes no inputs")
         return run_model(program, trace=trace)
-    began = time.monotonic()
+    began, unsaved = time.monotonic(), list[WriteError]()
     require_room(program, engine)
     inputs = seeded_inputs(program, seed) if inputs is None else inputs
     if engine == "rtl":
         # The chips' memory is freed before the check, which needs as much again.
-        with RtlSession(program.system, program.ranks, seed=seed, options=options) as session:
+        with recorded_session(program, seed, options, unsaved) as session:
             result = session.run(program, inputs, check=False, trace=trace)
     else:
         outputs = run_reference(program, inputs)
         result = Result(program=program, engine=engine, wall_s=0, outputs=outputs)
     wrong = count_wrong(program, inputs, result.outputs or [], against_reference=engine == "rtl")
-    return replace(result, wrong=wrong, wall_s=time.monotonic() - began)
+    result = replace(result, wrong=wrong, wall_s=time.monotonic() - began)
+    if unsaved:
+        raise RecordingError(result, unsaved)
+    return result
 
 
 def require_room(program: Program, engine: str) -> None:
@@ -70,5 +78,5 @@ def require_room(program: Program, engine: str) -> None:
     if needed > present:
         raise HcclError(
             f"this run needs about {needed / 1e9:,.0f} GB of memory, and this machine has "
-            f"{present / 1e9:,.0f} GB; use a smaller size or fewer ranks"
+            f"{present / 1e9:,.0f} GB; use a smaller size, fewer ranks or the model engine"
         )

@@ -10,8 +10,9 @@ from hccl_compiler.system import System
 from hccl_compiler.system_file import load_system, override_system
 from sim.baseline.collectives import estimate
 from sim.baseline.system import H100, GpuSystem
+from sim.inputs.names import choose_name
 from sim.results.base import BaseResult
-from sim.run import run_program
+from sim.run import ENGINES, run_program
 
 AnySystem = System | GpuSystem
 TIMED_ENGINES = ("model", "rtl")
@@ -19,6 +20,13 @@ TIMED_ENGINES = ("model", "rtl")
 
 def names_baseline(name: object) -> bool:
     return isinstance(name, str) and name.lower() == H100.name
+
+
+def choose_engine(engine: str | None, system: str | None) -> str:
+    """The engine that the user named, or else the default for the system of that name."""
+    if engine is None:
+        return "model" if names_baseline(system) else "rtl"
+    return choose_name("engine", engine, ENGINES)
 
 
 def load_any_system(name_or_path: str | PathLike[str], rack_size: int | None = None) -> AnySystem:
@@ -33,6 +41,7 @@ def load_any_system(name_or_path: str | PathLike[str], rack_size: int | None = N
 
 def require_engine(system: AnySystem, engine: str) -> None:
     """Raises `HcclError` unless `engine` can time a collective on `system`."""
+    engine = choose_name("engine", engine, ENGINES)
     if isinstance(system, GpuSystem) and engine != "model":
         raise HcclError(f"{system.name} runs on the model engine only; use --engine model")
     if engine not in TIMED_ENGINES:

@@ -1,6 +1,8 @@
 """A collective's inputs and outputs as .npy files, with a row for each rank."""
 
-from collections.abc import Sequence
+import io
+import stat
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,10 @@ from numpy.typing import NDArray
 
 from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
+from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import DType
 from sim.reference.dtypes import NUMPY_DTYPE
+from sim.tools.files import write_whole
 
 _STORED_AS = NUMPY_DTYPE | {DType.BF16: np.dtype(np.uint16)}
 _RAW_BF16 = np.dtype("V2")  # what np.save makes of an ml_dtypes array
@@ -19,6 +23,8 @@ _RAW_BF16 = np.dtype("V2")  # what np.save makes of an ml_dtypes array
 def load_rows(path: Path, dtype: DType | None = None) -> tuple[NDArray[Any], DType]:
     """The file's matrix, mapped and not yet read, and its type, which must be `dtype` if given."""
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # a pipe cannot be mapped
+            raise HcclError(f"cannot read {path}: it is not a regular file")
         with path.open("rb") as file:
             if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
                 raise HcclError(f"{path} is not a .npy file; write one with numpy.save")
@@ -31,9 +37,9 @@ def load_rows(path: Path, dtype: DType | None = None) -> tuple[NDArray[Any], DTy
         raise HcclError(
             f"{path} is damaged, cut short or not an array of numbers: {error}"
         ) from error
-    if rows.ndim != 2 or not len(rows):
+    if rows.ndim != 2 or not 1 <= len(rows) <= MAX_RANKS:
         raise HcclError(
-            f"{path} has shape {rows.shape}; it needs (ranks, count), with a rank or more"
+            f"{path} has shape {rows.shape}; it needs (ranks, count), with 1 to {MAX_RANKS} ranks"
         )
 
     if rows.dtype == _RAW_BF16:
@@ -70,9 +76,17 @@ def inputs_from_rows(collective: Collective, rows: NDArray[Any]) -> list[NDArray
 
 
 def save_rows(path: Path, outputs: Sequence[NDArray[Any]], dtype: DType) -> None:
-    """Shorter rows are padded with zeros."""
-    rows = np.zeros((len(outputs), max(map(len, outputs))), _STORED_AS[dtype])
-    for row, output in zip(rows, outputs, strict=True):
-        row[: len(output)] = output.view(rows.dtype)
-    with path.open("wb") as file:  # given a name, NumPy would add .npy to it
-        np.save(file, rows)
+    """Writes the file whole or not at all. Shorter rows are padded with zeros."""
+    write_whole(path, _npy_parts(outputs, _STORED_AS[dtype]))
+
+
+def _npy_parts(rows: Sequence[NDArray[Any]], stored: np.dtype[Any]) -> Iterator[bytes | memoryview]:
+    """What `np.save` writes. That needs a copy of all rows, and does not say why a write fails."""
+    width, header = max(map(len, rows)), io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": stored.str, "fortran_order": False, "shape": (len(rows), width)}
+    )
+    yield header.getvalue()
+    for row in rows:
+        yield np.ascontiguousarray(row).view(np.uint8).data
+        yield bytes((width - len(row)) * stored.itemsize)

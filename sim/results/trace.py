@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hccl_compiler.program import Program
 from rtl.spec.wqe import NETWORK_OPCODES, Opcode
+from sim.tools.files import write_whole
 
 Timeline = tuple[NDArray[np.int64], NDArray[np.int64]]
 """For each of a program's WQEs, the cycles from the launch to its issue and to its completion."""
@@ -21,12 +22,16 @@ def write_trace(
     """Each rank is a process, with a track for each engine, NMC and NIC.
 
     A WQE is a slice from its issue to its completion, on the track of the block that executes it.
+    The file is written whole or not at all.
     """
-    with path.open("w") as file:
-        file.write('{"displayTimeUnit":"ns","traceEvents":[')
-        for count, event in enumerate(_events(program, issued, completed)):
-            file.write((",\n" if count else "\n") + json.dumps(event, separators=(",", ":")))
-        file.write("\n]}\n")
+    write_whole(path, _json_parts(_events(program, issued, completed)))
+
+
+def _json_parts(events: Iterator[dict[str, Any]]) -> Iterator[bytes]:
+    yield b'{"displayTimeUnit":"ns","traceEvents":['
+    for count, event in enumerate(events):
+        yield (b",\n" if count else b"\n") + json.dumps(event, separators=(",", ":")).encode()
+    yield b"\n]}\n"
 
 
 def _events(
