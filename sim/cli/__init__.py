@@ -1,16 +1,16 @@
 """The `mtia` command. Commands import their work when they run, so that --help is quick."""
 
-import os
-import signal
 import sys
-from typing import NoReturn
 
 import typer
 
 from sim.cli import bench, export, programs, replay, reproduce, run, sweep
+from sim.cli._ending import EXIT_BAD_INPUT, EXIT_WRONG, report_error
+from sim.cli._nccl_command import EPILOG, NcclTestsCommand
+from sim.cli._signals import stopping_on_signals
+from sim.cli._streams import guarded_streams
 
-EXIT_WRONG = 1
-EXIT_BAD_INPUT = 2
+__all__ = ["EXIT_BAD_INPUT", "EXIT_WRONG", "app", "main"]
 
 app = typer.Typer(
     help="Compile collectives, and run them on an open MTIA 300.",
@@ -21,7 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("run")(run.run)
-app.command("bench")(bench.bench)
+app.command("bench", cls=NcclTestsCommand, epilog=EPILOG)(bench.bench)
 app.command("replay")(replay.replay)
 app.command("sweep")(sweep.sweep)
 app.command("reproduce")(reproduce.reproduce)
@@ -33,27 +33,29 @@ app.command("image")(export.image)
 
 def main(command: typer.Typer = app) -> None:
     """Runs `command`, and turns each error that has a cause to name into one line and a status."""
-    # Unwinds as Ctrl-C does, so that no half-written file stays behind.
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with stopping_on_signals(), guarded_streams() as output:
+        status = _status_of(command)
+        if output.failure and not output.reader_left:
+            report_error(f"cannot write standard output: {output.failure.strerror}")
+            status = status or EXIT_BAD_INPUT
+    sys.exit(status)
+
+
+def _status_of(command: typer.Typer) -> int | str | None:
     try:
         command()
-    except BrokenPipeError:  # as in `mtia show ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except SystemExit as ended:
+        return ended.code
     except MemoryError:
-        _fail("this machine ran out of memory; try a smaller size", EXIT_BAD_INPUT)
+        report_error("this machine ran out of memory; try a smaller size")
+        return EXIT_BAD_INPUT
     except Exception as error:
         from hccl_compiler.errors import HcclError
         from sim.errors import SimulationError
 
-        if isinstance(error, HcclError | OSError):
-            _fail(str(error), EXIT_BAD_INPUT)
-        if isinstance(error, SimulationError):
-            _fail(str(error), EXIT_WRONG)
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    print(f"mtia: error: {message}", file=sys.stderr)
-    sys.exit(status)
+        if not isinstance(error, HcclError | OSError | SimulationError):
+            raise
+        for message in (str(error), *getattr(error, "__notes__", ())):
+            report_error(message)
+        return EXIT_WRONG if isinstance(error, SimulationError) else EXIT_BAD_INPUT
+    return 0

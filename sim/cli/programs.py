@@ -32,19 +32,10 @@ def compile_(
     explain: Annotated[bool, typer.Option("--explain", help="Say why auto picks what.")] = False,
 ) -> None:
     """Compile a collective into a program file."""
-    from hccl_compiler import verifier
-    from hccl_compiler.compiler import explain_choice
-    from hccl_compiler.errors import HcclError
-    from hccl_compiler.program_file import save_program
-    from hccl_compiler.show import listing
+    from hccl_compiler._printable import printable
+    from sim.jobs._run import compile_request
     from sim.jobs.request import Request
-    from sim.tools.files import require_distinct
 
-    if not (output or verify or explain):
-        raise HcclError("say where to save the program, with -o F.hccl")
-    require_distinct(
-        written={"output": output}, read={"msccl": msccl, "splits": splits, "system": system}
-    )
     request = Request(
         collective=collective,
         msccl=msccl,
@@ -62,17 +53,8 @@ def compile_(
         in_place=in_place,
         triggered=triggered,
     )
-    program, _ = request.build(seed)
-    if verify:
-        verifier.verify(program)
-    if output:
-        save_program(program, output)
-    print(listing(program, ranks=()))
-    if explain:
-        asked = program.operations[0].collective
-        print(explain_choice(asked, program.system, chunk_bytes=request.chunk_bytes))
-    if verify:
-        print("verified: right on every schedule")
+    for part in compile_request(request, output, seed=seed, verify=verify, explain=explain):
+        print(printable(part, keep_newlines=True))
 
 
 def show(
@@ -81,10 +63,11 @@ def show(
     everything: Annotated[bool, typer.Option("--all", help="List every WQE of it.")] = False,
 ) -> None:
     """List a program: its buffers, the bytes on each network tier, and its WQEs."""
+    from hccl_compiler._printable import printable
     from hccl_compiler.program_file import load_program
     from hccl_compiler.show import listing
 
     # Not verified, as a program that fails the verifier is one that people need to read.
     program = load_program(path, verify=False)
     limit = {"limit": None} if everything else {}
-    print(listing(program, ranks=rank or (0,), **limit))
+    print(printable(listing(program, ranks=rank or (0,), **limit), keep_newlines=True))

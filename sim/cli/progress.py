@@ -5,10 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import rich.progress
+from rich.console import Console
+
+from hccl_compiler._printable import printable
 from hccl_compiler.program import Program
 from hccl_compiler.show import traffic
-from rtl.spec.wire import PACKET_OVERHEAD_BYTES
+from hccl_compiler.system import PACKET_OVERHEAD_BYTES
 from sim.native.session import Progress
+from sim.tools.process import announce
 
 _TERMINAL_SECONDS = 1
 _LOG_SECONDS = 15
@@ -16,45 +21,58 @@ _LOG_SECONDS = 15
 
 @contextmanager
 def progress_of(program: Program) -> Iterator[Progress]:
-    """One line that rewrites itself on a terminal, and a line now and then in a log."""
-    terminal = sys.stderr.isatty()
-    interval = _TERMINAL_SECONDS if terminal else _LOG_SECONDS
+    """A bar on a terminal, and a line now and then in a log."""
     framing = 1 + PACKET_OVERHEAD_BYTES / program.system.chip.nic.mtu
     total = max(sum(traffic(program).by_nic) * framing, 1)
-    due: float | None = None
+    with _display() as update:
 
-    def show(cycles: int, wire_bytes: int) -> None:
-        nonlocal due
-        now = time.monotonic()
-        if due is not None and now >= due:
-            line = f"mtia: {cycles:,} cycles, {min(wire_bytes / total, 1):.0%} of the bytes sent"
-            print(line, end="\r" if terminal else "\n", file=sys.stderr, flush=True)
-        if due is None or now >= due:
-            due = now + interval
+        def show(cycles: int, wire_bytes: int) -> None:
+            share = min(wire_bytes / total, 1)
+            update(f"{cycles:,} cycles, {share:.0%} of the bytes sent", share)
 
-    try:
         yield show
-    finally:
-        if terminal:
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress_through(what: str) -> Iterator[Callable[[int, int], None]]:
     """The same, for work that is counted. It takes how much is done, and how much there is."""
+    name = printable(what)
+    with _display() as update:
+        yield lambda done, total: update(f"{done:,} of {total:,} {name}", done / max(total, 1))
+
+
+@contextmanager
+def _display() -> Iterator[Callable[[str, float], None]]:
+    """Takes a text and the share that is done. Work that ends quickly shows nothing."""
     terminal = sys.stderr.isatty()
     interval = _TERMINAL_SECONDS if terminal else _LOG_SECONDS
-    due = time.monotonic() + interval
+    bar = rich.progress.Progress(
+        rich.progress.BarColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+    )
+    task = bar.add_task("", total=1)
+    due: float | None = None
 
-    def show(done: int, total: int) -> None:
+    def update(text: str, share: float) -> None:
         nonlocal due
-        if (now := time.monotonic()) >= due:
+        now = time.monotonic()
+        if due is None:  # count from the first report, as a build may come before it
             due = now + interval
-            line = f"mtia: {done:,} of {total:,} {what}"
-            print(line, end="\r" if terminal else "\n", file=sys.stderr, flush=True)
+        elif now >= due:
+            due = now + interval
+            if terminal:
+                bar.update(task, description=text, completed=share, refresh=True)
+                bar.start()
+                bar.console.show_cursor()  # or a killed process would leave it hidden
+            else:
+                announce(text)
 
     try:
-        yield show
+        yield update
     finally:
-        if terminal:
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
+        if bar.live.is_started:
+            bar.stop()

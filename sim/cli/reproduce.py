@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from sim.cli import options as o
+from sim.cli._ending import end
 
 
 def reproduce(
@@ -31,26 +32,23 @@ def reproduce(
     json: o.Json = False,
 ) -> None:
     """Measure Meta's published results, and show them beside ours."""
-    from hccl_compiler.errors import HcclError
+    from hccl_compiler._printable import printable
     from sim.cli.progress import progress_through
-    from sim.inputs.names import choose
-    from sim.reproduce import EXPERIMENTS, Row, Settings, as_text
+    from sim.inputs.names import choose_name
+    from sim.reproduce import EXPERIMENTS, Settings, as_text
+    from sim.reproduce._report import warnings_of
+    from sim.reproduce._run import run_experiments
     from sim.timing import TIMED_ENGINES
 
-    names = experiments or EXPERIMENTS
-    chosen = dict.fromkeys(choose("experiment", name, EXPERIMENTS) for name in names)
-    engine = choose("engine", engine, {name: name for name in TIMED_ENGINES})
-    if plots.exists() and not plots.is_dir():
-        raise HcclError(f"--plots takes a folder, and {plots} is not one")
-    plots.mkdir(parents=True, exist_ok=True)
-    settings, rows = Settings(quick_engine=engine, seeds=seeds, plots=plots), list[Row]()
+    engine = choose_name("engine", engine, TIMED_ENGINES)
+    settings = Settings(quick_engine=engine, seeds=seeds, plots=plots)
     with progress_through("experiments") as show:
-        for done, experiment in enumerate(chosen, 1):
-            rows += experiment(settings)
-            show(done, len(chosen))
+        rows, unsaved = run_experiments(experiments or EXPERIMENTS, settings, show)
     if json:
-        print(json_module.dumps({"rows": [asdict(row) for row in rows], "plots": str(plots)}))
+        report = {"rows": list(map(asdict, rows)), "plots": str(plots)}
+        print(json_module.dumps(report | {"warnings": warnings_of(rows)}))
     else:
         print(as_text(rows))
         if any(plots.glob("*.png")):
-            print(f"\nPlots are in {plots}")
+            print(f"\nPlots are in {printable(plots)}")
+    end(unsaved)

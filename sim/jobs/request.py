@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
+from hccl_compiler._matrix import Splits, read_splits
 from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import REDUCING, Collective, Kind
 from hccl_compiler.compiler import compile_program
@@ -14,25 +16,20 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.msccl import import_msccl
 from hccl_compiler.program import Program
 from hccl_compiler.program_file import load_program
-from hccl_compiler.splits import load_splits
 from hccl_compiler.system import MAX_RANKS, System
 from rtl.spec.wqe import DType, ReduceOp
-from sim.baseline.collectives import Estimate
 from sim.inputs.names import DEFAULT_RANKS, ROOTED, choose, parse_dtype, parse_kind, parse_op
-from sim.inputs.sizes import parse_size
+from sim.inputs.sizes import format_size, parse_size
 from sim.inputs.tensors import load_rows
-from sim.run import ENGINES
-from sim.timing import load_any_system, names_baseline, time_collective
+from sim.results.base import BaseResult
+from sim.timing import choose_engine, load_any_system, names_baseline, time_collective
 
+__all__ = ["Request", "choose_engine", "only_collective", "parse_size_option"]
+
+_MAX_BYTES = 1 << 48  # beyond any memory, which is the limit in practice
 _DEFAULT_SIZE = "1M"
 _TIERS: dict[str, Tier] = {"hbm": "hbm", "sram": "sram"}
 _DIVIDED_INPUT = (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL, Kind.SCATTER)
-
-
-def choose_engine(engine: str | None, system: str | None) -> str:
-    if engine is None:
-        return "model" if names_baseline(system) else "rtl"
-    return choose("engine", engine, {name: name for name in ENGINES})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,27 +77,35 @@ class Request:
         return program, rows
 
     @property
+    def sources(self) -> dict[str, Path | str | None]:
+        """By option, the files that describe the program. No output may take the place of one."""
+        return {name: getattr(self, name) for name in ("program", "msccl", "splits", "system")}
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What had to be guessed in reading the files."""
+        return () if self._matrix is None else self._matrix.warnings
+
+    @property
     def on_baseline(self) -> bool:
         return names_baseline(self.system)
 
-    def estimate(self, engine: str, seed: int = 1) -> Estimate:
+    def estimate(self, engine: str, seed: int = 1) -> BaseResult:
         """What takes the place of building and running, on the baseline."""
         unknown = ["program", "msccl", "input", "memory", "chunk", "triggered"]
         self._refuse(unknown, f"--system {self.system}")
         if self.collective is None:
             raise HcclError("name a collective to run")
-        found = time_collective(
+        return time_collective(
             self.make_collective(*self._rows(), seed),
             load_any_system(self.system or "", self.rack_size),
             engine=engine,
             algorithm=self.algorithm or "auto",
         )
-        assert isinstance(found, Estimate)
-        return found
 
     @property
     def chunk_bytes(self) -> int | None:
-        return None if self.chunk is None else parse_size(self.chunk)
+        return None if self.chunk is None else parse_size_option("--chunk", self.chunk)
 
     def make_system(self) -> System:
         system = load_any_system("slice" if self.system is None else self.system, self.rack_size)
@@ -113,7 +118,7 @@ class Request:
         op = self._op()
         self._refuse([] if kind in ROOTED else ["root"], kind)
         self._refuse([] if kind is Kind.ALL_TO_ALL_V else ["splits"], kind)
-        splits = None if self.splits is None else load_splits(self.splits)
+        splits = None if self._matrix is None else self._matrix.counts
         self._refuse([] if splits is None else ["size"], "--splits, which gives the sizes")
         members = self._members(rows, splits)
 
@@ -132,6 +137,10 @@ class Request:
         count = 0 if kind is Kind.BARRIER else _count_of(kind, rows)
         return Collective(kind=kind, group=range(members), count=count, **common)
 
+    @cached_property
+    def _matrix(self) -> Splits | None:
+        return None if self.splits is None else read_splits(self.splits)
+
     def _members(self, rows: NDArray[Any] | None, splits: tuple[Any, ...] | None) -> int:
         claims = {
             "--ranks": self.ranks,
@@ -144,7 +153,7 @@ class Request:
             raise HcclError(f"the numbers of ranks disagree: {detail}")
         members = next(iter(given.values()), DEFAULT_RANKS)
         if not 1 <= members <= MAX_RANKS:
-            raise HcclError(f"there must be 1 to {MAX_RANKS} ranks, not {members}")
+            raise HcclError(f"{next(iter(given))} must give 1 to {MAX_RANKS} ranks, not {members}")
         return members
 
     def _load(self, path: Path) -> tuple[Program, NDArray[Any] | None]:
@@ -203,13 +212,24 @@ class Request:
         return choose("memory", "hbm" if self.memory is None else self.memory, _TIERS)
 
     def _size(self) -> int:
-        return parse_size(_DEFAULT_SIZE if self.size is None else self.size)
+        return parse_size_option("--size", _DEFAULT_SIZE if self.size is None else self.size)
 
     def _refuse(self, names: Iterable[str], beside: str) -> None:
         for name in names:
             value = getattr(self, name)
             if value is not None and value is not False:
                 raise HcclError(f"--{name.replace('_', '-')} has no meaning with {beside}")
+
+
+def parse_size_option(option: str, text: str) -> int:
+    """`parse_size`, with a limit, and with errors that name `option`."""
+    try:
+        size = parse_size(text)
+    except HcclError as error:
+        raise HcclError(f"{option}: {error}") from None
+    if size > _MAX_BYTES:
+        raise HcclError(f"{option} is at most {format_size(_MAX_BYTES)}, not {text}")
+    return size
 
 
 def only_collective(program: Program, option: str) -> Collective:

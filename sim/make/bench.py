@@ -24,7 +24,6 @@ from sim.cli.progress import progress_of
 from sim.errors import SimulationError
 from sim.inputs.names import choose
 from sim.inputs.sizes import parse_size
-from sim.jobs.request import Request
 from sim.native.session import RtlOptions, RtlSession
 from sim.reference.oracle import random_inputs
 from sim.results.result import Result
@@ -85,9 +84,8 @@ def hierarchical() -> Iterator[Figure]:
     names = {algorithm.name for algorithm in (HIERARCHICAL, SPREAD)}
     with RtlSession(TWO_RACKS, 8) as session:
         for kind in Kind:
-            request = Request(collective=kind, ranks=8, size="600K")
+            collective = Collective.of_size(kind, 8, 600 << 10, dtype=DType.INT32)
             for algorithm in sorted(names.intersection(algorithms_for(kind))):
-                collective = request.make_collective(None, DType.INT32, seed=1)
                 result = session.run(compile_program(collective, TWO_RACKS, algorithm=algorithm))
                 yield Figure(f"{kind} by {algorithm}", result.wrong or 0, "wrong", at_most=0)
 

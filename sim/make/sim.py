@@ -3,6 +3,7 @@
 import json
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,7 @@ from sim.results.result import Result
 from sim.run import require_room
 from sim.testbench.cluster import build_cluster
 from sim.testbench.launcher import BenchFailure, run_testbench
+from sim.tools.files import replacing, require_writable
 
 LINE_RATE_GB_PER_S = 94
 _MOST_RANKS = 16
@@ -56,11 +58,15 @@ def simulate(
         raise HcclError(f"cocotb suits up to {_MOST_RANKS} ranks; use `mtia run` for more")
     require_room(compiled, "rtl")
     asserted = not program and not algorithm and _must_fill_links(compiled)
-    simulator = build_cluster(compiled.system, compiled.ranks, waves=waves is not None)
     if waves:
         waves.parent.mkdir(parents=True, exist_ok=True)
+        require_writable(waves)
+    simulator = build_cluster(compiled.system, compiled.ranks, waves=waves is not None)
 
-    with tempfile.TemporaryDirectory(prefix="mtia-") as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="mtia-") as folder,
+        replacing(waves) if waves else nullcontext() as draft,
+    ):
         saved, report = Path(folder, "program.hccl"), Path(folder, "report.json")
         save_program(compiled, saved)
         parameters = {
@@ -71,7 +77,7 @@ def simulate(
         }
         verdict, module = "PASS", "sim.testbench.collective_test"
         try:
-            run_testbench(simulator, module, seed=seed, parameters=parameters, waves=waves)
+            run_testbench(simulator, module, seed=seed, parameters=parameters, waves=draft)
         except BenchFailure:
             verdict = "FAIL"
         if report.exists():

@@ -17,6 +17,7 @@ class Overlap:
 
     kernel_slowdown: float
     collective_slowdown: float
+    warnings: tuple[str, ...] = ()
 
 
 def overlap(program: Program, kernel: Kernel, *, train_packets: int | None = None) -> Overlap:
@@ -34,4 +35,5 @@ def overlap(program: Program, kernel: Kernel, *, train_packets: int | None = Non
     return Overlap(
         kernel_slowdown=together.step_cycles / kernel_alone.step_cycles - 1,
         collective_slowdown=cycles / (program_alone.result.cycles or 1) - 1,
+        warnings=together.result.warnings,
     )

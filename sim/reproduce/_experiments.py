@@ -31,22 +31,31 @@ def _collective(kind: Kind, ranks: int, size: int) -> Collective:
     return Collective.of_size(kind, ranks, size, dtype=DType.BF16)
 
 
-def _curve(kind: Kind, ranks: int, largest: int, points: int) -> list[tuple[int, float]]:
-    sizes = [largest >> 2 * step for step in reversed(range(points))]
-    return [(n, time_collective(_collective(kind, ranks, n), MTIA300).busbw or 0) for n in sizes]
+def _curve(
+    kind: Kind, ranks: int, largest: int, points: int
+) -> tuple[list[tuple[int, float]], tuple[str, ...]]:
+    """Bus bandwidth by size, each size four times the one before, and the runs' warnings."""
+    curve, warnings = list[tuple[int, float]](), dict[str, None]()
+    for size in (largest >> 2 * step for step in reversed(range(points))):
+        result = time_collective(_collective(kind, ranks, size), MTIA300)
+        curve.append((size, result.busbw or 0))
+        warnings |= dict.fromkeys(result.warnings)
+    return curve, tuple(warnings)
 
 
 def _rack(settings: Settings) -> Iterator[Row]:
-    curves = {kind.value: _curve(kind, _RACK, 1 << 30, 7) for kind in _MAIN_KINDS}
-    for name, curve in curves.items():
-        size, busbw = curve[-1]
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for kind in _MAIN_KINDS:
+        curves[kind.value], warnings = _curve(kind, _RACK, 1 << 30, 7)
+        size, busbw = curves[kind.value][-1]
         yield Row(
-            result=f"{name}, {format_size(size)}, {_RACK} ranks",
+            result=f"{kind}, {format_size(size)}, {_RACK} ranks",
             published="up to 940 GB/s",
             ours=busbw,
             unit="GB/s",
             note="Our links and switches are ideal, and lose only headers and ACKs. The published "
             "figure is from hardware, and its collective and size are not known.",
+            warnings=warnings,
         )
     if settings.plots:
         ceiling = link_ceiling(MTIA300, _collective(Kind.ALL_GATHER, _RACK, 0))
@@ -55,7 +64,7 @@ def _rack(settings: Settings) -> Iterator[Row]:
 
 
 def _all_gather(settings: Settings) -> Iterator[Row]:
-    curve = _curve(Kind.ALL_GATHER, 128, 2 << 30, 4 if settings.plots else 1)
+    curve, warnings = _curve(Kind.ALL_GATHER, 128, 2 << 30, 4 if settings.plots else 1)
     yield Row(
         result="all_gather, 2 GiB, 128 ranks",
         published="838 GB/s",
@@ -63,6 +72,7 @@ def _all_gather(settings: Settings) -> Iterator[Row]:
         unit="GB/s",
         note="Each scale-out plane is one switch here, with no contention inside it. The real "
         "fabric, and the size behind the published figure, are not known.",
+        warnings=warnings,
     )
     if settings.plots:
         title = "128 ranks of mtia300, on the model. Published: 838 GB/s"
@@ -76,15 +86,16 @@ def _reduction(settings: Settings) -> Iterator[Row]:
     for engine in range(engines):
         at = engine * each
         builder.subgraph(0, engine=engine).reduce(a + at, a + at, b + at, each, DType.BF16)
-    time_us = run_program(builder.build(), engine=settings.quick_engine).time_us or 0
+    result = run_program(builder.build(), engine=settings.quick_engine)
     yield Row(
         result=f"reduction, {engines} NMCs, from SRAM",
         published="2,800 GB/s",
-        ours=engines * each / time_us / 1e3,
+        ours=engines * each / (result.time_us or 0) / 1e3,
         unit="GB/s",
         engine=settings.quick_engine,
         note="The assumed SRAM bandwidth caps this at 2,850 GB/s, so it shows only that the NMCs "
         "keep up with their memory.",
+        warnings=result.warnings,
     )
 
 
@@ -113,12 +124,14 @@ def _overlap(settings: Settings) -> Iterator[Row]:
                 ours=ours[-1],
                 unit="%",
                 note=shared,
+                warnings=found.warnings,
             )
             yield Row(
                 result=f"slowdown of {kind} beside {name}, mtia300",
                 ours=100 * found.collective_slowdown,
                 unit="%",
                 note=shared,
+                warnings=found.warnings,
             )
             yield Row(
                 result=f"slowdown of {names[-1]}, h100",
@@ -129,6 +142,7 @@ def _overlap(settings: Settings) -> Iterator[Row]:
                 note=f"On h100, the GEMM's slowdown follows directly from the assumption that a "
                 f"collective holds {H100.collective_units} of {H100.compute_units} compute units. "
                 "The vector add gets the HBM bandwidth that the collective leaves.",
+                warnings=time_collective(collective, H100).warnings,
             )
     if settings.plots:
         series = {MTIA300.name: ours, H100.name: theirs}
@@ -139,29 +153,33 @@ def _overlap(settings: Settings) -> Iterator[Row]:
 def _latency(settings: Settings) -> Iterator[Row]:
     for ranks in (8, 16):
         collective = _collective(Kind.ALL_REDUCE, ranks, 4096)
+        result = time_collective(collective, MTIA300, engine=settings.quick_engine)
         yield Row(
             result=f"all_reduce, 4 KiB, {ranks} ranks",
             published="5 to 6 us",
-            ours=time_collective(collective, MTIA300, engine=settings.quick_engine).time_us or 0,
+            ours=result.time_us or 0,
             unit="us",
             engine=settings.quick_engine,
             note="From the host's launch, with an assumed 1 us from NIC to NIC. The published "
             "collectives are issued by processing elements.",
+            warnings=result.warnings,
         )
 
 
 def _launch(settings: Settings) -> Iterator[Row]:
     builder = ProgramBuilder(MTIA300, 1)
     builder.subgraph(0).nop()
+    result = run_program(builder.build(), engine=settings.quick_engine)
     yield Row(
         result="launch to interrupt, one NOP",
         published="2.9 + 1.1 us",
-        ours=run_program(builder.build(), engine=settings.quick_engine).time_us or 0,
+        ours=result.time_us or 0,
         unit="us",
         engine=settings.quick_engine,
         note="For comparison only: the published times are the control core's and the message "
         "engine's, and our control block is a state machine. Copying a program to the device "
         "(17.1 us, usually hidden) is not simulated.",
+        warnings=result.warnings,
     )
 
 
@@ -210,3 +228,5 @@ EXPERIMENTS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "launch": _launch,
     "iteration": _iteration,
 }
+PLOTTED = frozenset({"rack", "all_gather", "overlap", "iteration"})
+"""Each of these saves NAME.png after its last row."""

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sim.results._text import render_table
+
 _PAGE_WIDTH = 100
 
 
@@ -25,20 +27,29 @@ class Row:
     unit: str
     engine: str = "model"
     note: str | None = None
+    warnings: tuple[str, ...] = ()
+    """Those of the runs behind `ours`."""
+
+
+def warnings_of(rows: Sequence[Row]) -> list[str]:
+    """Each warning once, with the results that it concerns."""
+    results: dict[str, list[str]] = {}
+    for row in rows:
+        for warning in row.warnings:
+            results.setdefault(warning, []).append(row.result)
+    return [f"{warning} This concerns: {'; '.join(names)}." for warning, names in results.items()]
 
 
 def as_text(rows: Sequence[Row]) -> str:
     notes = list(dict.fromkeys(row.note for row in rows if row.note))
-    table = [("result", "published", "ours", "engine", "note")]
+    table: list[tuple[str, ...]] = []
     for row in rows:
         ours = f"{row.ours:,.{0 if row.ours >= 1000 else 1 if row.ours >= 10 else 2}f}"
         unit = row.unit if row.unit == "%" else f" {row.unit}"
         mark = f"[{notes.index(row.note) + 1}]" if row.note else ""
         table.append((row.result, row.published or "-", ours + unit, row.engine, mark))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-    remarks = [
-        textwrap.fill(f"[{number}] {note}", _PAGE_WIDTH, subsequent_indent="    ")
-        for number, note in enumerate(notes, 1)
-    ]
-    return "\n".join([*lines, "", *remarks]).rstrip()
+    remarks = [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
+    remarks += [f"warning: {warning}" for warning in warnings_of(rows)]
+    lines = [textwrap.fill(remark, _PAGE_WIDTH, subsequent_indent="    ") for remark in remarks]
+    header = "result", "published", "ours", "engine", "note"
+    return "\n".join([render_table(header, table), "", *lines]).rstrip()

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self, cast
 
+from hccl_compiler._printable import printable
 from hccl_compiler.collective import Collective
 from sim.inputs.sizes import bus_factor, format_size, size_of
 
@@ -63,6 +65,10 @@ class BaseResult(ABC):
     def retransmits(self) -> int | None:
         return self.counters.get("nic.retransmits")
 
+    def with_warnings(self, warnings: Iterable[str]) -> Self:
+        """A copy that has `warnings` ahead of its own. Every kind of result is a dataclass."""
+        return replace(cast(Any, self), warnings=(*warnings, *self.warnings))
+
     def as_json(self) -> dict[str, Any]:
         def joined(names: Iterable[str]) -> str | None:
             return ",".join(names) or None
@@ -112,7 +118,7 @@ class BaseResult(ABC):
         if self.wall_s:
             rows.append(("wall time", f"{self.wall_s:.1f} s"))
         rows += [("warning", warning) for warning in self.warnings]
-        return "\n".join(f"{name:<15}{text}" for name, text in rows)
+        return "\n".join(f"{name:<15}{printable(text)}" for name, text in rows)
 
     def _describe_system(self) -> str:
         return f"{self.ranks} x {self.system_name}, {self.engine} engine"

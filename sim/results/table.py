@@ -1,9 +1,11 @@
 """A sweep over sizes, laid out as nccl-tests prints it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
+from hccl_compiler._printable import printable
 from hccl_compiler.collective import REDUCING, Collective, Kind
 from hccl_compiler.errors import HcclError
 from rtl.spec.wqe import DType
@@ -14,6 +16,7 @@ from sim.results.base import BaseResult
 MAX_POINTS = 1000
 
 _TYPE_NAMES = {DType.FP32: "float", DType.BF16: "bfloat16", DType.FP16: "half"}
+# These are nccl-tests' own widths. Rows are printed as they are measured, so they cannot adapt.
 _LEAD = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
 _PLACEMENT = "  {:>7}  {:>6}  {:>6}  {:>6}"
 
@@ -39,10 +42,10 @@ def sweep_sizes(first: int, last: int, *, factor: int | None, step: int) -> list
     """From `first` up to `last`, each `factor` times the one before, or else `step` more."""
     factor = None if factor == 1 else factor  # as in nccl-tests
     if first > last:
-        raise HcclError(f"the first size, {first:,} B, is above the last, {last:,} B")
+        raise HcclError(f"the first size (-b), {first:,} B, is above the last (-e), {last:,} B")
     if step < 1 if factor is None else factor < 2 or first < 1:
         raise HcclError(
-            "sizes must grow: by a step of 1 B or more, or by a factor from 1 B or more"
+            "sizes must grow: by a step (-i) of 1 B or more, or by a factor (-f) from 1 B or more"
         )
     sizes = [first]
     while (size := sizes[-1] * factor if factor else sizes[-1] + step) <= last:
@@ -52,8 +55,13 @@ def sweep_sizes(first: int, last: int, *, factor: int | None, step: int) -> list
     return sizes
 
 
-def header_lines(title: str) -> Iterator[str]:
-    yield from (f"# {title}", "#")
+def comment_lines(label: str, sentences: Iterable[str]) -> list[str]:
+    """Readers of nccl-tests' output skip the lines that start with #."""
+    return [f"# {label}: {printable(sentence)}" for sentence in sentences]
+
+
+def header_lines(title: str, comments: Sequence[str] = ()) -> Iterator[str]:
+    yield from (f"# {printable(title)}", *comments, "#")
     lead, placement = len(_LEAD.format(*[""] * 5)), len(_PLACEMENT.format(*[""] * 4))
     yield f"{'#':<{lead}}{'out-of-place':^{placement}}{'in-place':^{placement}}".rstrip()
     for first, each in (
@@ -70,9 +78,7 @@ def row_line(row: Row) -> str:
     line = _LEAD.format(
         size,
         size // collective.element_bytes // collective.members if uneven else collective.count,
-        _TYPE_NAMES.get(collective.dtype, collective.dtype.name.lower()),
-        collective.op.name.lower() if collective.kind in REDUCING else "none",
-        collective.root if collective.kind in ROOTED else -1,
+        *_type_op_and_root(collective),
     )
     for result in (row.out_of_place, row.in_place):
         values = (result.time_us, result.algbw, result.busbw) if result else (None,) * 3
@@ -81,7 +87,14 @@ def row_line(row: Row) -> str:
     return line
 
 
+def variant_of(row: Row) -> str:
+    """What tells rows of one size apart, for the legend of a plot."""
+    name, op, root = _type_op_and_root(row.collective)
+    return name + ("" if op == "none" else f" {op}") + ("" if root < 0 else f" root {root}")
+
+
 def footer_lines(rows: Sequence[Row]) -> Iterator[str]:
+    yield from comment_lines("Warning", _warnings(rows))
     wrong = [result.wrong for row in rows for result in row.results]
     if None not in wrong:
         total = sum(filter(None, wrong))
@@ -93,6 +106,30 @@ def footer_lines(rows: Sequence[Row]) -> Iterator[str]:
 def average_busbw(rows: Sequence[Row]) -> float | None:
     known = [result.busbw for row in rows for result in row.results if result.busbw is not None]
     return fmean(known) if known else None
+
+
+def as_json(rows: Sequence[Row]) -> dict[str, Any]:
+    runs: list[dict[str, Any]] = []
+    for row in rows:
+        _, op, root = _type_op_and_root(row.collective)
+        variant = {"op": None if op == "none" else op, "root": None if root < 0 else root}
+        for result in row.results:
+            runs.append(result.as_json() | variant | {"in_place": result is row.in_place})
+    return {"runs": runs, "avg_busbw": average_busbw(rows), "warnings": _warnings(rows)}
+
+
+def _warnings(rows: Sequence[Row]) -> list[str]:
+    results = (result for row in rows for result in row.results)
+    return list(dict.fromkeys(warning for result in results for warning in result.warnings))
+
+
+def _type_op_and_root(collective: Collective) -> tuple[str, str, int]:
+    """As nccl-tests prints them."""
+    return (
+        _TYPE_NAMES.get(collective.dtype, collective.dtype.name.lower()),
+        collective.op.name.lower() if collective.kind in REDUCING else "none",
+        collective.root if collective.kind in ROOTED else -1,
+    )
 
 
 def _figure(value: float | None) -> str:

@@ -104,6 +104,10 @@ def test_compile_show_and_run_a_program(mtia):
         ("all_reduce --size 1T", "does not fit"),
         ("all_reduce --size 1G --memory sram", "SRAM"),
         ("all_reduce --size 32G --ranks 64", "this machine has"),
+        ("all_reduce --size 99999999999T", "--size is at most"),
+        ("all_reduce --chunk 99999999999T", "--chunk is at most"),
+        ("all_reduce --input crowd.npy", "1 to 4096 ranks"),
+        ("all_reduce --input /dev/null", "not a regular file"),
         ("all_reduce --ranks 0", "1 to 4096 ranks"),
         ("all_reduce --root 1", "--root has no meaning"),
         ("broadcast --root 4", "root"),
@@ -131,6 +135,7 @@ def test_compile_show_and_run_a_program(mtia):
 )
 def test_bad_input_is_named_and_nothing_is_lost(mtia, arguments, cause):
     np.save("good.npy", np.ones((2, 5), np.float32))
+    np.save("crowd.npy", np.ones((10**12, 0), np.float32))
     np.save("flat.npy", np.ones(5, np.float32))
     np.save("doubles.npy", np.ones((2, 5)))
     np.save("words.npy", np.ones((2, 5), np.uint16))
@@ -176,3 +181,11 @@ def test_a_wrong_result_exits_1_and_saves_nothing(mtia, monkeypatch):
 def test_help_imports_nothing_slow():
     code = "import sys, sim.cli; print(sorted({'numpy', 'amaranth', 'numba'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("where", ["--engine reference", "--system h100"])
+def test_a_guess_about_the_splits_is_a_warning(mtia, where):
+    Path("splits.txt").write_text("0 10 20\n1 30 40\n")  # is the first column an index?
+    line = f"run all_to_all_v --splits splits.txt {where}"
+    warning = json.loads(mtia(f"{line} --json").out)["warnings"][0]
+    assert "splits.txt" in warning and warning in mtia(line).out

@@ -1,0 +1,156 @@
+"""What `mtia run` and `mtia compile` do."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hccl_compiler import verifier
+from hccl_compiler.compiler import explain_choice
+from hccl_compiler.errors import HcclError
+from hccl_compiler.program import Program
+from hccl_compiler.program_file import save_program
+from hccl_compiler.show import listing
+from sim._engines import require_support
+from sim.fabric import Impairments
+from sim.inputs.tensors import inputs_from_rows, save_rows
+from sim.jobs.request import Request, only_collective
+from sim.native.cluster import Waves
+from sim.native.session import Progress, RtlOptions
+from sim.results.base import BaseResult
+from sim.results.trace import write_trace
+from sim.run import RecordingError, require_room, run_program
+from sim.timing import choose_engine
+from sim.tools.files import (
+    WriteError,
+    deferring,
+    is_stream,
+    raise_deferred,
+    require_distinct,
+    require_writable,
+)
+
+Watcher = Callable[[Program], AbstractContextManager[Progress | None]]
+"""Shows the progress of a program's run."""
+
+
+def unwatched(_: Program) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunJob:
+    """One run, and the files to save from it. Each field is the option of that name."""
+
+    request: Request
+    engine: str | None = None
+    seed: int = 1
+    loss: float = 0
+    threads: int | None = None
+    output: Path | None = None
+    trace: Path | None = None
+    pcap: Path | None = None
+    waves: Path | None = None
+    waves_rank: int = 0
+    waves_cycles: str = ":"
+
+    def run(self, watch: Watcher = unwatched) -> tuple[BaseResult, list[WriteError]]:
+        """The result, and the failure of each file that could not be saved."""
+        request, engine = self.request, choose_engine(self.engine, self.request.system)
+        given = {"loss": self.loss, "threads": self.threads, "input": request.input, **self._files}
+        require_support(engine, {f"--{name}": value for name, value in given.items()})
+        options = RtlOptions(
+            impairments=Impairments(loss=self.loss),
+            threads=self.threads,
+            pcap=self.pcap,
+            waves=self._waves(),
+        )
+        self._check_paths()
+        if request.on_baseline:
+            if self.trace:
+                raise HcclError(f"--trace has no meaning with {request.system}")
+            return request.estimate(engine, self.seed).with_warnings(request.warnings), []
+
+        program, rows = request.build(self.seed)
+        require_room(program, engine)  # before the rows are read from their file
+        inputs = None
+        if rows is not None:
+            inputs = [inputs_from_rows(only_collective(program, "--input"), rows)]
+        if self.output:
+            only_collective(program, "--output")
+        try:
+            with watch(program) as progress:
+                result = run_program(
+                    program,
+                    inputs,
+                    engine=engine,
+                    seed=self.seed,
+                    trace=bool(self.trace),
+                    options=replace(options, progress=progress),
+                )
+            unsaved = []
+        except RecordingError as error:
+            result, unsaved = error.result, list(error.failures)
+        if self.output and result.outputs and not result.wrong:
+            with deferring(unsaved):
+                save_rows(self.output, result.outputs[0], result.collectives[0].dtype)
+        if self.trace and result.timeline:
+            with deferring(unsaved):
+                write_trace(self.trace, program, *result.timeline)
+        return result.with_warnings(request.warnings), unsaved
+
+    @property
+    def _files(self) -> dict[str, Path | None]:
+        return {"output": self.output, "trace": self.trace, "pcap": self.pcap, "waves": self.waves}
+
+    def _check_paths(self) -> None:
+        require_distinct(written=self._files, read=self.request.sources)
+        records = self._files | {"output": None}  # a result may replace its input
+        require_distinct(written=records, read={"input": self.request.input})
+        for path in filter(None, self._files.values()):
+            require_writable(path)
+
+    def _waves(self) -> Waves | None:
+        if not (window := re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", self.waves_cycles)):
+            raise HcclError(
+                "--waves-cycles is FROM:TO, such as 2000:5000, with up to 18 digits in each, "
+                f"not {self.waves_cycles!r}"
+            )
+        cycles = range(int(window[1] or 0), int(window[2] or 1 << 62))
+        if not cycles:
+            raise HcclError(f"--waves-cycles {self.waves_cycles} holds no cycle")
+        if self.waves:
+            return Waves(path=self.waves, rank=self.waves_rank, cycles=cycles)
+        if self.waves_rank or self.waves_cycles != ":":
+            raise HcclError("--waves-rank and --waves-cycles have no meaning without --waves")
+        return None
+
+
+def compile_request(
+    request: Request, output: Path | None, *, seed: int, verify: bool, explain: bool
+) -> Iterator[str]:
+    """Compiles and saves a program, and yields the parts of its report.
+
+    If the program cannot be saved, the error comes after the report.
+    """
+    if not (output or verify or explain):
+        raise HcclError("say where to save the program, with -o F.hccl")
+    require_distinct(written={"output": output}, read=request.sources)
+    if output and not is_stream(output):
+        require_writable(output)
+    program, _ = request.build(seed)
+    if verify:
+        verifier.verify(program)
+    unsaved: list[WriteError] = []
+    if output:
+        with deferring(unsaved):
+            save_program(program, output)
+    yield listing(program, ranks=())
+    yield from (f"warning: {warning}" for warning in request.warnings)
+    if explain:
+        asked = program.operations[0].collective
+        yield explain_choice(asked, program.system, chunk_bytes=request.chunk_bytes)
+    if verify:
+        yield "verified: right on every schedule"
+    raise_deferred(unsaved)
