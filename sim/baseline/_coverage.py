@@ -58,12 +58,12 @@ def _gaps(collective: Collective, nodes: Sequence[int]) -> list[str]:
         gaps.append(f"its logs have at most {most_nodes} nodes, not {len(nodes):,}")
     fewest, most = min(log.node_gpus for log in logs), max(log.node_gpus for log in logs)
     if not fewest <= gpus <= most:
-        gaps.append(f"its logs {where} have {fewest} to {most} GPUs in a node, not {gpus:,}")
+        gaps.append(f"its logs have {fewest} to {most} GPUs in a node, not {gpus:,}")
 
     # Latency grows with the cluster, so only a log of one at least as large vouches for a size.
     logs = [log for log in logs if log.nodes >= len(nodes) and log.node_gpus >= gpus] or logs
     least, largest = min(log.least_bytes for log in logs), max(log.most_bytes for log in logs)
-    size, logged = size_of(collective), f"that its logs hold for a group like this {where}"
+    size, logged = size_of(collective), "logged for such a group"
     if size < least * (1 - SIZE_SLACK):
         gaps.append(f"the size is below {format_size(least)}, the smallest {kind} {logged}")
     if size > largest * (1 + SIZE_SLACK):

@@ -63,7 +63,7 @@ def comment_lines(label: str, sentences: Iterable[str]) -> list[str]:
 def header_lines(title: str, comments: Sequence[str] = ()) -> Iterator[str]:
     yield from (f"# {printable(title)}", *comments, "#")
     lead, placement = len(_LEAD.format(*[""] * 5)), len(_PLACEMENT.format(*[""] * 4))
-    yield f"{'#':<{lead}}{'out-of-place':^{placement}}{'in-place':^{placement}}".rstrip()
+    yield f"{'#':<{lead + 1}}{'out-of-place':^{placement}}{'in-place':^{placement}}".rstrip()
     for first, each in (
         (("size", "count", "type", "redop", "root"), ("time", "algbw", "busbw", "#wrong")),
         (("(B)", "(elements)", "", "", ""), ("(us)", "(GB/s)", "(GB/s)", "")),

@@ -113,7 +113,8 @@ def test_a_decimal_size_stays_decimal_and_says_so(mtia):
 
 
 def test_the_columns_are_where_nccl_tests_has_them(mtia):
-    header, row = mtia(f"bench all_reduce -b 1K {QUICK}").out.splitlines()[3:6:2]
+    placements, header, _, row = mtia(f"bench all_reduce -b 1K {QUICK}").out.splitlines()[2:6]
+    assert (placements.index("out-of-place"), placements.index("in-place")) == (63, 98)
     assert header == (
         "#       size         count      type   redop    root"
         + 2 * "     time   algbw   busbw  #wrong"
