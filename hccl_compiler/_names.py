@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
+from hccl_compiler._printable import quoted
 from hccl_compiler.errors import HcclError
 
 T = TypeVar("T")
 
-_LONGEST_QUOTED = 60  # a longer name is a stray line of some file, not a slip of the finger
+_LONGEST_COMPARED = 60  # a longer name is a stray line of some file, not a slip of the finger
 
 
 def plain(name: str) -> str:
@@ -19,7 +20,7 @@ def plain(name: str) -> str:
 
 def suggestion(text: str, names: Iterable[str]) -> str:
     """The words " (did you mean NAME?)" for the name nearest to `text`, or none if none is near."""
-    close = difflib.get_close_matches(text[:_LONGEST_QUOTED].lower(), list(names), n=1)
+    close = difflib.get_close_matches(text[:_LONGEST_COMPARED].lower(), list(names), n=1)
     return f" (did you mean {close[0]}?)" if close else ""
 
 
@@ -30,7 +31,7 @@ def choose(what: str, text: str, choices: Mapping[str, T], aliases: Mapping[str,
         if plain(name) == wanted:
             return choice
     raise HcclError(
-        f"unknown {what} {text[:_LONGEST_QUOTED]!r}{suggestion(text, choices)}; "
+        f"unknown {what} {quoted(text)}{suggestion(text, choices)}; "
         f"choose from {', '.join(choices)}"
     )
 

@@ -224,7 +224,7 @@ def seeded_splits(
     """For an AllToAllv that has only a size: from none to twice the nominal share for each pair."""
     limit = min(2 * share, 1 << 62)
     counts = np.random.default_rng(seed).integers(0, limit, (members, members), endpoint=True)
-    return tuple(map(tuple, counts.tolist()))
+    return tuple(tuple(row.tolist()) for row in counts)
 
 
 def agreed_splits(
@@ -250,6 +250,8 @@ def _plain(value: Any) -> Any:
         value = value.tolist()
     if not isinstance(value, list | tuple | range):
         return value
+    if isinstance(value, range) and value[MAX_RANKS:]:
+        return value  # too long to be valid, and perhaps to hold
     items = tuple(cast(Sequence[object], value))
     return items if set(map(type, items)) <= {int} else tuple(map(_plain, items))
 

@@ -1,6 +1,9 @@
 """Compiles collectives into a program. docs/compiler.md is its manual."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
@@ -16,11 +19,14 @@ from hccl_compiler.passes.lanes import engines_used
 from hccl_compiler.passes.lowering import Lowering
 from hccl_compiler.passes.tuning import Tuning, best_of, tune, tune_all
 from hccl_compiler.plan import Algorithm, Plan
-from hccl_compiler.program import Operation, Program
+from hccl_compiler.program import MAX_WQES, Operation, Program
 from hccl_compiler.system import MAX_RANKS, System
 from rtl.spec.wqe import FLAG_BYTES, WQE_DTYPE, Compare, Opcode
 
 AlgorithmLike = str | Algorithm | Callable[[Plan], None]
+
+_MAX_COLLECTIVES = 1 << 16
+_MOST_SAVED_BY_MERGING = 2  # tuning counts WQEs before neighbouring chunks are merged
 
 
 def compile_program(
@@ -41,7 +47,10 @@ def compile_program(
     waits for its `Operation.trigger` word and then sets its `signal`. `verify` is by default true
     only for an algorithm that is not built in. Raises `HcclError` for what cannot be compiled.
     """
-    stream = [collectives] if isinstance(collectives, Collective) else list(collectives)
+    given = [collectives] if isinstance(collectives, Collective) else collectives
+    stream = list(islice(given, _MAX_COLLECTIVES + 1))
+    if len(stream) > _MAX_COLLECTIVES:
+        raise HcclError(f"a program holds at most {_MAX_COLLECTIVES:,} collectives")
     if not stream:
         raise HcclError("there is no collective to compile")
     for collective in stream:
@@ -56,6 +65,8 @@ def compile_program(
         _private_buffers(assembly, collective, prefix, memory, triggered)
         for collective, prefix in zip(stream, prefixes, strict=True)
     ]
+    if len(stream) > 1:
+        _refuse_too_long(stream, system, chosen, chunk_bytes, assembly.allocator.spare("hbm"))
     operations: list[Operation] = []
     for collective, prefix, (source, trigger, signal) in zip(
         stream, prefixes, private, strict=True
@@ -157,6 +168,24 @@ def _choose(
     except HcclError as error:
         by = f" by {algorithm.name}" if algorithm else ""
         raise HcclError(f"cannot compile {what}{by}: {error}") from None
+
+
+def _refuse_too_long(
+    stream: list[Collective],
+    system: System,
+    algorithm: Algorithm | None,
+    chunk_bytes: int | None,
+    room: int,
+) -> None:
+    """Refuses a stream that is far over the limit of WQEs before any of them is built."""
+    expected = 0
+    for collective, times in Counter(stream).items():
+        with suppress(HcclError):  # what else is wrong is reported in its turn
+            expected += times * _choose(pose(collective, system), algorithm, chunk_bytes, room).wqes
+        if expected > _MOST_SAVED_BY_MERGING * MAX_WQES:
+            raise HcclError(
+                f"the stream needs about {expected:,} WQEs or more, and the limit is {MAX_WQES:,}"
+            )
 
 
 def _private_buffers(

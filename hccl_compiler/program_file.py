@@ -17,6 +17,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from hccl_compiler import verifier
 from hccl_compiler._files import write_whole
+from hccl_compiler._printable import printable
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import (
     CONNECTION_DTYPE,
@@ -139,7 +140,7 @@ def _parse(header: bytes) -> _Header:
         return TypeAdapter(_Header).validate_json(header, strict=True)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        where = ".".join(map(str, first["loc"]))
+        where = printable(".".join(map(str, first["loc"])))
         raise HcclError(
             f"its header is invalid{where and f' at {where}'}: {first['msg']}"
         ) from None
@@ -172,8 +173,8 @@ def _require_same_system(built_for: System, wanted: System) -> None:
     for (key, old), (_, new) in zip(_settings(built_for), _settings(wanted), strict=True):
         if key != "name" and old != new:
             raise HcclError(
-                f"it was built for {built_for.name}, where {key} is {old}, "
-                f"but in {wanted.name} it is {new}; compile it again"
+                f"it was built for {printable(built_for.name)}, where {key} is {old}, "
+                f"but in {printable(wanted.name)} it is {new}; compile it again"
             )
 
 

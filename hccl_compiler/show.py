@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from hccl_compiler._printable import printable
 from hccl_compiler.collective import REDUCING, ROOTED, Kind
 from hccl_compiler.errors import HcclError
-from hccl_compiler.program import Operation, Program
+from hccl_compiler.program import Buffer, Operation, Program
 from rtl.spec.wqe import SENDING_OPCODES, Compare, DType, Flow, Opcode, ReduceOp
 
 _SIGNS: dict[int, str] = {Compare.EQ: "==", Compare.NE: "!=", Compare.GE: ">=", Compare.LT: "<"}
@@ -47,19 +49,38 @@ def traffic(program: Program) -> Traffic:
 
 def listing(program: Program, *, ranks: Iterable[int] = (0,), limit: int | None = 40) -> str:
     """A summary, and then the WQEs of `ranks`: at most `limit` for each subgraph."""
-    lines = list(_summary(program))
+    return "\n".join(listing_lines(program, ranks=ranks, limit=limit))
+
+
+def listing_lines(
+    program: Program, *, ranks: Iterable[int] = (0,), limit: int | None = 40
+) -> Iterator[str]:
+    """The listing a line at a time, for one that is too long to hold."""
+    ranks = [_checked(program, rank) for rank in ranks]
+    yield from _summary(program)
+    buffers = sorted(program.buffers, key=lambda buffer: buffer.address)
+    ends = program.connections[np.argsort(program.connections["rank"], kind="stable")]
+    every_rank = np.arange(program.ranks + 1)
+    first_end = np.searchsorted(ends["rank"], every_rank)
+    first_subgraph = np.searchsorted(program.subgraphs["rank"], every_rank)
     for rank in ranks:
-        if not 0 <= rank < program.ranks:
-            raise HcclError(f"the program has ranks 0 to {program.ranks - 1}, and no rank {rank}")
-        lines += _RankListing(program, rank).lines(limit)
-    return "\n".join(lines)
+        its_ends = ends[first_end[rank] : first_end[rank + 1]]
+        subgraphs = program.subgraphs[first_subgraph[rank] : first_subgraph[rank + 1]]
+        yield from _RankListing(program, rank, buffers, its_ends).lines(subgraphs, limit)
+
+
+def _checked(program: Program, rank: int) -> int:
+    if not 0 <= rank < program.ranks:
+        raise HcclError(f"the program has ranks 0 to {program.ranks - 1}, and no rank {rank}")
+    return rank
 
 
 def _summary(program: Program) -> Iterator[str]:
     sent = traffic(program)
     yield (
-        f"system {program.system.name}, ranks {program.ranks:,}, WQEs {len(program.wqes):,}, "
-        f"subgraphs {len(program.subgraphs):,}, QP pairs {len(program.connections) // 2:,}"
+        f"system {printable(program.system.name)}, ranks {program.ranks:,}, "
+        f"WQEs {len(program.wqes):,}, subgraphs {len(program.subgraphs):,}, "
+        f"QP pairs {len(program.connections) // 2:,}"
     )
     for operation in program.operations:
         yield f"  {_describe(operation)}"
@@ -69,7 +90,7 @@ def _summary(program: Program) -> Iterator[str]:
     yield f"  cross-rack {sent.cross_rack:>20,}  (part of scale-out)"
     yield "\nbuffers"
     for buffer in program.buffers[:_MOST_BUFFERS]:
-        yield f"  {buffer.name:<14} {buffer.address:#014x} {buffer.bytes:>18,} B"
+        yield f"  {printable(buffer.name):<14} {buffer.address:#014x} {buffer.bytes:>18,} B"
     if rest := program.buffers[_MOST_BUFFERS:]:
         yield f"  {f'{len(rest)} more':<29} {sum(buffer.bytes for buffer in rest):>18,} B"
 
@@ -80,7 +101,7 @@ def _describe(operation: Operation) -> str:
     group = collective.group
     is_run = group == tuple(range(group[0], group[0] + len(group)))
     parts = [
-        f"{collective.kind} by {operation.algorithm}",
+        f"{collective.kind} by {printable(operation.algorithm)}",
         f"ranks {group[0]} to {group[-1]}" if is_run else f"ranks {' '.join(map(str, group))}",
     ]
     if collective.splits is not None:
@@ -101,14 +122,14 @@ def _name(choices: type[enum.IntEnum], value: int) -> str:
 
 
 class _RankListing:
-    def __init__(self, program: Program, rank: int) -> None:
-        self._program, self._rank = program, rank
-        self._buffers = sorted(program.buffers, key=lambda buffer: buffer.address)
-        ends = program.connections[program.connections["rank"] == rank]
-        self._peers = {(int(end["nic"]), int(end["qp"])): int(end["peer"]) for end in ends}
+    def __init__(
+        self, program: Program, rank: int, buffers: list[Buffer], ends: NDArray[np.void]
+    ) -> None:
+        """`buffers` are in order of address, and `ends` are the rank's connections."""
+        self._program, self._rank, self._buffers = program, rank, buffers
+        self._peers = {(nic, qp): peer for nic, qp, peer in ends[["nic", "qp", "peer"]].tolist()}
 
-    def lines(self, limit: int | None) -> Iterator[str]:
-        subgraphs = self._program.subgraphs[self._program.subgraphs["rank"] == self._rank]
+    def lines(self, subgraphs: NDArray[np.void], limit: int | None) -> Iterator[str]:
         if not len(subgraphs):
             yield f"\nrank {self._rank} has nothing to do"
         for number, subgraph in enumerate(subgraphs):
@@ -118,8 +139,8 @@ class _RankListing:
                 f"engine {subgraph['engine']}, window {subgraph['window']}, WQEs {count:,}"
             )
             wqes = self._program.wqes[first : first + count][:limit]
-            for index, row in enumerate(wqes.tolist()):
-                wqe: dict[str, int] = dict(zip(wqes.dtype.names or (), row, strict=True))
+            for index, row in enumerate(wqes):
+                wqe: dict[str, int] = dict(zip(wqes.dtype.names or (), row.item(), strict=True))
                 opcode = _name(Opcode, wqe["opcode"]).upper()
                 yield f"{index:>6}  {opcode:<9} {self._effect(wqe)}{_flow(wqe, index)}"
             if len(wqes) < count:
@@ -154,7 +175,7 @@ class _RankListing:
         after = bisect.bisect_right(self._buffers, address, key=lambda buffer: buffer.address)
         for buffer in self._buffers[max(after - 1, 0) : after]:
             if address <= buffer.address + buffer.bytes:
-                return f"{buffer.name}+{address - buffer.address}"
+                return f"{printable(buffer.name)}+{address - buffer.address}"
         return f"{address:#x}"
 
 

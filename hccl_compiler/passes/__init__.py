@@ -1,14 +1,15 @@
 """The compiler's passes, which are not part of the supported API.
 
-`tuning` runs once for a collective. It uses `survey`, `lanes` and `cost` to choose the algorithm,
-the lanes and the waves. Then `lowering` takes each lane through `chunking`, `dataflow`, `storage`,
-`schedule` and `encode`, while `connections` and `assembly` collect the program.
+`tuning` runs once for a collective. It uses `_screening`, `survey`, `lanes` and `cost` to choose
+the algorithm, the lanes and the waves. Then `lowering` takes each lane through `chunking`,
+`dataflow`, `storage`, `schedule` and `encode`, while `connections` and `assembly` collect the
+program.
 
 A pass takes tables and gives tables. A table is a dataclass of NumPy columns of equal length, and
 one table refers to another by row number. docs/compiler.md explains lanes, waves and the protocol.
 
 Each pass starts with a worked example. Together they are one session, which follows a Reduce of
-256 bytes on three ranks through the passes in the order above, `chunking` first. It starts here:
+256 bytes on three ranks through the passes. The session starts here, and goes on in `chunking`:
 
 >>> import numpy as np
 >>> from hccl_compiler import Collective, load_system

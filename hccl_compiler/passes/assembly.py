@@ -17,6 +17,7 @@ row    rank   first   count
   5       2      14       2
 """
 
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,7 +52,8 @@ class Assembly:
         self.connections = Connections(system, ranks)
         self._system, self._ranks = system, ranks
         self._sections: list[_Section] = []
-        self._wqes: list[NDArray[np.void]] = []
+        self._wqes: deque[NDArray[np.void]] = deque()
+        self._wqe_count = 0
         self._packet = 0
         self._open: dict[Tier, tuple[int, int]] = {}
         """For each tier that peers write to, in order of region, the span that they may write."""
@@ -81,7 +83,8 @@ class Assembly:
             section = _Section(self._packet, engine, window, ranks[has_work], counts[has_work])
             self._sections.append(section)
             self._wqes.append(wqes)
-        if sum(map(len, self._wqes)) > MAX_WQES:
+        self._wqe_count += len(wqes)
+        if self._wqe_count > MAX_WQES:
             raise HcclError(f"the program needs more than the limit of {MAX_WQES:,} WQEs")
 
     def end_packet(self) -> None:
@@ -106,7 +109,7 @@ class Assembly:
             # How far each subgraph moves, from its place in the section to that in the program.
             shift = firsts - (np.cumsum(section.counts) - section.counts)
             rows = np.repeat(shift, section.counts) + np.arange(int(section.counts.sum()))
-            wqes[rows] = self._wqes.pop(0).view(_RAW_WQE)  # frees as it goes
+            wqes[rows] = self._wqes.popleft().view(_RAW_WQE)  # frees as it goes
         for start, end in self._open.values():
             self.allocator.region(start, end - start)
         return Program(

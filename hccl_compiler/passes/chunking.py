@@ -102,9 +102,14 @@ def buffer_bytes(collective: Collective) -> tuple[int, int]:
         root = collective.root
         counts = collective.input_count(root), collective.output_count(root)
     else:
-        splits = np.array(collective.splits, np.int64)
+        splits = _matrix(collective.splits)
         counts = splits.sum(axis=1).max(), splits.sum(axis=0).max()
     return int(counts[0]) * collective.element_bytes, int(counts[1]) * collective.element_bytes
+
+
+def _matrix(splits: tuple[tuple[int, ...], ...]) -> Ints:
+    """A row at a time, so that a Ctrl-C need not wait for millions of numbers."""
+    return np.stack([np.fromiter(row, np.int64, len(row)) for row in splits])
 
 
 def pose(collective: Collective, system: System) -> Problem:
@@ -151,7 +156,7 @@ def _blocks(collective: Collective) -> Spans:
         case Kind.ALL_TO_ALL:
             ends = each[:, None], each, each * size, each[:, None] * size
         case Kind.ALL_TO_ALL_V:
-            size = np.array(collective.splits, np.int64) * collective.element_bytes
+            size = _matrix(collective.splits or ()) * collective.element_bytes
             ends = each[:, None], each, size.cumsum(axis=1) - size, size.cumsum(axis=0) - size
     source, target, inputs, outputs, sizes = map(np.ravel, np.broadcast_arrays(*ends, size))
     return Spans(

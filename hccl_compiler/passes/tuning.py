@@ -17,9 +17,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hccl_compiler.algorithms import BUILT_IN, algorithms_for
-from hccl_compiler.collective import REDUCING, Kind
+from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
-from hccl_compiler.passes.chunking import EVERYONE, Problem, buffer_bytes, chunks_in_block
+from hccl_compiler.passes._screening import MODEST_TRANSFERS, least_transfers, screen
+from hccl_compiler.passes.chunking import Problem, buffer_bytes, chunks_in_block
 from hccl_compiler.passes.cost import Costs, Estimate, estimate, needs_ready
 from hccl_compiler.passes.lanes import Lane, engines_used, make_lanes, on_all_engines, on_engines
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES
@@ -28,7 +29,6 @@ from hccl_compiler.plan import Algorithm
 from hccl_compiler.program import MAX_WQES
 
 _WQES_WORTH_DOUBLE = 50 << 20  # so a million more WQEs must save 2% of the time
-_MODEST_TRANSFERS = 1 << 21  # in a stripe: few enough to survey in a moment
 _AS_GOOD = 1.002  # nearer than the cost model can tell apart
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
 _LARGE_CHUNK_BYTES = 4 << 20  # larger ones gain nothing, and go long without a sign of progress
@@ -66,7 +66,7 @@ def tune_all(problem: Problem, chunk_bytes: int | None, room: int) -> dict[str, 
     """The best tuning of each built-in algorithm, or why it has none."""
     found: dict[str, Tuning | str] = {}
     # Even to measure an algorithm with many transfers is slow, so those are a last resort.
-    modest = min(MAX_WQES, max(_MODEST_TRANSFERS, 2 * _least_transfers(problem, 1)))
+    modest = min(MAX_WQES, max(MODEST_TRANSFERS, 2 * least_transfers(problem, 1)))
     for limit in sorted({modest, MAX_WQES}):
         for name in algorithms_for(problem.collective.kind):
             try:
@@ -98,12 +98,7 @@ def tune(
     """`room` is the memory left for scratch space, and `limit` caps a stripe's transfers."""
     parts = chunks_in_block(problem, algorithm)
     if algorithm in BUILT_IN.values():  # each of these spans the group with every chunk
-        transfers = _least_transfers(problem, parts)
-        wqes_each = 2 if problem.collective.kind in REDUCING else 1  # a WRITE, and its REDUCE
-        if transfers * wqes_each > MAX_WQES:
-            raise HcclError(f"it needs more than the limit of {MAX_WQES:,} WQEs")
-        if transfers > limit:
-            raise HcclError(f"it needs more than {limit:,} transfers")
+        screen(problem, algorithm, parts, chunk_bytes, limit)
     measured = survey(problem, algorithm, limit)
     _require_room(problem, measured, room)
     options = list(_options(problem, algorithm, measured, chunk_bytes))
@@ -124,16 +119,6 @@ def _best_with_modest_chunks(options: list[Tuning]) -> Tuning:
     modest = [option for option in options if option.chunk_bytes <= _LARGE_CHUNK_BYTES]
     other = min(modest, key=lambda option: option.score, default=best)
     return other if other.score < _WITHIN_ONE_PERCENT * best.score else best
-
-
-def _least_transfers(problem: Problem, parts: int) -> int:
-    """For one stripe. A chunk that all members contribute to, or all need, must visit them all."""
-    blocks, others = problem.blocks, problem.members - 1
-    if not len(blocks.bytes):
-        return 0
-    chunks = min(parts, max(1, int(blocks.bytes[0]) // problem.collective.element_bytes))
-    tours = int(blocks.source[0] == EVERYONE) + int(blocks.target[0] == EVERYONE)
-    return len(blocks.bytes) * chunks * max(1, tours * others)
 
 
 def _require_room(problem: Problem, measured: Survey, room: int) -> None:

@@ -166,7 +166,7 @@ def user_events(wqes: Wqes, events: Events, operation: Operation) -> tuple[list[
     ready = [BEFORE_ALL if trigger is None else events.trigger[rank, trigger] for rank in group]
     if signal is None:
         return ready, events.finish[list(group)].tolist()
-    sets = np.flatnonzero(wqes.are(Opcode.SET) & (wqes["target"] == signal) & (wqes["value"] == 1))
+    sets = wqes.sets_to_one.of(signal)
     by_rank = dict(zip(wqes.rank[sets].tolist(), events.issue[sets].tolist(), strict=True))
     for rank in group:
         if rank not in by_rank:

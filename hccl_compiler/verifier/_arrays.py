@@ -19,8 +19,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def kernel(function: _Function) -> _Function:
-    """Compile an inner loop, once for each installation. A stray index raises, as in Python."""
-    return cast(_Function, cast(Any, numba).njit(cache=True, boundscheck=True)(function))
+    """Compile an inner loop, once for each installation. A stray index raises, as in Python.
+
+    The loop releases the GIL, so that another thread can end the process at a Ctrl-C.
+    """
+    compiled = cast(Any, numba).njit(cache=True, boundscheck=True, nogil=True)
+    return cast(_Function, compiled(function))
 
 
 def ints(values: Any) -> Array:
@@ -65,3 +69,14 @@ def find(keys: Array, wanted: Array) -> Array:
         return np.full(len(wanted), NONE)
     index = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
     return np.where(keys[index] == wanted, index, NONE)
+
+
+class Groups:
+    """Values by key. Those of one key keep their order."""
+
+    def __init__(self, keys: Array, values: Array) -> None:
+        order = np.argsort(keys, kind="stable")
+        self._keys, self._values = keys[order], values[order]
+
+    def of(self, key: Int) -> Array:
+        return self._values[self._keys.searchsorted(key) : self._keys.searchsorted(key, "right")]

@@ -1,11 +1,12 @@
 """Explains a run that stopped, by following what waits for what."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from hccl_compiler.verifier._accesses import Accesses
-from hccl_compiler.verifier._arrays import NONE, Int, ints
+from hccl_compiler.verifier._arrays import NONE, Groups, Int, ints
 from hccl_compiler.verifier._error import VerificationError
 from hccl_compiler.verifier._events import Events
 from hccl_compiler.verifier._flags import Flags
@@ -51,11 +52,24 @@ class Deadlock:
             lines.append(f"and so on, round a cycle of {len(stalls)}")
         return VerificationError("deadlock: " + ";\n  ".join(lines), stalls[0].rank, stalls[0].wqe)
 
+    # A cycle can pass through every subgraph, so no step along it may search a whole table.
+    @cached_property
+    def _unmet_edges(self) -> Groups:
+        """For each event, those before it that never happened."""
+        before, after = self.events.edges
+        unmet = self.run.time[before] == NONE
+        return Groups(after[unmet], before[unmet])
+
+    @cached_property
+    def _stores_to_come(self) -> Groups:
+        """For each flag word, its rows of `Flags.stores` that never happened."""
+        rows = np.flatnonzero(self.run.time[self.accesses.begin[self.flags.stores]] == NONE)
+        return Groups(self.flags.store_word[rows], rows)
+
     def _stall(self, event: int) -> _Stall:
         """Why the first event of a chain that did not happen did not."""
         events, time = self.events, self.run.time
-        before, after = events.edges
-        missing = before[(after == event) & (time[before] == NONE)]
+        missing = self._unmet_edges.of(event)
         chain = int(events.chain[event])
         if chain < len(events.subgraph_start) and not len(missing):
             if event == events.subgraph_start[chain]:
@@ -88,8 +102,7 @@ class Deadlock:
         compare, value = int(self.wqes["compare"][wqe]), int(self.wqes["value"][wqe])
         text = f"waits for {self.accesses.memory.name(flags.words[word])} "
         text += f"to be {Compare(compare).name} {value}"
-        to_come = self.run.time[self.accesses.begin[flags.stores]] == NONE
-        for row in np.flatnonzero((flags.store_word == word) & to_come).tolist():
+        for row in self._stores_to_come.of(word).tolist():
             if holds(flags.store_value[row], compare, value):
                 store = flags.stores[row]
                 text += f", which needs {self.accesses.name(store)}"

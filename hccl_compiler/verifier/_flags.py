@@ -34,11 +34,19 @@ class Flags:
         self._check_signals()
 
     def _writes_to(self, words: Array) -> tuple[Array, Array]:
+        """Pairs of a write and a word that it touches. A long write is paired with only its first
+        few words: that is enough to refuse it, and all the pairs could be millions squared."""
         writes = np.flatnonzero(self._accesses.role != Role.READ)
         low = np.searchsorted(words, self._accesses.start[writes] - FLAG_BYTES, side="right")
         high = np.searchsorted(words, self._accesses.stop[writes])
-        rows, word = expand(low, high)
+        rows, word = expand(low, np.minimum(high, low + 2 * FLAG_BYTES))
         return writes[rows], word
+
+    def _count_writes_to(self, words: Array) -> Array:
+        accesses = self._accesses
+        writes = np.flatnonzero(accesses.role != Role.READ)
+        begun = np.searchsorted(np.sort(accesses.start[writes]), words + FLAG_BYTES)
+        return begun - np.searchsorted(np.sort(accesses.stop[writes]), words, side="right")
 
     def _is_word(self, accesses: Array, words: Array) -> Array:
         start, stop = self._accesses.start[accesses], self._accesses.stop[accesses]
@@ -51,10 +59,7 @@ class Flags:
         """The constant that each copies, or NONE, and the SET that it comes from, or NONE."""
         accesses = self._accesses
         sources, which = np.unique(accesses.source[moves], return_inverse=True)
-        writes = np.flatnonzero(accesses.role != Role.READ)
-        starts, stops = np.sort(accesses.start[writes]), np.sort(accesses.stop[writes])
-        writers = np.searchsorted(starts, sources + FLAG_BYTES)
-        writers -= np.searchsorted(stops, sources, side="right")
+        writers = self._count_writes_to(sources)
         value = np.where(writers == 0, accesses.memory.initial_words(sources), NONE)
         stores, word = self._writes_to(sources)
         only = (writers[word] == 1) & (accesses.role[stores] == Role.SET)
@@ -97,9 +102,10 @@ class Flags:
                 ]
             )
         )
-        _, word = self._writes_to(signals)
+        if not len(signals):
+            return
         early = memory.initial_words(signals) > 0
-        if (row := first((np.bincount(word, minlength=len(signals)) > 1) | early)) is not None:
+        if (row := first((self._count_writes_to(signals) > 1) | early)) is not None:
             raise VerificationError(
                 f"wrong result: the signal at {memory.name(signals[row])} "
                 "must start as zero and be written once",

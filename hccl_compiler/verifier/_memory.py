@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from hccl_compiler._printable import printable
 from hccl_compiler.program import Program
 from hccl_compiler.verifier._arrays import NONE, Array, Int, ints, offsets
 from rtl.spec.wqe import FLAG_BYTES
@@ -32,7 +33,7 @@ class Memory:
 
     def name(self, place: Int) -> str:
         buffer, offset = self._locate(int(place) % self._rank_bytes)
-        return f"{self._buffers[buffer].name}+{offset} of rank {self.rank(place)}"
+        return f"{printable(self._buffers[buffer].name)}+{offset} of rank {self.rank(place)}"
 
     def initial_words(self, places: Array) -> Array:
         """The word that the host stores at each place before a launch, or NONE."""

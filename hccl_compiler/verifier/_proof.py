@@ -1,9 +1,12 @@
 """The checks in order. Each relies on those before it."""
 
+import os
+
 from hccl_compiler.program import Program
 from hccl_compiler.verifier._accesses import Accesses
 from hccl_compiler.verifier._arrays import NONE
 from hccl_compiler.verifier._deadlock import Deadlock
+from hccl_compiler.verifier._error import VerificationError
 from hccl_compiler.verifier._events import Events
 from hccl_compiler.verifier._flags import Flags
 from hccl_compiler.verifier._memory import Memory
@@ -17,9 +20,12 @@ from hccl_compiler.verifier._values import final_contents
 from hccl_compiler.verifier._waits import resolve_waits
 from hccl_compiler.verifier._wqes import Wqes, check_wqes
 
+_HOST_BYTES_FOR_EACH_WQE = 700
+
 
 def prove(program: Program, *, no_rnr: bool, same_bits: bool) -> None:
     check_tables(program)
+    _require_host_memory(len(program.wqes))
     wqes, memory = Wqes(program), Memory(program)
     check_wqes(wqes)
     messages = match_messages(wqes)
@@ -46,3 +52,13 @@ def prove(program: Program, *, no_rnr: bool, same_bits: bool) -> None:
         results = ResultChecker(wqes, memory, contents, inputs, same_bits)
         for number, operation in enumerate(program.operations):
             results.check(number, operation)
+
+
+def _require_host_memory(wqes: int) -> None:
+    needed = wqes * _HOST_BYTES_FOR_EACH_WQE
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise VerificationError(
+            f"cannot prove: {wqes:,} WQEs take about {needed / 1e9:,.1f} GB of memory to verify, "
+            f"and this machine has {present / 1e9:,.1f} GB"
+        )

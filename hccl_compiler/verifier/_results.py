@@ -165,9 +165,10 @@ class ResultChecker:
     def _count_inputs(self, roots: Array) -> tuple[Array, Array]:
         """How many inputs each term reduces, or NONE if one twice; and those of the last term."""
         terms = self.contents.terms
-        counts, last_root = np.zeros(len(roots), np.int64), np.full(len(terms), NONE)
-        _walk(terms, roots, counts, last_root, np.empty(len(terms) + 1, np.int64))
-        return counts, np.flatnonzero(last_root[: len(self.inputs)] == len(roots) - 1)
+        # Zeros cost nothing until they are touched, so a long stream pays only for what it walks.
+        counts, last_walk = np.zeros(len(roots), np.int64), np.zeros(len(terms), np.int64)
+        _walk(terms, roots, counts, last_walk, np.empty(len(terms) + 1, np.int64))
+        return counts, np.flatnonzero(last_walk[: len(self.inputs)] == len(roots))
 
     def _wrong(self, piece: int, place: int, wanted: str) -> VerificationError:
         contents, wqes, where = self.contents, self.wqes, self.memory.name(place)
@@ -211,16 +212,17 @@ class ResultChecker:
 
 
 @kernel
-def _walk(terms: Array, roots: Array, counts: Array, last_root: Array, stack: Array) -> None:
+def _walk(terms: Array, roots: Array, counts: Array, last_walk: Array, stack: Array) -> None:
+    """Walks the tree of each root. `last_walk` marks each term with the walk, counted from 1."""
     for root in range(len(roots)):
         stack[0], depth = roots[root], 1
         while depth:
             depth -= 1
             term = stack[depth]
-            if last_root[term] == root:
+            if last_walk[term] == root + 1:
                 counts[root] = NONE
                 break
-            last_root[term] = root
+            last_walk[term] = root + 1
             if terms[term, LEFT] == NONE:
                 counts[root] += 1
             else:

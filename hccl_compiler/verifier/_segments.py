@@ -28,7 +28,7 @@ class Segments:
         self.in_order: Array = np.argsort(begun, kind="stable")
         """The accesses in the order in which the run began them."""
         if (self.high - self.low).sum() > MAX_SEGMENTS:
-            raise too_fragmented()
+            raise too_fragmented(MAX_SEGMENTS)
 
     def conflicts(self) -> Iterator[tuple[Array, Array]]:
         """Batches of pairs of accesses. If each pair is ordered, no two accesses race."""
@@ -59,7 +59,7 @@ class Segments:
         )
 
 
-def too_fragmented() -> VerificationError:
+def too_fragmented(limit: int) -> VerificationError:
     return VerificationError(
-        f"cannot prove: the program's accesses cut memory into more than {MAX_SEGMENTS:,} pieces"
+        f"cannot prove: the program's accesses cut memory into more than {limit:,} pieces"
     )

@@ -1,13 +1,15 @@
 """Checks all of a program but its WQEs, so that later checks can index its tables freely."""
 
-from collections.abc import Iterable
+import bisect
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from hccl_compiler._printable import printable
 from hccl_compiler.collective import REDUCING, Kind
-from hccl_compiler.program import CONNECTION_DTYPE, SUBGRAPH_DTYPE, Operation, Program
+from hccl_compiler.program import CONNECTION_DTYPE, SUBGRAPH_DTYPE, Buffer, Operation, Program
 from hccl_compiler.system import MAX_RANKS
 from hccl_compiler.verifier._arrays import Array, find, first, ints, offsets, run_starts
 from hccl_compiler.verifier._error import VerificationError
@@ -26,9 +28,10 @@ def check_tables(program: Program) -> None:
     _check_subgraphs(program)
     _check_connections(program)
     _check_memory(program)
+    buffers = sorted((b for b in program.buffers if b.bytes), key=lambda b: b.address)
     for number, operation in enumerate(program.operations):
         _check_collective(program, f"operation {number}", operation)
-        _check_addresses(program, f"operation {number}", operation)
+        _check_addresses(buffers, f"operation {number}", operation)
     _check_operations_apart(program)
 
 
@@ -69,7 +72,9 @@ def _within(value: object, low: int, high: int) -> bool:
     return isinstance(value, int | np.integer) and low <= int(value) <= high  # pyright: ignore[reportUnknownArgumentType]
 
 
-def _all_within(values: Iterable[object], low: int, high: int) -> bool:
+def _all_within(values: Sequence[Any], low: int, high: int) -> bool:
+    if set(map(type, values)) == {int}:  # the usual case, and there may be millions
+        return low <= min(values) and max(values) <= high
     return all(_within(value, low, high) for value in values)
 
 
@@ -143,7 +148,7 @@ def _check_memory(program: Program) -> None:
             f"{name} does not lie in SRAM or in HBM",
         )
 
-    spans = [(b.address, b.bytes, f"buffer {b.name}") for b in program.buffers]
+    spans = [(b.address, b.bytes, f"buffer {printable(b.name)}") for b in program.buffers]
     spans.append((program.code_address, _code_bytes(program), "its code"))
     for address, size, name in spans:
         require_in_memory(name, address, size)
@@ -154,7 +159,7 @@ def _check_memory(program: Program) -> None:
     for buffer in program.buffers:
         _require(
             len(buffer.initial or b"") <= buffer.bytes,
-            f"buffer {buffer.name} cannot hold its initial contents",
+            f"buffer {printable(buffer.name)} cannot hold its initial contents",
         )
     most = program.system.chip.nic.regions
     _require(len(program.regions) <= most, f"a NIC holds only {most} regions")
@@ -192,7 +197,8 @@ def _check_collective(program: Program, name: str, operation: Operation) -> None
         )
 
 
-def _check_addresses(program: Program, name: str, operation: Operation) -> None:
+def _check_addresses(buffers: list[Buffer], name: str, operation: Operation) -> None:
+    """`buffers` are in order of address."""
     collective = operation.collective
     _require(
         len(operation.inputs) == len(operation.outputs) == collective.members,
@@ -200,14 +206,13 @@ def _check_addresses(program: Program, name: str, operation: Operation) -> None:
     )
 
     def require_in_buffer(what: str, address: int, size: int, alignment: int) -> None:
-        _require(
-            size == 0
-            or any(
-                _within(address, b.address, b.address + b.bytes - size) for b in program.buffers
-            ),
-            f"the {what} of {name} does not lie within one buffer",
-        )
-        _require(size == 0 or address % alignment == 0, f"the {what} of {name} is misaligned")
+        if size == 0:
+            return
+        outside = f"the {what} of {name} does not lie within one buffer"
+        _require(buffers and _within(address, buffers[0].address, 1 << 63), outside)
+        buffer = buffers[bisect.bisect_right(buffers, address, key=lambda b: b.address) - 1]
+        _require(address + size <= buffer.address + buffer.bytes, outside)
+        _require(address % alignment == 0, f"the {what} of {name} is misaligned")
 
     element = collective.element_bytes
     for member, rank in enumerate(collective.group):

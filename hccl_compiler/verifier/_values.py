@@ -30,6 +30,7 @@ class Garbage(enum.IntEnum):
 GARBAGE_STRIDE = 8
 """A garbage term is -(reason + this * the WQE that made it)."""
 
+_PIECES_ALWAYS_ALLOWED = 1 << 24
 _NOT_INPUT = -Garbage.NOT_INPUT.value
 _MOVE, _REDUCE = Role.MOVE.value, Role.REDUCE.value
 
@@ -73,17 +74,21 @@ def final_contents(wqes: Wqes, accesses: Accesses, segments: Segments, inputs: A
     steps = _steps(wqes, accesses, segments)
     written = int((segments.high - segments.low)[accesses.role != Role.READ].sum())
     piece_room = 2 * (len(segments.cuts) + written) + 16
+    # A range that one WQE moves holds about a piece for each member at most. But copies of copies
+    # can double the pieces with every WQE, and such a program is refused while it is still small.
+    largest_group = int(np.diff(first_input).max())
+    most_pieces = min(max(piece_room * largest_group, _PIECES_ALWAYS_ALLOWED), MAX_SEGMENTS)
     term_room = 2 * len(inputs) + (1 << 16)
     while True:
         state = _initial_state(segments.cuts, inputs, first_input, piece_room, term_room)
         if _run(state, steps, arithmetic, np.empty((3, piece_room, 3), np.int64)):
             break
-        if piece_room > 4 * MAX_SEGMENTS:
-            raise too_fragmented()
-        if state.used[1] == term_room:
+        if state.used[1] == term_room and term_room < MAX_SEGMENTS:
             term_room *= 8
+        elif state.used[1] < term_room and piece_room < most_pieces:
+            piece_room = min(4 * piece_room, most_pieces)
         else:
-            piece_room *= 4
+            raise too_fragmented(most_pieces)
     table = state.segments
     segment, piece = expand(table[:, _FIRST], table[:, _FIRST] + table[:, _COUNT])
     stop, term, shift = state.pieces[piece].T

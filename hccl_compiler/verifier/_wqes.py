@@ -1,9 +1,11 @@
 """A program's WQEs as columns, and the checks that need only one WQE at a time."""
 
+from functools import cached_property
+
 import numpy as np
 
 from hccl_compiler.program import Program
-from hccl_compiler.verifier._arrays import Array, Int, first, ints
+from hccl_compiler.verifier._arrays import Array, Groups, Int, first, ints
 from hccl_compiler.verifier._error import VerificationError
 from rtl.spec.wqe import (
     ELEMENT_BYTES,
@@ -26,7 +28,8 @@ class Wqes:
         self.count = len(program.wqes)
         table = program.subgraphs
         self.subgraph: Array = np.repeat(np.arange(len(table)), ints(table["count"]))
-        self.rank: Array = ints(table["rank"])[self.subgraph]
+        self._subgraph_rank = ints(table["rank"])
+        self.rank: Array = self._subgraph_rank[self.subgraph]
         self.position: Array = np.arange(self.count) - ints(table["first"])[self.subgraph]
         self._opcode: Array = program.wqes["opcode"].copy()
         self._columns: dict[str, Array] = {}
@@ -41,15 +44,20 @@ class Wqes:
         chosen[list(opcodes)] = True
         return chosen[self._opcode]
 
+    @cached_property
+    def sets_to_one(self) -> Groups:
+        """The SETs that store 1, on any rank, by their target."""
+        sets = np.flatnonzero(self.are(Opcode.SET) & (self["value"] == 1))
+        return Groups(self["target"][sets], sets)
+
     def name(self, wqe: Int) -> str:
         opcode = next((f" ({op.name})" for op in Opcode if op == self._opcode[wqe]), "")
         return f"{self.subgraph_name(self.subgraph[wqe])}, WQE {self.position[wqe]}{opcode}"
 
     def subgraph_name(self, subgraph: Int) -> str:
         """Each rank numbers its own from zero, as in a listing."""
-        ranks = self.program.subgraphs["rank"]
-        rank = ranks[subgraph]
-        return f"rank {rank}, subgraph {subgraph - np.searchsorted(ranks, rank)}"
+        rank = self._subgraph_rank[subgraph]
+        return f"rank {rank}, subgraph {subgraph - self._subgraph_rank.searchsorted(rank)}"
 
     def error(self, wqe: Int, check: str, problem: str) -> VerificationError:
         message = f"{check}: {self.name(wqe)} {problem}"

@@ -7,7 +7,7 @@ import pkgutil
 from hccl_compiler import columns, passes
 
 IN_ORDER = [
-    *("chunking", "survey", "lanes", "cost", "tuning"),
+    *("chunking", "survey", "lanes", "cost", "_screening", "tuning"),
     *("dataflow", "storage", "schedule", "encode", "connections", "assembly"),
 ]
 
