@@ -63,11 +63,11 @@ def show(
     everything: Annotated[bool, typer.Option("--all", help="List every WQE of it.")] = False,
 ) -> None:
     """List a program: its buffers, the bytes on each network tier, and its WQEs."""
-    from hccl_compiler._printable import printable
     from hccl_compiler.program_file import load_program
-    from hccl_compiler.show import listing
+    from hccl_compiler.show import listing_lines
 
     # Not verified, as a program that fails the verifier is one that people need to read.
     program = load_program(path, verify=False)
     limit = {"limit": None} if everything else {}
-    print(printable(listing(program, ranks=rank or (0,), **limit), keep_newlines=True))
+    for line in listing_lines(program, ranks=rank or (0,), **limit):
+        print(line)

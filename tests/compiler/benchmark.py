@@ -1,11 +1,13 @@
 """Times the compiler and the verifier: python -m tests.compiler.benchmark [RANKS ...]
 
-Each row is a 1 GiB AllReduce on `mtia300`. Times are CPU seconds, without imports.
+Each row is a 1 GiB AllReduce on `mtia300`. Times are CPU seconds, without imports. Each row runs in
+a process of its own, so that its peak memory is its own.
 """
 
 import resource
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 from hccl_compiler import Collective, Kind, compile_program
 from hccl_compiler.system import MTIA300
@@ -24,7 +26,9 @@ def timed(function, *arguments, **options):
     return function(*arguments, **options), time.process_time() - began
 
 
-def report(ranks, *, prove, **options):
+def report(ranks, *, prove=False, **options):
+    if prove:
+        verify(compile_program(all_reduce(2, 1024), MTIA300))  # loads the compiled loops
     program, seconds = timed(compile_program, all_reduce(ranks), MTIA300, **options)
     proof = f"{timed(verify, program)[1]:.1f}" if prove else "-"
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
@@ -38,13 +42,17 @@ def show(*cells):
 
 
 def main(rank_counts):
-    verify(compile_program(all_reduce(2, 1024), MTIA300))  # loads the verifier's compiled loops
-    show(*COLUMNS)
-    for ranks in rank_counts:
-        report(ranks, prove=ranks <= MOST_RANKS_TO_VERIFY)
-    print("\nWith ever smaller chunks:")
-    for kib in (256, 64, 16):
-        report(16, prove=False, algorithm="ring", chunk_bytes=kib << 10)
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        show(*COLUMNS)
+        for ranks in rank_counts:
+            pool.submit(report, ranks).result()
+        print("\nWith ever smaller chunks:")
+        for kib in (256, 64, 16):
+            pool.submit(report, 16, algorithm="ring", chunk_bytes=kib << 10).result()
+        print("\nWith the proof:")
+        for ranks in rank_counts:
+            if ranks <= MOST_RANKS_TO_VERIFY:
+                pool.submit(report, ranks, prove=True).result()
 
 
 if __name__ == "__main__":
