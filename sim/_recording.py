@@ -75,13 +75,14 @@ def _draft(path: Path, unsaved: list[WriteError]) -> Iterator[Path]:
 
 
 def _close(session: RtlSession, drafts: dict[Path, Path], unsaved: list[WriteError]) -> None:
-    """Closing completes the files, and is when the harness reports one that it could not write."""
+    """Closing completes the files. The harness removes each that failed, and names the first."""
     try:
         session.cluster.close()
     except OSError as error:
-        failed = [path for path, draft in drafts.items() if str(draft) == str(error.filename)]
-        if not failed:
+        if str(error.filename) not in map(str, drafts.values()):
             raise
-        unsaved.append(WriteError(failed[0], str(error.strerror), error.errno))
-        if drafts[failed[0]] != failed[0]:
-            drafts[failed[0]].write_bytes(b"")  # an empty draft leaves the old file in place
+        for path, draft in drafts.items():
+            if str(draft) == str(error.filename) or not draft.exists():
+                unsaved.append(WriteError(path, str(error.strerror), error.errno))
+                if draft != path:
+                    draft.write_bytes(b"")  # an empty draft leaves the old file in place

@@ -10,8 +10,6 @@ from sim.cli._nccl_command import EPILOG, NcclTestsCommand
 from sim.cli._signals import stopping_on_signals
 from sim.cli._streams import guarded_streams
 
-__all__ = ["EXIT_BAD_INPUT", "EXIT_WRONG", "app", "main"]
-
 app = typer.Typer(
     help="Compile collectives, and run them on an open MTIA 300.",
     add_completion=False,
