@@ -51,6 +51,7 @@ class _Matrix:
         self._above, self._body, self._below = _sections(rows)
         self._header: list[Cell] = []
         self._labels: list[Cell] = []
+        self._label_cells = 0
         self._take_header()
         self._take_labels()
         self.counts = _counts(self._body)
@@ -74,7 +75,7 @@ class _Matrix:
         if len(others) == len(numbers) > 1 and _is_ranks(numbers):
             if len(first.cells) <= len(others[0].cells):
                 self._header, self._body = first.cells, others
-        elif wide := [row for row in self._above if sum(cell != "" for cell in row.cells) > 1]:
+        elif wide := [row for row in self._above if len(row.cells) > 1]:
             self._header = wide[-1].cells
 
     def _take_labels(self) -> None:
@@ -88,6 +89,9 @@ class _Matrix:
             ]
         starts = [_label_length(row.cells) for row in body]
         if all(starts):
+            self._label_cells = min(starts)
+            if body[0].delimiter != " ":  # where a label of several words is still one cell
+                starts = [self._label_cells] * len(body)
             self._labels = [
                 " ".join(map(str, row.cells[:start]))
                 for row, start in zip(body, starts, strict=True)
@@ -98,6 +102,8 @@ class _Matrix:
     def _drop_labelled_totals(self) -> None:
         if not (self._header and names_a_total(self._header[-1]) and self._width > 1):
             return
+        if len(self.counts) == self._width and not self._looks_totalled():
+            return  # the header is a title whose last word is "total"
         if _rows_end_in_sums(self.counts) or _rows_end_in_sums([row[1:] for row in self.counts]):
             self._header = self._header[:-1]
             self.counts = [row[:-1] for row in self.counts]
@@ -110,10 +116,11 @@ class _Matrix:
         if len(numbers) == self._width - 1 and len(names) <= self._width:
             names = numbers
             same_ranks = set(numbers) == set(index) or (_is_ranks(numbers) and _is_ranks(index))
-            is_index = empty_corner or (same_ranks and len(numbers) > 1)
+            is_index = same_ranks and (empty_corner or len(numbers) > 1)
         else:
             is_index = empty_corner and len(names) == self._width - 1 and _is_ranks(index)
-        if is_index:
+            is_index &= not self._labels
+        if is_index and self._width > 1:
             self._above = [
                 row for row in self._above if row.cells[: len(self._header)] != self._header
             ]
@@ -125,10 +132,10 @@ class _Matrix:
         size = len(self.counts)
         for row in (*self._above, *self._below):
             numbers = _numbers(row.cells)
-            if len(numbers) == size > 1 and _is_ranks(numbers) and row.cells[0] != numbers[0]:
+            if len(numbers) == size and _is_ranks(numbers) and row.cells[0] != numbers[0]:
                 continue  # a header such as "rank 0  rank 1"
-            cells = row.cells[_label_length(row.cells) :] if self._labels else row.cells
-            if len(numbers) == len(row.cells):
+            cells = row.cells[self._label_cells :]
+            if len(numbers) + row.cells.count("") == len(row.cells):
                 lost = set(numbers) != {size}  # some tools begin with the size of the matrix
             else:
                 mostly_counts = 2 * len(numbers) >= len(row.cells) >= max(self._width - 1, 1)
@@ -170,6 +177,11 @@ class _Matrix:
         if len(numbers) == len(rows) and numbers != sorted(numbers):
             self.guesses.append("the rows are not in the order of their labels, which were ignored")
 
+    def _looks_totalled(self) -> bool:
+        counts = self.counts
+        could_be = len(counts) > 2 and counts[-1][-1] > 0
+        return could_be and _rows_end_in_sums(counts) and _ends_in_sums(counts)
+
     def _warn_of_lookalikes(self) -> None:
         """A matrix stays square with both a header and an index, or with both kinds of totals."""
         if len(self.counts) < 3:
@@ -179,7 +191,7 @@ class _Matrix:
             self.guesses.append(
                 "the first row and column look like labels, but were read as counts"
             )
-        if self.counts[-1][-1] and _rows_end_in_sums(self.counts) and _ends_in_sums(self.counts):
+        if self._looks_totalled():
             self.guesses.append("the last row and column look like totals, but were read as counts")
 
 

@@ -33,7 +33,7 @@ def split_rows(text: str) -> list[Row]:
     """Each line may have a delimiter of its own, as a title seldom has that of the counts."""
     if "#" in text or "//" in text:
         text = _COMMENT.sub("", text)
-    lines = _lists(text) if _NESTED_LISTS.search(text) else split_lines(text)
+    lines = _lists(text) if _NESTED_LISTS.search(text) else split_lines(text, long_cells=False)
     rows: list[Row] = []
     for line in lines:
         row = _row(line)

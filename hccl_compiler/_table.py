@@ -37,10 +37,10 @@ class LineError(HcclError):
         super().__init__(f"line {number}: {message}")
 
 
-def split_lines(text: str) -> Iterator[Line]:
+def split_lines(text: str, *, long_cells: bool = True) -> Iterator[Line]:
     """The lines that hold cells or a comment. Rules and frames are left out.
 
-    A quoted cell may span several lines, which are then joined.
+    With `long_cells`, a quoted cell may span several lines, which are then joined.
     """
     if text.count("\n") > MAX_LINES:
         raise LineError(MAX_LINES + 1, f"the file is longer than the limit of {MAX_LINES:,} lines")
@@ -50,7 +50,7 @@ def split_lines(text: str) -> Iterator[Line]:
         if "#" in line or "//" in line or "```" in line:
             cells = _COMMENT.sub(r"\1", line)
             line, comment = cells, line[len(cells) :].strip()
-        if '"' in line and _OPEN_CELL.search(_CLOSED_CELL.sub("", line)):
+        if long_cells and '"' in line and _OPEN_CELL.search(_CLOSED_CELL.sub("", line)):
             line = _through_closing_quote(number, line, lines)
         if not _DECORATION.fullmatch(line):
             yield Line(number, line.translate(_BOX_BARS) if line[0] in "│┃║" else line, comment)
@@ -68,7 +68,7 @@ def split_cells(line: Line, delimiter: str) -> list[str]:
     if delimiter == " ":
         text = text.replace("\t", " ").strip()
     try:
-        cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+        cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
     except csv.Error as error:
         raise LineError(line.number, error) from None
     return list(map(str.strip, cells))

@@ -36,7 +36,7 @@ def aligned_cells(
         # A short line such as "barrier 4" may fit under one long title by chance.
         crowded = any(n > 1 and not free for n, free in zip(words, free_text, strict=True))
         alone = sum(map(bool, words)) == 1 and max(words) > 1
-        if alone or (crowded and sum(words) <= len(titles)):
+        if alone or any("  " in cell for cell in row) or (crowded and sum(words) <= len(titles)):
             return None
     index = [line[: spans[0][0]].strip() for line in lines]
     return rows if all(not cell or cell.isdigit() for cell in index[:-1]) else None

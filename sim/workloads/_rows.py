@@ -155,8 +155,6 @@ class _Reader:
                     exchanges, size = _kind(cells) is Kind.ALL_TO_ALL_V, len(self._group(cells))
                     seen[key] = size**2 if exchanges else 0
                     members += size
-                elif "splits" in cells:  # they share one matrix
-                    continue
                 pairs += seen[key]
                 require_few_pairs(pairs)
                 if members > MAX_MEMBERS:

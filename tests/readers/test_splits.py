@@ -38,6 +38,7 @@ def test_the_encoding_and_line_ends_do_not_matter(tmp_path, save):
         ",a,b,Total\na,0,1200,1200\nb,3,45,48\nTotal,3,1245,1248",
         ",0,1,All\n0,0,1200,1200\n1,3,45,48\nAll,3,1245,1248",
         '0,"1,200"\n3,45',
+        '"All ranks, total\n0,1200\n3,45',
         "0;1 200\n3;45",
         "0,0;1.200,0\n3,0;45,0",
         "0.000 1200.000\n3.000 45.000",
@@ -75,6 +76,8 @@ def test_a_guess_comes_with_a_warning(tmp_path, text, counts, warning):
         (",b,a\na,1,2\nb,3,4", "in different orders"),
         ("0 1\n3 4 5\n6 7 8", "line 1 has 2 counts"),
         ("1 2\n3 4\n5", "line 3 has 1 counts"),
+        (",15,20\n30,0,12\n7,25,0", "line 1: a count is missing"),
+        ("a,#DIV/0!,2,3\nb,3,4,5\nc,6,7,8", "line 1: '#DIV/0!' is not a count"),
         ("- 5\n7 -", "line 2: '-' is not a count"),
         ("1,2\n3,NaN", "line 2: a count is missing"),
         ("[[1 2 ... 4]\n [5 6 ... 8]]", "'...' is not a count"),
@@ -97,6 +100,12 @@ def test_a_bad_matrix_is_refused_by_line(tmp_path, text, message):
     (tmp_path / "s").write_text(text)
     with pytest.raises(HcclError, match=message):
         load_splits(tmp_path / "s")
+
+
+@pytest.mark.parametrize("text", ["1", ",0\n0,1", ",a\na,1"])
+def test_one_rank_is_a_matrix_too(tmp_path, text):
+    (tmp_path / "s").write_text(text)
+    assert load_splits(tmp_path / "s") == ((1,),)
 
 
 def test_a_missing_or_oversized_file_is_refused(tmp_path):
