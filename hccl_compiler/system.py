@@ -8,11 +8,21 @@ from rtl.spec.wire import PACKET_OVERHEAD_BYTES
 
 MAX_RANKS = 4096
 
+# These are far beyond any real system, yet safe for the arithmetic of every engine.
+_LATENCY_NS = (0.001, 1e9)
+_RATE = (0.001, 1e9)
+"""In GB/s for a memory, and in Gb/s for a link."""
+_MAX_ADDRESS = 1 << 63
+_MAX_SWITCH_BUFFER_BYTES = 1 << 50
+MAX_RACK_SIZE = 10**9
+_MAX_NAME_CHARACTERS = 1000
 
-def _require_positive(section: str, **values: float) -> None:
-    for name, value in values.items():
-        if not 0 < value < float("inf"):
-            raise ValueError(f"{section}.{name} must be positive, not {value}")
+
+def _require_range(name: str, value: float, least: float, most: float) -> None:
+    if not 0 < value < float("inf"):
+        raise ValueError(f"{name} must be positive, not {value}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {int(most):,}, not {value}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +35,10 @@ class MemoryTier:
     """Whether reads and writes each have `gb_per_s`, or share it."""
 
     def __post_init__(self) -> None:
-        _require_positive(
-            "memory", bytes=self.bytes, latency_ns=self.latency_ns, gb_per_s=self.gb_per_s
-        )
-        if self.base < 0 or self.base % 4096 or self.end > 1 << 63:
+        _require_range("memory.bytes", self.bytes, 1, _MAX_ADDRESS)
+        _require_range("memory.latency_ns", self.latency_ns, *_LATENCY_NS)
+        _require_range("memory.gb_per_s", self.gb_per_s, *_RATE)
+        if self.base < 0 or self.base % 4096 or self.end > _MAX_ADDRESS:
             raise ValueError("memory.base must be a multiple of 4096, and the tier end below 2^63")
 
     @property
@@ -65,14 +75,13 @@ class Network:
     """Ranks fill racks in order, so the last rack may be smaller."""
 
     def __post_init__(self) -> None:
-        _require_positive(
-            "network",
-            link_gbit_per_s=self.link_gbit_per_s,
-            scale_up_latency_ns=self.scale_up_latency_ns,
-            scale_out_latency_ns=self.scale_out_latency_ns,
-            switch_buffer_bytes=self.switch_buffer_bytes,
-            rack_size=self.rack_size,
+        _require_range("network.link_gbit_per_s", self.link_gbit_per_s, *_RATE)
+        _require_range("network.scale_up_latency_ns", self.scale_up_latency_ns, *_LATENCY_NS)
+        _require_range("network.scale_out_latency_ns", self.scale_out_latency_ns, *_LATENCY_NS)
+        _require_range(
+            "network.switch_buffer_bytes", self.switch_buffer_bytes, 1, _MAX_SWITCH_BUFFER_BYTES
         )
+        _require_range("network.rack_size", self.rack_size, 1, MAX_RACK_SIZE)
         if min(self.scale_up_nics, self.scale_out_nics) < 0 or self.nics == 0:
             raise ValueError("network needs at least one scale-up or scale-out NIC")
 
@@ -97,6 +106,8 @@ class System:
     network: Network = field(default_factory=Network)
 
     def __post_init__(self) -> None:
+        if len(self.name) > _MAX_NAME_CHARACTERS:
+            raise ValueError(f"name must have at most {_MAX_NAME_CHARACTERS:,} characters")
         if self.network.nics > self.chip.nics:
             raise ValueError(
                 f"the network uses {self.network.nics} NICs, but the chip has {self.chip.nics}"

@@ -83,8 +83,8 @@ def _model_of(section: type) -> type[BaseModel]:
     for name, kind in get_type_hints(section).items():
         if dataclasses.is_dataclass(kind):
             fields[name] = (_model_of(kind), None)
-        elif kind is int:
-            fields[name] = (Annotated[int, BeforeValidator(_whole), BeforeValidator(_sane)], None)
+        elif kind is int:  # pydantic runs the last of these first
+            fields[name] = (Annotated[int, BeforeValidator(_sane), BeforeValidator(_whole)], None)
         else:
             fields[name] = (Annotated[kind, BeforeValidator(_sane)], None)
     config = ConfigDict(extra="forbid", strict=True)
@@ -106,11 +106,11 @@ def _nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`overrides` with a table for each part of a dotted key."""
     root: dict[str, Any] = {}
     for key, value in leaves(overrides):
-        table: Any = root
+        table = root
         for name in key[:-1]:
-            table = table.setdefault(name, {})
-            if not isinstance(table, dict):
+            if not isinstance(table.setdefault(name, {}), dict):
                 raise _FieldError(key, f"{'.'.join(key)} is set twice")
+            table = table[name]
         if isinstance(value, dict) and not value:
             table.setdefault(key[-1], {})
         elif key[-1] in table:

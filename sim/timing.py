@@ -3,10 +3,11 @@
 from dataclasses import replace
 from os import PathLike
 
+from hccl_compiler._printable import quoted
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.compiler import compile_program
 from hccl_compiler.errors import HcclError
-from hccl_compiler.system import System
+from hccl_compiler.system import MAX_RACK_SIZE, System
 from hccl_compiler.system_file import load_system, override_system
 from sim.baseline.collectives import estimate
 from sim.baseline.system import H100, GpuSystem
@@ -31,6 +32,10 @@ def choose_engine(engine: str | None, system: str | None) -> str:
 
 def load_any_system(name_or_path: str | PathLike[str], rack_size: int | None = None) -> AnySystem:
     """What `load_system` gives, or the baseline for "h100"."""
+    if rack_size is not None and not 1 <= rack_size <= MAX_RACK_SIZE:
+        raise HcclError(
+            f"--rack-size must be positive and at most {MAX_RACK_SIZE:,}, not {quoted(rack_size)}"
+        )
     if names_baseline(name_or_path):
         return H100 if rack_size is None else replace(H100, rack_size=rack_size)
     system = load_system(name_or_path)
