@@ -1,28 +1,38 @@
 """Plots, saved as files. Matplotlib is slow to import, so that waits until one is drawn."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from hccl_compiler._printable import printable
 from hccl_compiler.errors import HcclError
 from sim.inputs.sizes import format_size
-from sim.tools.files import replacing
+from sim.tools.files import replacing, require_writable
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MARKERS = "osD^vPX"
 _MOST_BARS = 60
+_MOST_LINES = 40
 _LONGEST_LABEL = 40
+_LONGEST_TITLE = 110
+"""Also of an entry in the legend. A longer one would leave no room for the axes."""
 _LINEAR_SPAN = 30
 """Times that differ by more than this factor go on a logarithmic axis."""
+_SETTINGS: Any = {
+    "text.parse_math": False,  # a name may hold a dollar sign
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+    "svg.fonttype": "none",  # text stays text, in place of outlines
+}
 
 
 def require_plot_path(path: Path) -> None:
     """Call it before the slow work."""
     if path.suffix.lower() not in _FORMATS:
         raise HcclError(f"cannot plot to {path}: its name must end in {', '.join(_FORMATS)}")
-    with replacing(path):
-        pass
+    require_writable(path)
 
 
 def plot_bandwidth(
@@ -31,16 +41,20 @@ def plot_bandwidth(
     series: Mapping[str, Sequence[tuple[int, float]]],
     ceiling: float | None = None,
 ) -> None:
-    """Bus bandwidth in GB/s against size in bytes, a line for each series."""
-    with _axes(path, title, height=4.5) as axes:
-        lines = {name: sorted(p for p in points if p[0]) for name, points in series.items()}
-        for index, (name, points) in enumerate(item for item in lines.items() if item[1]):
+    """Bus bandwidth in GB/s against size in bytes, a line for each of the first series."""
+    lines = {name: sorted(p for p in points if p[0]) for name, points in series.items()}
+    drawn = [item for item in lines.items() if item[1]]
+    if len(drawn) > _MOST_LINES:
+        title += f": the first {_MOST_LINES} of {len(drawn):,} lines"
+    with _axes(path, title, height=4.5) as (axes, legend):
+        for index, (name, points) in enumerate(drawn[:_MOST_LINES]):
             marker = _MARKERS[index % len(_MARKERS)]
-            axes.plot(*zip(*points, strict=True), marker=marker, fillstyle="none", label=name)
+            (line,) = axes.plot(*zip(*points, strict=True), marker=marker, fillstyle="none")
+            legend.append((line, name))
         if ceiling:
-            label = f"ceiling of the links, {ceiling:,.1f} GB/s"
-            axes.axhline(ceiling, color="0.3", linestyle="--", linewidth=1, label=label)
-        if any(lines.values()):
+            line = axes.axhline(ceiling, color="0.3", linestyle="--", linewidth=1)
+            legend.append((line, f"ceiling of the links, {ceiling:,.1f} GB/s"))
+        if drawn:
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter(lambda size, _: format_size(round(size)))
         axes.set(xlabel="size", ylabel="bus bandwidth (GB/s)", ylim=(0, axes.get_ylim()[1] * 1.03))
@@ -59,17 +73,19 @@ def plot_times(
     shown = sorted(sorted(range(len(names)), key=lambda index: -longest[index])[:_MOST_BARS])
     if len(shown) < len(names):
         title += f": the {len(shown)} longest of {len(names):,}"
-    with _axes(path, title, height=1.8 + len(shown) * (0.1 + 0.06 * len(series))) as axes:
+    height = 1.8 + len(shown) * (0.1 + 0.06 * len(series))
+    with _axes(path, title, height) as (axes, legend):
         thickness = 0.8 / len(series)
         for index, (name, times) in enumerate(series.items()):
             offset = (index - (len(series) - 1) / 2) * thickness
             places = [row + offset for row in range(len(shown))]
-            axes.barh(places, [times[i] for i in shown], thickness, label=name)
+            legend.append((axes.barh(places, [times[i] for i in shown], thickness), name))
         drawn = [times[i] for times in series.values() for i in shown if times[i] > 0]
         if drawn and max(drawn) > _LINEAR_SPAN * min(drawn):
             axes.set_xscale("log")
             axes.set_xlim(left=min(drawn) / 3)
-        axes.set_yticks(range(len(shown)), [names[i][:_LONGEST_LABEL] for i in shown], fontsize=8)
+        labels = [_drawable(names[i], path, _LONGEST_LABEL) for i in shown]
+        axes.set_yticks(range(len(shown)), labels, fontsize=8)
         axes.set(xlabel=quantity, ylim=(len(shown) - 0.4, -0.6), axisbelow=True)
         axes.xaxis.set_major_formatter(lambda time, _: f"{time:,.10g}")
         axes.xaxis.set_minor_formatter("")
@@ -77,20 +93,47 @@ def plot_times(
 
 
 @contextmanager
-def _axes(path: Path, title: str, height: float) -> Iterator[Any]:
+def _axes(path: Path, title: str, height: float) -> Iterator[tuple[Any, list[tuple[Any, str]]]]:
+    """Gives the axes to draw on, and the legend as a list to fill with artists and their names."""
     import matplotlib
     from matplotlib.figure import Figure
 
     require_plot_path(path)
-    with matplotlib.rc_context({"text.parse_math": False}):  # a name may hold a dollar sign
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's viewer has its own fonts
         figure = Figure(figsize=(8, height), dpi=120, layout="constrained")
-        axes = figure.subplots()
-        axes.set_title(title)
-        yield axes
-        if labels := axes.get_legend_handles_labels()[1]:
-            short = max(map(len, labels)) < _LONGEST_LABEL
-            columns = min(len(labels), 3) if short else 1
-            figure.set_figheight(height + 0.2 * (len(labels) // columns))
-            figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+        axes, legend = figure.subplots(), list[tuple[Any, str]]()
+        axes.set_title(_drawable(title, path, _LONGEST_TITLE))
+        yield axes, legend
+        if legend:
+            labels = [_drawable(name, path, _LONGEST_TITLE) for _, name in legend]
+            _add_legend(figure, [artist for artist, _ in legend], labels)
         with replacing(path) as draft:
             figure.savefig(draft, format=path.suffix.lower().removeprefix("."))
+
+
+def _add_legend(figure: Any, artists: list[Any], labels: list[str]) -> None:
+    columns = min(len(labels), 3) if max(map(len, labels)) < _LONGEST_LABEL else 1
+    figure.set_figheight(figure.get_figheight() + 0.2 * (len(labels) // columns))
+    # Matplotlib hides a label that begins with an underscore, so the names go in afterwards.
+    legend = figure.legend(
+        artists,
+        ["-"] * len(labels),
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        fontsize=9,
+    )
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
+def _drawable(name: str, path: Path, longest: int) -> str:
+    """`name`, with an escape for each character that would be drawn as an empty box."""
+    from matplotlib.font_manager import FontProperties, findfont, get_font
+
+    text = printable(name[: longest + 1])
+    if path.suffix.lower() != ".svg":
+        font = get_font(findfont(FontProperties()))
+        text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in text)
+    return text if len(text) <= longest else f"{text[: longest - 1]}…"
