@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 
 from sim.cli import options as o
+from sim.cli._ending import end
+
+_MAX_SEEDS = 1000
 
 
 def replay(
@@ -30,49 +33,46 @@ def replay(
     engine: Annotated[str, o.option("NAME", "model or rtl. [default: model]")] = "model",
     seed: Annotated[int, o.option("S", "Seeds pairwise sizes. [default: 1]", min=0, max=2**63)] = 1,
     seeds: Annotated[
-        int, o.option("N", "Show the spread over N seeds, from S up.", "--seeds", min=1, max=1000)
+        int,
+        o.option("N", "Show the spread over N seeds, from S up.", "--seeds", min=1, max=_MAX_SEEDS),
     ] = 1,
     plot: o.Plot = None,
     json: o.Json = False,
 ) -> None:
     """Time each collective of a workload, on one system or several."""
     from hccl_compiler.errors import HcclError
-    from hccl_compiler.system import System
-    from sim import workloads
     from sim.cli.progress import progress_through
-    from sim.jobs.request import choose_engine
-    from sim.results.plots import plot_times, require_plot_path
-    from sim.timing import load_any_system
-    from sim.workloads import report
+    from sim.results.plots import require_plot_path
+    from sim.timing import choose_engine, load_any_system
+    from sim.tools.files import deferring
+    from sim.workloads import load_workload, report
+    from sim.workloads._comparison import Comparison
 
     names = system or ["mtia300"]
     racks = rack_size or [None]
     if len(racks) not in (1, len(names)):
         raise HcclError("give --rack-size once, or once for each --system")
     systems = [load_any_system(name, racks[i % len(racks)]) for i, name in enumerate(names)]
-    engine = choose_engine(engine, None)
-    # Beside a chip on the RTL, the baseline takes the only engine that it has.
-    compared = any(isinstance(each, System) for each in systems)
-    engines = ["model" if compared and not isinstance(s, System) else engine for s in systems]
+    comparison = Comparison(systems, choose_engine(engine, None))
     if plot:
         require_plot_path(plot)
 
-    runs: list[list[workloads.Replay]] = []
-    for each_seed in range(seed, seed + seeds):
-        loaded = workloads.load_workload(workload, ranks=ranks, seed=each_seed)
-        runs.append([])
-        for target, its_engine in zip(systems, engines, strict=True):
-            with progress_through(f"collectives on {target.name}, seed {each_seed}") as show:
-                runs[-1].append(workloads.replay(loaded, target, engine=its_engine, progress=show))
+    def show() -> None:
+        if runs := comparison.runs:
+            print(json_module.dumps(report.as_json(runs)) if json else report.as_text(runs))
 
-    print(json_module.dumps(report.as_json(runs)) if json else report.as_text(runs))
+    try:
+        comparison.run(
+            lambda each_seed: load_workload(workload, ranks=ranks, seed=each_seed),
+            range(seed, seed + seeds),
+            progress_through,
+        )
+    except (KeyboardInterrupt, SystemExit):  # Ctrl-C and SIGTERM
+        show()
+        raise
+    show()
+    unsaved = []
     if plot:
-        first = runs[0][0].workload
-        series = {
-            f"{report.label(each)}: {each.total_us:,.0f} µs": [op.time_us for op in each.ops]
-            for each in runs[0]
-        }
-        steps = [f"{step.name} {step.collective.kind}" for step in first.steps]
-        plot_times(plot, f"{first.name} on {first.ranks} ranks", steps, series)
-    if any(each.wrong for run in runs for each in run):
-        raise typer.Exit(1)
+        with deferring(unsaved):
+            comparison.plot(plot)
+    end(unsaved, wrong=any(each.wrong for run in comparison.runs for each in run))

@@ -8,6 +8,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any
 
@@ -17,6 +18,12 @@ MAX_TRACE_BYTES = 512 << 20
 """For one trace, unpacked."""
 MAX_TOTAL_BYTES = 8 << 30
 """For all that is read from one source, unpacked."""
+MAX_FILES = 100_000
+"""In one folder or archive, whether they are traces or not."""
+MAX_SWELLING = 500
+"""How many times its own size a file may unpack to. Traces shrink far less than this."""
+FREE_BYTES = 64 << 20
+"""A file may unpack to this much, however small it is."""
 
 _OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -50,11 +57,13 @@ def holds_traces(path: Path) -> bool:
 
 def documents(path: Path) -> Iterator[Document]:
     budget = _Budget(path)
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
-    for file in files:
+    files = list(islice(path.rglob("*"), MAX_FILES + 1)) if path.is_dir() else [path]
+    budget.count_files(len(files))
+    for file in sorted(files):
         if file is not path and not (_is_json(file.name) and file.is_file()):
             continue
         with file.open("rb") as stream:
+            budget.begin(file)
             try:
                 yield from _in_file(str(file), stream, budget)
             except _DAMAGE as error:
@@ -62,20 +71,40 @@ def documents(path: Path) -> Iterator[Document]:
 
 
 class _Budget:
+    """What may still be unpacked, from the source and from the file that is being read."""
+
     def __init__(self, source: Path) -> None:
-        self._source, self._left = source, MAX_TOTAL_BYTES
+        self._source, self._left, self._files = source, MAX_TOTAL_BYTES, 0
+        self._file, self._left_in_file = source, FREE_BYTES
+
+    def begin(self, file: Path) -> None:
+        self._file, self._left_in_file = file, max(FREE_BYTES, MAX_SWELLING * file.stat().st_size)
+
+    def count_files(self, count: int) -> None:
+        self._files += count
+        if self._files > MAX_FILES:
+            raise HcclError(f"{self._source} holds more than the limit of {MAX_FILES:,} files")
 
     def spend(self, count: int) -> None:
         self._left -= count
+        self._left_in_file -= count
         if self._left < 0:
             raise HcclError(
                 f"{self._source} unpacks to more than the limit of {MAX_TOTAL_BYTES:,} bytes"
             )
+        if self._left_in_file < 0:
+            raise HcclError(
+                f"{self._file} unpacks to more than the limit of {MAX_SWELLING} times its size; "
+                "if it does hold traces, unpack it first"
+            )
+
+    def require_small(self, name: str, size: int) -> None:
+        if size > MAX_TRACE_BYTES:
+            raise HcclError(f"{name} is larger than the limit of {MAX_TRACE_BYTES:,} bytes a trace")
 
     def read(self, name: str, stream: IO[bytes]) -> bytes:
-        text = stream.read(MAX_TRACE_BYTES + 1)
-        if len(text) > MAX_TRACE_BYTES:
-            raise HcclError(f"{name} is larger than the limit of {MAX_TRACE_BYTES:,} bytes a trace")
+        text = stream.read(min(MAX_TRACE_BYTES, self._left_in_file) + 1)
+        self.require_small(name, len(text))
         self.spend(len(text))
         return text
 
@@ -113,8 +142,10 @@ def _decompressed(stream: IO[bytes]) -> IO[bytes]:
 def _in_file(name: str, stream: IO[bytes], budget: _Budget) -> Iterator[Document]:
     if _head(stream).startswith(_ZIP_MAGIC):
         with zipfile.ZipFile(stream) as archive:
+            budget.count_files(len(archive.infolist()))
             for member in archive.infolist():
                 if _is_json(member.filename):
+                    budget.require_small(f"{name}:{member.filename}", member.file_size)
                     yield _member(f"{name}:{member.filename}", archive.open(member), budget)
     elif _is_tar(_head(stream := _decompressed(stream))):
         yield from _in_tar(name, stream, budget)
@@ -125,8 +156,10 @@ def _in_file(name: str, stream: IO[bytes], budget: _Budget) -> Iterator[Document
 def _in_tar(name: str, stream: IO[bytes], budget: _Budget) -> Iterator[Document]:
     with tarfile.open(fileobj=stream, mode="r:", tarinfo=_BoundedHeader) as archive:
         for member in archive:
+            budget.count_files(1)
             budget.spend(member.offset_data - member.offset)
             if member.isreg() and _is_json(member.name) and (file := archive.extractfile(member)):
+                budget.require_small(f"{name}:{member.name}", member.size)
                 yield _member(f"{name}:{member.name}", file, budget)
             else:
                 budget.spend(member.size)

@@ -5,6 +5,7 @@ from hccl_compiler.errors import HcclError
 MAX_TABLE_BYTES = 16 << 20
 MAX_STEPS = 1_000_000
 """Over all seeds of a replay."""
+MAX_SYSTEMS = 100
 MAX_REPEAT = 10**9
 MAX_STEP_BYTES = 10**13
 MAX_PAIRS = 1 << 26
@@ -17,5 +18,5 @@ def require_few_pairs(pairs: int) -> None:
     if pairs > MAX_PAIRS:
         raise HcclError(
             f"the all_to_all_v steps have more than the limit of {MAX_PAIRS:,} pairs of ranks in "
-            "all; use fewer ranks or steps, or the column repeat"
+            "all; use fewer steps or ranks"
         )

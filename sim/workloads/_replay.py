@@ -1,11 +1,13 @@
 """Times each step of a workload."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from hccl_compiler._printable import printable
 from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import System
@@ -22,6 +24,7 @@ class TimedStep:
     once_us: float
     bottleneck: str | None
     wrong: int | None
+    warnings: tuple[str, ...] = ()
 
     @property
     def time_us(self) -> float:
@@ -54,7 +57,7 @@ class Replay:
     engine: str
     ops: tuple[TimedStep, ...]
 
-    @property
+    @cached_property
     def total_us(self) -> float:
         """A step starts once all its members are free, so steps on separate groups overlap."""
         free_at = np.zeros(self.workload.ranks)
@@ -69,6 +72,12 @@ class Replay:
         return sum(counts) if counts else None
 
     @property
+    def warnings(self) -> tuple[str, ...]:
+        """Those of the workload's reader and of every step, each once."""
+        of_steps = (warning for op in self.ops for warning in op.warnings)
+        return tuple(dict.fromkeys((*self.workload.warnings, *of_steps)))
+
+    @property
     def rack_size(self) -> int:
         return (self.system.network if isinstance(self.system, System) else self.system).rack_size
 
@@ -81,6 +90,7 @@ class Replay:
             "total_us": self.total_us,
             "wrong": self.wrong,
             "ops": [op.as_json() for op in self.ops],
+            "warnings": list(self.warnings),
         }
 
 
@@ -92,29 +102,38 @@ def replay(
     progress: Callable[[int, int], object] | None = None,
 ) -> Replay:
     """Times each step alone, on an idle system. `progress` takes the steps done, and all."""
-    require_engine(system, engine)
-    known: dict[tuple[Collective, str], dict[str, Any]] = {}
     ops: list[TimedStep] = []
+    for op in timed_steps(workload, system, engine):
+        ops.append(op)
+        if progress:
+            progress(len(ops), len(workload.steps))
+    return Replay(workload=workload, system=system, engine=engine, ops=tuple(ops))
+
+
+def timed_steps(workload: Workload, system: AnySystem, engine: str) -> Iterator[TimedStep]:
+    """Each step as it is timed. Steps that are alike are run once."""
+    require_engine(system, engine)
+    known: dict[tuple[Collective, str], TimedStep] = {}
     for step in workload.steps:
         # A choice among HCCL's algorithms must not stop a comparison with the baseline.
         algorithm = step.algorithm if isinstance(system, System) else "auto"
         if (key := (step.collective, algorithm)) not in known:
-            try:
-                result = time_collective(key[0], system, engine=engine, algorithm=algorithm)
-            except (HcclError, SimulationError) as error:
-                kind = HcclError if isinstance(error, HcclError) else SimulationError
-                raise kind(f"{step.name} on {system.name}: {error}") from error
-            known[key] = result.as_json()
-        found = known[key]
-        ops.append(
-            TimedStep(
-                step=step,
-                algorithm=found["algorithm"],
-                once_us=found["time_us"],
-                bottleneck=found["bottleneck"],
-                wrong=found["wrong"],
-            )
-        )
-        if progress:
-            progress(len(ops), len(workload.steps))
-    return Replay(workload=workload, system=system, engine=engine, ops=tuple(ops))
+            known[key] = _time(step, system, engine, algorithm)
+        yield replace(known[key], step=step)
+
+
+def _time(step: Step, system: AnySystem, engine: str, algorithm: str) -> TimedStep:
+    try:
+        result = time_collective(step.collective, system, engine=engine, algorithm=algorithm)
+    except (HcclError, SimulationError) as error:
+        kind = HcclError if isinstance(error, HcclError) else SimulationError
+        raise kind(f"{printable(f'{step.name} on {system.name}')}: {error}") from error
+    assert result.time_us is not None  # `require_engine` admits only engines that keep time
+    return TimedStep(
+        step=step,
+        algorithm=result.algorithms[0],
+        once_us=result.time_us,
+        bottleneck=result.bottleneck,
+        wrong=result.wrong,
+        warnings=result.warnings,
+    )

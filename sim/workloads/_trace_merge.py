@@ -13,8 +13,9 @@ from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import DType
 from sim.inputs.names import ROOTED
 from sim.workloads._archives import documents
+from sim.workloads._limits import MAX_STEPS, require_few_pairs
 from sim.workloads._trace_records import Record, Trace, read_trace
-from sim.workloads._workload import Skipped, Step, Workload
+from sim.workloads._workload import Skipped, Step, Workload, sentence
 
 _KINDS = {kind.replace("_", ""): kind for kind in Kind if kind is not Kind.SEND_RECV}
 _VARIANT = re.compile(r"(base|oop|intotensor|tensor|coalesced)+$")
@@ -31,6 +32,9 @@ _REASONS = {
     "send": _POINT_TO_POINT,
     "recv": _POINT_TO_POINT,
 }
+_IN_BARRIER = "it is how NCCL performs a barrier, which is replayed"
+_LOSSLESS = (_REASONS["wait"], _REASONS["init"], _IN_BARRIER)
+"""Records that are skipped for these reasons take nothing from the times."""
 _EXCHANGES = (Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V)
 
 _Group = tuple[int, ...]
@@ -43,9 +47,10 @@ def load_traces(path: Path, ranks: int | None) -> Workload:
     traces = [trace for trace in found.values() if trace]
     if not traces:
         raise HcclError(f"{path} holds no execution trace, as ExecutionTraceObserver writes them")
-    notes = [f"{name} is no execution trace" for name, trace in found.items() if not trace]
+    notes = [f"the file {name} is no execution trace" for name, trace in found.items() if not trace]
     by_rank = _by_rank(traces)
     calls, skipped = _match(by_rank, _world_size(path, by_rank, ranks))
+    _require_within_limits(path, calls)
 
     steps: list[Step] = []
     untraced: set[int] = set()
@@ -67,7 +72,34 @@ def load_traces(path: Path, ranks: int | None) -> Workload:
         notes.append(f"no record from {len(untraced)} of the ranks; the others' records stand in")
     if estimated:
         notes.append("sizes between two untraced ranks are estimated from the traced ones")
-    return Workload(name=path.name, steps=tuple(steps), skipped=tuple(skipped), notes=tuple(notes))
+    warnings = [sentence(note) for note in notes]
+    warnings += [
+        f"The times leave out {each.count} x {each.name}, because {each.reason}."
+        for each in skipped
+        if each.reason not in _LOSSLESS
+    ]
+    return Workload(
+        name=path.name,
+        steps=tuple(steps),
+        skipped=tuple(skipped),
+        notes=tuple(notes),
+        warnings=tuple(warnings),
+    )
+
+
+def _require_within_limits(path: Path, calls: list[tuple[_Group, _Call]]) -> None:
+    if len(calls) > MAX_STEPS:
+        raise HcclError(f"{path} has more than the limit of {MAX_STEPS:,} collectives")
+    try:
+        require_few_pairs(sum(len(group) ** 2 for group, call in calls if _is_uneven(call)))
+    except HcclError as error:
+        raise HcclError(f"{path}: {error}") from None
+
+
+def _is_uneven(call: _Call) -> bool:
+    """Whether it is an exchange whose records give splits."""
+    records = call.values()
+    return any(_kind(r) in _EXCHANGES and (r.input_splits or r.output_splits) for r in records)
 
 
 def _kind(record: Record) -> Kind | None:
@@ -153,7 +185,7 @@ def _reason_to_skip(record: Record, unplaced: set[str]) -> str | None:
     if (kind := _kind(record)) is None:
         return _REASONS.get(record.name, "HCCL has no such collective")
     if record.in_barrier:
-        return "it is how NCCL performs a barrier, which is replayed"
+        return _IN_BARRIER
     if not record.group_ranks and record.group_name in unplaced:
         return "the trace does not say which ranks its process group has"
     if kind in REDUCING and record.dtype not in _DTYPES:
@@ -178,11 +210,12 @@ def _collective(group: _Group, call: _Call) -> Collective:
     # What is only moved may be of any type, and goes as bytes.
     dtype = _DTYPES.get(first.dtype, DType.UINT8)
     scale = 1 if first.dtype in _DTYPES else first.element_bytes
-    if kind in _EXCHANGES and any(r.input_splits or r.output_splits for r in call.values()):
+    if _is_uneven(call):
         splits = _splits(group, call, scale)
         return Collective(kind=Kind.ALL_TO_ALL_V, group=group, dtype=dtype, splits=splits)
-    if kind in _EXCHANGES:
-        _splits(group, call, scale)  # for its check that the ranks agree
+    counts = {count for r in call.values() for count in (r.input_count, r.output_count)}
+    if kind in _EXCHANGES and len({count // len(group) for count in counts}) > 1:
+        _splits(group, call, scale)  # for its error, which names two ranks that disagree
     roots = {record.rank for record in call.values()}
     return Collective(
         kind=Kind.ALL_TO_ALL if kind in _EXCHANGES else kind,

@@ -54,9 +54,8 @@ class Trace:
 
 def read_trace(name: str, text: bytes) -> Trace | None:
     """None for JSON that is no execution trace."""
-    decoded = decode(text, name)
     try:
-        document = json.loads(decoded, object_hook=_trimmed)
+        document = json.loads(decode(text, "it"), object_hook=_trimmed)
     except (ValueError, RecursionError) as error:
         raise HcclError(f"{name} is not valid JSON, and may be cut short: {error}") from None
     if not isinstance(document, dict) or not document.keys() & {"schema", "nodes"}:

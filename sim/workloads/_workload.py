@@ -44,4 +44,4 @@ class Workload:
 
 def sentence(note: str) -> str:
     """A note, as it is spelled when it is a warning too."""
-    return f"{note[0].upper()}{note[1:]}."
+    return f"{note[:1].upper()}{note[1:]}."

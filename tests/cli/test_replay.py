@@ -1,7 +1,14 @@
+import errno
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
+from defusedxml import ElementTree
+from matplotlib.figure import Figure
+
+from sim.workloads import _replay
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
@@ -60,6 +67,9 @@ def test_the_iteration_shows_its_spread_beside_the_published_total(mtia):
         ("dlrm --engine reference", "keeps no time"),
         ("dlrm --engine rtl --system h100", "model engine only"),
         ("dlrm --rack-size 4 --rack-size 8", "once for each"),
+        ("dlrm --rack-size 9223372036854775808", "--rack-size must be positive and at most"),
+        ("dlrm --system h100 --rack-size 9223372036854775808", "--rack-size must be"),
+        ("dlrm --plot nowhere/x.png", "cannot write nowhere/x.png"),
         ("huge.csv", "weights on mtia300"),
     ],
 )
@@ -68,3 +78,62 @@ def test_a_bad_replay_is_refused(mtia, arguments, cause):
     done = mtia(f"replay {arguments}")
     assert (done.status, done.out) == (2, "")
     assert cause in done.err
+
+
+def test_an_extrapolated_baseline_is_warned_of_once(mtia):
+    Path("w.csv").write_text("collective,size\nall_reduce,4\nall_reduce,4\n")
+    line = "replay w.csv --system mtia300 --system h100 --seeds 2"
+    (warning,) = json.loads(mtia(f"{line} --json").out)["warnings"]
+    assert "extrapolat" in warning
+    assert mtia(line).out.count(f"warning: {warning}") == 1
+
+
+def test_an_ordinary_replay_has_no_warning_until_its_reader_guesses(mtia):
+    Path("w.csv").write_text("collective,splits\nall_to_all_v,s.csv\n")
+    Path("s.csv").write_text("0,4096\n8192,0\n")
+    assert json.loads(mtia("replay w.csv --json").out)["warnings"] == []
+    Path("s.csv").write_text("0,4096\n8192,0\n8192,4096\n")
+    (warning,) = json.loads(mtia("replay w.csv --json").out)["warnings"]
+    assert "s.csv, the last row is the sum" in warning
+
+
+def test_names_stay_text_on_the_terminal_and_in_a_plot(mtia):
+    Path("s.toml").write_text('name = "_$a$\\r"')
+    Path("w.csv").write_text("name,collective,size\n[bold]$x^$<\x1b[2J数,all_reduce,4K\n", "utf-8")
+    done = mtia("replay w.csv --system s.toml --plot p.svg")
+    name = r"[bold]$x^$<\x1b[2J数"
+    assert name in done.out and not {"\x1b", "\r"} & set(done.out)
+    texts = [each.text for each in ElementTree.parse("p.svg").findall(".//{*}text")]
+    assert f"{name} all_reduce" in texts
+    assert any(text.startswith(r"_$a$\r: ") for text in texts)
+
+
+def test_a_plot_that_cannot_be_saved_costs_neither_the_figures_nor_the_old_file(mtia, monkeypatch):
+    def fill_the_disk(_, draft, **options):
+        draft.write_text("a fragment")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Figure, "savefig", fill_the_disk)
+    Path("w.csv").write_text("collective,size\nall_reduce,1M\n")
+    Path("p.png").write_text("old")
+    done = mtia("replay w.csv --system h100 --plot p.png --json")
+    assert (done.status, Path("p.png").read_text()) == (2, "old")
+    assert json.loads(done.out)["total_us"] > 0
+    assert "cannot write p.png: No space left" in done.err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_replay_prints_the_finished_steps_and_no_total(mtia, monkeypatch, number):
+    def time_or_stop(collective, *arguments, time=_replay.time_collective, **options):
+        if collective.kind == "barrier":
+            os.kill(os.getpid(), number)
+        return time(collective, *arguments, **options)
+
+    monkeypatch.setattr(_replay, "time_collective", time_or_stop)
+    Path("w.csv").write_text("name,collective,size\na,all_reduce,1M\nb,barrier\n")
+    done = mtia("replay w.csv --system h100 --system h100 --json")
+    report = json.loads(done.out)
+    assert (done.status, report["total_us"]) == (128 + number, None)
+    assert [op["name"] for op in report["ops"]] == ["a"]
+    assert "interrupted" in report["warnings"][0]
+    assert "total - - -" in " ".join(mtia("replay w.csv --system h100 --system h100").out.split())

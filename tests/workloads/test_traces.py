@@ -243,3 +243,38 @@ def test_an_archive_is_held_to_its_limits(tmp_path, monkeypatch, name, limit):
         archive.addfile(member, io.BytesIO(bytes(member.size)))
     with pytest.raises(HcclError, match="limit of 100,000 bytes"):
         load_workload(tmp_path / "a.tgz")
+
+
+def test_a_small_file_that_swells_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(_archives, "FREE_BYTES", 1000)
+    (tmp_path / "t.json.gz").write_bytes(gzip.compress(b" " * 4_000_000))
+    with pytest.raises(HcclError, match="limit of 500 times its size"):
+        load_workload(tmp_path / "t.json.gz")
+
+
+@pytest.mark.parametrize("form", ["", "tar", "zip"])
+def test_too_many_files_are_refused(folder, tmp_path, monkeypatch, form):
+    monkeypatch.setattr(_archives, "MAX_FILES", 2)
+    path = folder(3, lambda rank: [exchange(rank)])
+    with pytest.raises(HcclError, match="limit of 2 files"):
+        load_workload(shutil.make_archive(tmp_path / "a", form, path) if form else path)
+
+
+def test_too_many_exchanges_are_refused_before_their_splits_are_built(folder):
+    wide = call("all_to_allv", 4096, splits=([1] * 4096, [1] * 4096))
+    with pytest.raises(HcclError, match="limit of 67,108,864 pairs"):
+        load_workload(folder(4096, lambda rank: [wide] * 5, ranks=[0]))
+
+
+def test_the_sample_of_two_ranks_is_replayed_and_warns_of_what_it_leaves_out():
+    workload = load_workload(Path(__file__).with_name("two_ranks"))
+    assert [step.collective for step in workload.steps] == [
+        Collective(kind=Kind.ALL_REDUCE, group=(0, 1), count=1024, dtype=DType.BF16),
+        Collective(kind=Kind.ALL_TO_ALL_V, group=(0, 1), splits=((80, 560), (160, 240))),
+    ]
+    assert {each.name for each in workload.skipped} == {"wait", "allreduce"}
+    done = replay(workload, MTIA300)
+    assert done.total_us == done.ops[0].time_us + done.ops[1].time_us > 0
+    assert done.warnings == (
+        "The times leave out 1 x allreduce, because the hardware cannot reduce long.",
+    )
