@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from sim.cli import options as o
+from sim.cli._ending import end
 
-_FAILURES_SHOWN = 5
+_MAX_JOBS = 1024
 
 
 def sweep(
@@ -24,7 +25,9 @@ def sweep(
     ] = None,
     jobs: Annotated[
         int | None,
-        o.option("N", "Local processes. [default: one a core]", "--jobs", "-j", min=1, max=1024),
+        o.option(
+            "N", "Local processes. [default: one a core]", "--jobs", "-j", min=1, max=_MAX_JOBS
+        ),
     ] = None,
     scheduler: Annotated[str | None, o.option("ADDRESS", "Use this Dask cluster.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Forget the finished points.")] = False,
@@ -32,32 +35,24 @@ def sweep(
 ) -> None:
     """Time a grid of systems, collectives and sizes. Run it again to resume."""
     from sim.cli.progress import progress_through
-    from sim.sweep import load_sweep, run_sweep
+    from sim.sweep import _report, load_sweep, run_sweep
+    from sim.sweep._run import UnsavedError
 
     points = load_sweep(file)
     folder = output or Path(f"{file.stem}-results")
-    with progress_through("points") as show:
-        outcome = run_sweep(
-            points, folder, jobs=jobs, scheduler=scheduler, fresh=fresh, progress=show
-        )
-    rows = zip(points, outcome.rows, strict=True)
-    failed = [(point, row["error"]) for point, row in rows if row["error"]]
+    unsaved = []
+    try:
+        with progress_through("points") as show:
+            outcome = run_sweep(
+                points, folder, jobs=jobs, scheduler=scheduler, fresh=fresh, progress=show
+            )
+    except UnsavedError as error:
+        outcome, unsaved = error.outcome, error.failures
     if json:
-        files = {"table": str(outcome.table), "plots": list(map(str, outcome.plots))}
-        counts = {"resumed": outcome.resumed, "failed": len(failed)}
-        print(json_module.dumps({**counts, **files, "rows": outcome.rows}))
+        print(json_module.dumps(_report.as_json(outcome)))
     else:
-        measured = len(points) - outcome.resumed - len(failed)
-        print(
-            f"{len(points):,} points: {measured:,} measured, {outcome.resumed:,} from an earlier "
-            f"run, {len(failed):,} failed"
-        )
-        print(outcome.table, *outcome.plots, sep="\n")
-    for point, error in failed[:_FAILURES_SHOWN]:
-        fields = "".join(f", {name} = {value}" for name, value in point.fields)
-        what = f"{point.kind} of {point.size:,} B on {point.ranks} x {point.system.name}{fields}"
-        print(f"mtia: {what} failed: {error}", file=sys.stderr)
-    if (more := len(failed) - _FAILURES_SHOWN) > 0:
-        print(f"mtia: {more:,} more failed; see {outcome.table}", file=sys.stderr)
-    if failed:
-        raise typer.Exit(1)
+        table_saved = all(failure.filename != str(outcome.table) for failure in unsaved)
+        print(_report.as_text(points, outcome, table_saved=table_saved))
+    for line in _report.failure_lines(points, outcome):
+        print(f"mtia: {line}", file=sys.stderr)
+    end(unsaved, wrong=bool(outcome.failed))

@@ -1,7 +1,8 @@
 """One point of a sweep, and the work that a worker does for it."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
 from importlib import metadata
 from typing import Any
 
@@ -49,17 +50,34 @@ class Point:
 
 
 def keys_of(points: list[Point]) -> list[str]:
-    """What a result is saved under. It changes with any field of the system, and the release."""
+    """What a result is saved under. It changes with any field of the system, and the release.
+
+    Users' stored results are found by this text, so the `repr` of a point must not change. A field
+    that is added to a system is therefore declared with `repr=False`, and counts once it is set.
+    """
     try:
         version = metadata.version("open-mtia")
     except metadata.PackageNotFoundError:  # run from a checkout
         version = ""
-    texts = (f"{version} {replace(point, fields=())!r}" for point in points)
+    texts = (
+        f"{version} {replace(point, fields=())!r}{''.join(_set_apart(point.system))}"
+        for point in points
+    )
     return [hashlib.sha256(text.encode()).hexdigest()[:32] for text in texts]
 
 
+def _set_apart(section: Any, prefix: str = " ") -> Iterator[str]:
+    """The fields that `repr` leaves out, where they differ from their defaults."""
+    for field in fields(section):
+        value = getattr(section, field.name)
+        if field.repr and is_dataclass(value):
+            yield from _set_apart(value, f"{prefix}{field.name}.")
+        elif not field.repr and value != field.default:
+            yield f"{prefix}{field.name}={value!r}"
+
+
 def measure(point: Point) -> Row:
-    """The `MEASURED` columns, or an `error`."""
+    """The `MEASURED` columns and `warnings`, or an `error`."""
     try:
         found = time_collective(
             point.collective,
@@ -72,5 +90,5 @@ def measure(point: Point) -> Row:
         return {"error": str(error)}
     except Exception as error:  # whatever befalls one point, the others go on
         return {"error": f"{type(error).__name__}: {error}"}
-    row = {name: found[name.removeprefix("chosen_")] for name in MEASURED}
+    row = {name: found[name.removeprefix("chosen_")] for name in (*MEASURED, "warnings")}
     return row | {"error": "the result is wrong"} if row["wrong"] else row

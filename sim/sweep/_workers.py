@@ -6,10 +6,9 @@ import os
 import signal
 import threading
 from collections.abc import Generator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from hccl_compiler.errors import HcclError
@@ -23,45 +22,81 @@ _DIED = {"error": "its process died, as when the machine runs out of memory"}
 
 
 def in_processes(points: Mapping[int, Point], jobs: int) -> Finished:
-    """Each process is a pool of its own, as a death would break a shared pool for every point."""
-    context = multiprocessing.get_context("spawn")
-    watched, held = context.Pipe(duplex=False)
+    """No pool is used, as it could neither outlive a worker's death nor end a busy worker."""
     waiting = sorted(points, reverse=True)
-    idle: list[ProcessPoolExecutor] = []
-    running: dict[Future[Row], tuple[int, ProcessPoolExecutor]] = {}
+    workers: list[_Worker] = []
+    busy: dict[Any, tuple[int, _Worker]] = {}  # by the worker's pipe
+    idle: list[_Worker] = []
     try:
-        while waiting or running:
-            while waiting and len(running) < jobs:
-                pool = idle.pop() if idle else ProcessPoolExecutor(1, context, _enlist, (watched,))
-                with suppress(BrokenProcessPool):  # it died while idle, so the point waits on
-                    future = pool.submit(measure, points[waiting[-1]])
-                    running[future] = waiting.pop(), pool
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                index, pool = running.pop(future)
-                if future.exception():
-                    pool.shutdown()
-                    yield index, _DIED
+        while waiting or busy:
+            while waiting and len(busy) < jobs:
+                if not idle or not idle[-1].is_alive():
+                    workers.append(_Worker())
+                    idle.append(workers[-1])
+                worker, index = idle.pop(), waiting.pop()
+                worker.give(points[index])
+                busy[worker.pipe] = index, worker
+            for pipe in wait(list(busy)):
+                index, worker = busy.pop(pipe)
+                if (row := worker.take()) is None:
+                    workers.remove(worker)
+                    worker.end()
                 else:
-                    idle.append(pool)
-                    yield index, future.result()
+                    idle.append(worker)
+                yield index, row or _DIED
     finally:
-        for pool in idle:
-            pool.shutdown()
-        held.close()
-        for _, pool in running.values():
-            pool.shutdown()
-        watched.close()
+        for worker in workers:
+            worker.end()
 
 
-def _enlist(watched: Connection) -> None:
-    """Makes a worker end when the sweep closes the pipe, as it does even if it is killed."""
+class _Worker:
+    """A process that measures one point at a time."""
 
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, far_end = context.Pipe()
+        self._process = context.Process(target=_work, args=(far_end,))
+        # Ctrl-C goes to the whole process group, but only the sweep may act on it. A process
+        # inherits blocked signals, so this holds from its first instruction.
+        resource_tracker.ensure_running()  # first, as starting it unblocks signals
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            self._process.start()
+        finally:
+            far_end.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def give(self, point: Point) -> None:
+        with suppress(OSError):  # it has died, which `take` will find
+            self.pipe.send(point)
+
+    def take(self) -> Row | None:
+        """The result of its point, or None if it has died."""
+        try:
+            return self.pipe.recv()
+        except (EOFError, OSError):
+            return None
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.pipe.close()
+
+
+def _work(pipe: Connection) -> None:
     def leave_with_sweep() -> None:
-        watched.poll(None)
-        os._exit(1)
+        """A sweep that is killed cannot end its workers."""
+        if sweep := multiprocessing.parent_process():
+            sweep.join()
+            os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=leave_with_sweep, daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            pipe.send(measure(pipe.recv()))
 
 
 def on_dask(points: Mapping[int, Point], scheduler: str) -> Finished:

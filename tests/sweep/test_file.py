@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from hccl_compiler.errors import HcclError
-from sim.sweep import load_sweep
+from sim.sweep import _file, load_sweep
 from tests.readers.saved import saved_in_every_way
 
 LEAST = 'collectives = "all_reduce"\nsizes = "1M"\n'
@@ -52,6 +52,11 @@ def test_a_system_file_lies_beside_the_sweep_and_the_baseline_shares_rack_size(l
         (LEAST + "rnaks = 4", "line 3: unknown key 'rnaks' .did you mean ranks"),
         (LEAST + "size = 4", "line 2: sizes is set twice"),
         (LEAST + "ranks = [4, 0]", "line 3: in ranks, 0 is not"),
+        pytest.param(LEAST + "ranks = 0x" + "f" * 5000, "line 3: .*that large", id="huge"),
+        pytest.param(LEAST + "fields.name = 0x" + "f" * 5000, "name is too large", id="huge field"),
+        pytest.param(LEAST + "a." * 9999 + "a = 1", "limit of 32 parts", id="deep"),
+        (LEAST + "[fields]\nchip = [{ nic = {} }]", "line 4: in chip, .*sets nothing"),
+        (LEAST + "[fields]\n\nnetwork.rack_size = 1e18", "line 5: .*rack_size must be from 1"),
         (LEAST + "ranks = true", "line 3: in ranks, True is not"),
         (LEAST + "dtypes = []", "line 3: in dtypes, give at least one"),
         (LEAST + 'engine = "reference"', "line 3: .*unknown engine"),
@@ -70,3 +75,11 @@ def test_a_system_file_lies_beside_the_sweep_and_the_baseline_shares_rack_size(l
 def test_a_bad_sweep_is_refused_by_its_line_or_field(load, text, cause):
     with pytest.raises(HcclError, match=f"s.toml.*{cause}"):
         load(text)
+
+
+def test_too_many_points_are_refused_before_any_system_is_built(load, monkeypatch):
+    monkeypatch.delattr(_file, "override_system")
+    many = list(range(1, 301))
+    axes = f"[fields.network]\nscale_up_latency_ns = {many}\nscale_out_latency_ns = {many}"
+    with pytest.raises(HcclError, match="limit of 100,000 points"):
+        load(f"{LEAST}ranks = [2, 4]\n{axes}")

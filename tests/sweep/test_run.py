@@ -1,8 +1,9 @@
 import csv
 import multiprocessing
 import os
+import signal
 import socket
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import psutil
 import pytest
@@ -10,7 +11,9 @@ from distributed import LocalCluster
 from filelock import FileLock
 
 from hccl_compiler.errors import HcclError
+from hccl_compiler.system import SLICE, Network
 from sim.sweep import _workers, load_sweep, run_sweep
+from sim.sweep._point import keys_of
 from sim.timing import time_collective
 
 GRID = """
@@ -118,3 +121,34 @@ def test_a_worker_that_dies_loses_only_its_point(quick, tmp_path):
 def test_two_sweeps_cannot_share_a_folder(quick, tmp_path):
     with FileLock(tmp_path / ".lock"), pytest.raises(HcclError, match="another sweep"):
         run_sweep(quick, tmp_path)
+
+
+class Frozen:
+    """Stops the process that unpickles it, so that none of its threads can end it."""
+
+    def __reduce__(self):
+        return signal.raise_signal, (signal.SIGSTOP,)
+
+
+def test_an_interruption_ends_a_worker_that_does_not_answer(quick, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    quick[0] = replace(quick[0], seed=Frozen())
+    with pytest.raises(KeyboardInterrupt):
+        run_sweep(quick, tmp_path, jobs=2, progress=interrupt)
+    assert not multiprocessing.active_children()
+    assert run_sweep(quick[1:2], tmp_path).resumed == 1
+
+
+def test_a_new_field_changes_the_key_of_a_result_only_once_it_is_set(quick):
+    @dataclass(frozen=True, kw_only=True)
+    class Later(Network):
+        spines: int = field(default=0, repr=False)
+
+    Later.__qualname__ = Network.__qualname__
+    networks = [Network(), Later(), Later(spines=4)]
+    old, unset, changed = keys_of(
+        [replace(quick[0], system=replace(SLICE, network=each)) for each in networks]
+    )
+    assert old == unset != changed
