@@ -130,33 +130,33 @@ class Control(wiring.Component):
     def _watch(self, m: Module, running: Signal) -> Signal:
         """Gives whether the run has made no progress for too long."""
         limit = self._file[ControlRegisters.WATCHDOG]
-        quiet = Signal(32)
+        idle_cycles = Signal(32)
         progress = Signal()
         timed_out = Signal()
         signs = [link.progress | link.finished for link in self.engines]
         m.d.sync += [
             progress.eq(Cat(*signs, self._walker.entries.ready).any()),
-            quiet.eq(quiet + 1),
-            timed_out.eq(running & limit.any() & (quiet >= limit)),
+            idle_cycles.eq(idle_cycles + 1),
+            timed_out.eq(running & limit.any() & (idle_cycles >= limit)),
         ]
         with m.If(progress | ~running):
-            m.d.sync += quiet.eq(0)
+            m.d.sync += idle_cycles.eq(0)
         return timed_out
 
     def _abort(self, m: Module) -> None:
         file, walker = self._file, self._walker
         abort, draining = walker.forget, file[ControlRegisters.DRAINING]
         drained = Cat(link.drained for link in self.engines)
-        patience = Signal(range(ABORT_WAIT_CYCLES + 1))
+        wait_left = Signal(range(ABORT_WAIT_CYCLES + 1))
         m.d.comb += [link.abort.eq(abort) for link in self.engines]
-        m.d.comb += file.busy.eq(patience.any())
+        m.d.comb += file.busy.eq(wait_left.any())
 
-        with m.If(patience.any()):
-            m.d.sync += patience.eq(patience - 1)
+        with m.If(wait_left.any()):
+            m.d.sync += wait_left.eq(wait_left - 1)
         with m.If(abort):
             with m.If(drained.all() & self._reader.idle & ~walker.offered.any()):
                 m.d.sync += abort.eq(0)
         with m.Elif(~drained.any()):
-            m.d.sync += [draining.eq(0), patience.eq(0)]
+            m.d.sync += [draining.eq(0), wait_left.eq(0)]
         with m.If(file.written(ControlRegisters.ABORT)):
-            m.d.sync += [abort.eq(1), draining.eq(1), patience.eq(ABORT_WAIT_CYCLES)]
+            m.d.sync += [abort.eq(1), draining.eq(1), wait_left.eq(ABORT_WAIT_CYCLES)]

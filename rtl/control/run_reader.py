@@ -56,7 +56,7 @@ class RunReader(wiring.Component):
             r.ready.eq(beats.i.ready),
             beats.o.ready.eq(~self.entries.valid),
         ]
-        self._ask(m, freed=fires(beats.o))
+        self._request(m, freed=fires(beats.o))
 
         entry = self.entries.payload
         beat = Signal(range(_BEATS_PER_ENTRY))  # wraps back to zero
@@ -73,7 +73,7 @@ class RunReader(wiring.Component):
             m.d.sync += [self.entries.valid.eq(0), beat.eq(0)]
         return m
 
-    def _ask(self, m: Module, freed: Value) -> None:
+    def _request(self, m: Module, freed: Value) -> None:
         ar = self.memory.ar
         position = Signal(64 - _BEAT_BITS, reset_less=True)  # these count beats
         remaining = Signal(32 - _BEAT_BITS)

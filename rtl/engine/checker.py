@@ -1,15 +1,18 @@
 """Decides whether a WQE is valid, and which unit carries it out."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 from amaranth import Cat, Module, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._handled import require_handled
 from rtl.spec.wqe import (
     ELEMENT_BYTES,
     FLAG_BYTES,
     MAX_LENGTH,
+    MOVE_ONLY_DTYPES,
     NETWORK_OPCODES,
     Compare,
     DType,
@@ -28,6 +31,16 @@ class Route(data.Struct):
     set: 1
     wait: 1
     nop: 1
+
+
+_OPCODES_OF_UNIT = {
+    "nic": NETWORK_OPCODES,
+    "nmc": (Opcode.REDUCE,),
+    "set": (Opcode.SET,),
+    "wait": (Opcode.WAIT,),
+    "nop": (Opcode.NOP,),
+}
+"""By the field of `Route`."""
 
 
 def _is_one_of(value: Value, members: Iterable[int]) -> Value:
@@ -53,23 +66,21 @@ class Checker(wiring.Component):
         super().__init__()
 
     def elaborate(self, platform: object) -> Module:
+        require_handled("the engine's checker", Opcode, chain(*_OPCODES_OF_UNIT.values()))
+        require_handled("ELEMENT_BYTES", DType, ELEMENT_BYTES)
         m = Module()
         wqe, route = self.wqe, self.route
         with m.If(self.enable):
-            m.d.sync += [
-                route.nic.eq(_is_one_of(wqe.opcode, NETWORK_OPCODES)),
-                route.nmc.eq(wqe.opcode == Opcode.REDUCE),
-                route.set.eq(wqe.opcode == Opcode.SET),
-                route.wait.eq(wqe.opcode == Opcode.WAIT),
-                route.nop.eq(wqe.opcode == Opcode.NOP),
-            ]
+            for unit, opcodes in _OPCODES_OF_UNIT.items():
+                m.d.sync += route[unit].eq(_is_one_of(wqe.opcode, opcodes))
 
         unreducible = Signal()
         with m.Switch(wqe.dtype):
             for dtype, size in ELEMENT_BYTES.items():
                 with m.Case(dtype):
                     offsets = wqe.length | wqe.source | wqe.operand | wqe.target
-                    m.d.comb += unreducible.eq((dtype is DType.UINT8) | _misaligned(offsets, size))
+                    move_only = dtype in MOVE_ONLY_DTYPES
+                    m.d.comb += unreducible.eq(move_only | _misaligned(offsets, size))
 
         # Each is: whether the rule applies, and whether the WQE breaks it.
         rules = [

@@ -6,6 +6,7 @@ from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._handled import require_handled
 from rtl.common.streams import fires
 from rtl.engine.checker import Checker, Route
 from rtl.engine.link import Subgraph
@@ -20,6 +21,10 @@ from rtl.spec.work import Reduction, RoutedRequest, Status, Verb
 from rtl.spec.wqe import NETWORK_OPCODES, Opcode, Wqe
 
 _SLOT = data.Layout.cast(Entry)["slot"].shape
+_VERBS = {
+    Opcode[name]: verb for name, verb in Verb.__members__.items() if name in Opcode.__members__
+}
+"""A network opcode becomes the NIC's verb of the same name."""
 
 
 class Command(data.Struct):
@@ -224,11 +229,12 @@ class Dispatcher(wiring.Component):
         wqe, entry, route = self._wqe, self._entry, self._route
         request, reduction = self.requests.p.request, self.reductions.payload
         read = self.reads.payload
+        require_handled("the engine's dispatcher", NETWORK_OPCODES, _VERBS)
         verb = Signal(Verb)
         with m.Switch(wqe.opcode):
-            for opcode in NETWORK_OPCODES:
+            for opcode, its_verb in _VERBS.items():
                 with m.Case(opcode):
-                    m.d.comb += verb.eq(Verb[opcode.name])
+                    m.d.comb += verb.eq(its_verb)
         m.d.comb += [
             self.requests.valid.eq(route.nic),
             self.requests.p.nic.eq(wqe.nic),

@@ -6,6 +6,7 @@ from amaranth import Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._handled import require_handled
 from rtl.common.buses import AxiBurst, AxiRead, AxiResponse
 from rtl.common.streams import Arbiter, Fifo, SkidBuffer, Stage, chain, fires
 from rtl.engine.wqe_bank import BEATS_PER_WQE, bank_address, bank_fill
@@ -29,18 +30,18 @@ class _Argument(data.Union):
 class Read(data.Struct):
     entry: Entry
     is_fetch: 1
-    compare: range(len(Compare))
+    compare: range(max(Compare) + 1)
     argument: _Argument
     address: FlagAddress
 
 
-class _Answer(data.Struct):
+class _Response(data.Struct):
     read: Read
     flag: 8 * FLAG_BYTES
     failed: 1
 
 
-class _Verdict(data.Struct):
+class _Comparison(data.Struct):
     read: Read
     equal: 1
     less: 1
@@ -48,7 +49,7 @@ class _Verdict(data.Struct):
 
 
 class Reader(wiring.Component):
-    """Serves reads in turn, all of them in flight at once, and gives an event for each.
+    """Serves reads round-robin, all of them in flight at once, and gives an event for each.
 
     A WAIT whose comparison fails goes to the back of the queue, unless `cancel` is high. There is
     room for a fetch and a WAIT from every slot, so `i` is never held up by memory.
@@ -70,18 +71,18 @@ class Reader(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         depth = 2 * self._config.subgraph_slots
-        m.submodules.turns = turns = Arbiter(Read, inputs=2)
+        m.submodules.arbiter = arbiter = Arbiter(Read, inputs=2)
         m.submodules.waiting = waiting = Fifo(Read, depth=depth)
         m.submodules.in_flight = in_flight = Fifo(Read, depth=depth)
-        m.submodules.answers = answers = Stage(_Answer)
-        chain(m, self.i, turns.i[0])
-        chain(m, turns.o, waiting.i)
-        self._ask(m, waiting.o, in_flight.i)
-        self._receive(m, in_flight.o, answers.i)
-        self._judge(m, answers.o, again=turns.i[1])
+        m.submodules.responses = responses = Stage(_Response)
+        chain(m, self.i, arbiter.i[0])
+        chain(m, arbiter.o, waiting.i)
+        self._request(m, waiting.o, in_flight.i)
+        self._receive(m, in_flight.o, responses.i)
+        self._compare(m, responses.o, again=arbiter.i[1])
         return m
 
-    def _ask(self, m: Module, waiting: Any, in_flight: Any) -> None:
+    def _request(self, m: Module, waiting: Any, in_flight: Any) -> None:
         m.submodules.bursts = bursts = Stage(AxiBurst)
         chain(m, bursts.o, self.memory.ar)
         read = waiting.payload
@@ -94,19 +95,19 @@ class Reader(wiring.Component):
             in_flight.payload.eq(read),
         ]
 
-    def _receive(self, m: Module, in_flight: Any, answers: Any) -> None:
+    def _receive(self, m: Module, in_flight: Any, responses: Any) -> None:
         m.submodules.beats = beats = SkidBuffer(self.memory.r.payload.shape())
         chain(m, self.memory.r, beats.i)
         read, beat = in_flight.payload, beats.o.payload
         offset = Signal(bank_address(self._config))  # within the burst
         failed = Signal()
         m.d.comb += [
-            beats.o.ready.eq(in_flight.valid & answers.ready),
-            answers.valid.eq(in_flight.valid & beats.o.valid & beat.last),
-            in_flight.ready.eq(fires(answers)),
-            answers.p.read.eq(read),
-            answers.p.flag.eq(beat.data.word_select(read.address.lane, 8 * FLAG_BYTES)),
-            answers.p.failed.eq(failed | (beat.resp != AxiResponse.OKAY)),
+            beats.o.ready.eq(in_flight.valid & responses.ready),
+            responses.valid.eq(in_flight.valid & beats.o.valid & beat.last),
+            in_flight.ready.eq(fires(responses)),
+            responses.p.read.eq(read),
+            responses.p.flag.eq(beat.data.word_select(read.address.lane, 8 * FLAG_BYTES)),
+            responses.p.failed.eq(failed | (beat.resp != AxiResponse.OKAY)),
         ]
 
         fill = Signal.like(self.fill.payload, reset_less=True)
@@ -118,50 +119,52 @@ class Reader(wiring.Component):
         with m.If(fires(beats.o)):
             m.d.sync += [
                 offset.eq(Mux(beat.last, 0, offset.as_value() + 1)),
-                failed.eq(answers.p.failed & ~beat.last),
+                failed.eq(responses.p.failed & ~beat.last),
                 fill.address.slot.eq(read.entry.slot),
                 fill.address.position.eq(read.argument.fetch.index + offset.position),
                 fill.address.beat.eq(offset.beat),
                 fill.data.eq(beat.data),
             ]
 
-    def _judge(self, m: Module, answers: Any, again: Any) -> None:
-        m.submodules.verdicts = verdicts = Stage(_Verdict)
-        answer, verdict = answers.payload, verdicts.o.payload
+    def _compare(self, m: Module, responses: Any, again: Any) -> None:
+        m.submodules.comparisons = comparisons = Stage(_Comparison)
+        response, comparison = responses.payload, comparisons.o.payload
         m.d.comb += [
-            verdicts.i.valid.eq(answers.valid),
-            answers.ready.eq(verdicts.i.ready),
-            verdicts.i.p.read.eq(answer.read),
-            verdicts.i.p.equal.eq(answer.flag == answer.read.argument.value),
-            verdicts.i.p.less.eq(answer.flag < answer.read.argument.value),
-            verdicts.i.p.failed.eq(answer.failed),
+            comparisons.i.valid.eq(responses.valid),
+            responses.ready.eq(comparisons.i.ready),
+            comparisons.i.p.read.eq(response.read),
+            comparisons.i.p.equal.eq(response.flag == response.read.argument.value),
+            comparisons.i.p.less.eq(response.flag < response.read.argument.value),
+            comparisons.i.p.failed.eq(response.failed),
         ]
 
+        outcomes = {
+            Compare.EQ: comparison.equal,
+            Compare.NE: ~comparison.equal,
+            Compare.GE: ~comparison.less,
+            Compare.LT: comparison.less,
+        }
+        require_handled("the engine's reader", Compare, outcomes)
         holds = Signal()
-        with m.Switch(verdict.read.compare):
-            for compare, outcome in (
-                (Compare.EQ, verdict.equal),
-                (Compare.NE, ~verdict.equal),
-                (Compare.GE, ~verdict.less),
-                (Compare.LT, verdict.less),
-            ):
+        with m.Switch(comparison.read.compare):
+            for compare, outcome in outcomes.items():
                 with m.Case(compare.value):
                     m.d.comb += holds.eq(outcome)
 
-        # Sampled only between verdicts, so that none changes its way while on offer.
+        # Sampled only between comparisons, so that a valid payload keeps its destination.
         cancelled = Signal()
-        with m.If(verdicts.i.ready):
+        with m.If(comparisons.i.ready):
             m.d.sync += cancelled.eq(self.cancel)
 
         event = self.events.payload
         m.d.comb += [
-            again.payload.eq(verdict.read),
-            event.entry.eq(verdict.read.entry),
-            event.kind.eq(Mux(verdict.read.is_fetch, EventKind.FETCHED, EventKind.COMPLETED)),
-            event.status.eq(Mux(verdict.failed, Status.MEMORY_ERROR, Status.SUCCESS)),
-            verdicts.o.ready.eq(fires(self.events) | fires(again)),
+            again.payload.eq(comparison.read),
+            event.entry.eq(comparison.read.entry),
+            event.kind.eq(Mux(comparison.read.is_fetch, EventKind.FETCHED, EventKind.COMPLETED)),
+            event.status.eq(Mux(comparison.failed, Status.MEMORY_ERROR, Status.SUCCESS)),
+            comparisons.o.ready.eq(fires(self.events) | fires(again)),
         ]
-        with m.If(verdict.read.is_fetch | verdict.failed | holds | cancelled):
-            m.d.comb += self.events.valid.eq(verdicts.o.valid)
+        with m.If(comparison.read.is_fetch | comparison.failed | holds | cancelled):
+            m.d.comb += self.events.valid.eq(comparisons.o.valid)
         with m.Else():
-            m.d.comb += again.valid.eq(verdicts.o.valid)
+            m.d.comb += again.valid.eq(comparisons.o.valid)

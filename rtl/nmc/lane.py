@@ -6,17 +6,22 @@ from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._handled import require_handled
 from rtl.nmc.float_adder import FloatAdder
-from rtl.spec.wqe import DType, ReduceOp
+from rtl.spec.wqe import MOVE_ONLY_DTYPES, DType, ReduceOp
 
 LANE_BITS = 32
+
+_OPS = (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.COPY)
+_DTYPES = (DType.FP32, DType.BF16, DType.FP16, DType.INT32)
+"""What the logic below computes. Add to these only together with that logic."""
 
 
 class Operation(data.Struct):
     """A `ReduceOp` and a `DType` in few bits. A copy ignores its type."""
 
-    op: range(len(ReduceOp))
-    dtype: range(DType.INT32 + 1)
+    op: range(max(_OPS) + 1)
+    dtype: range(max(_DTYPES) + 1)
 
 
 _HALVES: Any = data.StructLayout({"low": 16, "high": 16})
@@ -33,9 +38,9 @@ def _is_wide(operation: Any) -> Value:
 class Lane(wiring.Component):
     """`s = a (op) b`, after `LATENCY` cycles in which `enable` is high.
 
-    The operation may change in every cycle. First the operands are put in order: the greater
-    magnitude leads for a sum, and the winner for the rest. The leader then goes round the float
-    adders, and is the result unless they have a sum or have seen a NaN.
+    The operation may change in every cycle. The operands are first swapped, so that the `major`
+    one is the greater in magnitude for a sum, and the answer for the other ops. It then bypasses
+    the float adders, and is the result unless they have a sum or have seen a NaN.
     """
 
     LATENCY = 2 + FloatAdder.LATENCY + 1
@@ -47,14 +52,16 @@ class Lane(wiring.Component):
     s: Out(LANE_BITS)
 
     def elaborate(self, platform: object) -> Module:
+        require_handled("the NMC's lane", ReduceOp, _OPS)
+        require_handled("the NMC's lane", DType, _DTYPES + MOVE_ONLY_DTYPES)
         m = Module()
         m.submodules.high = high = FloatAdder(DType.FP32, DType.BF16, DType.FP16)
         m.submodules.low = low = FloatAdder(DType.BF16, DType.FP16)
         result = _word("result")
         m.d.comb += self.s.eq(result)
         with m.If(self.enable):
-            operation, leader, other = self._order(m)
-            plan = self._go_round(m, operation, leader, other)
+            operation, major, minor = self._order(m)
+            plan = self._bypass(m, operation, major, minor)
             bypass = plan.word
 
             use_high = plan.float_sum | plan.float_choice & high.unordered
@@ -68,7 +75,7 @@ class Lane(wiring.Component):
                 )
             )
 
-        for adder, big, small in ((high, leader, other), (low, leader.low, other.low)):
+        for adder, big, small in ((high, major, minor), (low, major.low, minor.low)):
             m.d.comb += [
                 adder.enable.eq(self.enable),
                 adder.dtype.eq(operation.dtype),
@@ -94,7 +101,7 @@ class Lane(wiring.Component):
 
         op, is_float = compared.operation.op, compared.operation.dtype != DType.INT32.value
 
-        def b_leads(a_sign: Value, b_sign: Value, less_magnitude: Value) -> Value:
+        def b_is_major(a_sign: Value, b_sign: Value, less_magnitude: Value) -> Value:
             less = Mux(a_sign ^ b_sign, a_sign, less_magnitude ^ (a_sign & is_float))
             return (
                 (op == ReduceOp.SUM.value) & less_magnitude
@@ -104,26 +111,26 @@ class Lane(wiring.Component):
 
         swap_high, swap_low = Signal(), Signal()
         m.d.comb += [
-            swap_high.eq(b_leads(a.high[-1], b.high[-1], compared.high_less)),
+            swap_high.eq(b_is_major(a.high[-1], b.high[-1], compared.high_less)),
             swap_low.eq(
                 Mux(
                     _is_wide(compared.operation),
                     swap_high,
-                    b_leads(a.low[-1], b.low[-1], compared.low_less),
+                    b_is_major(a.low[-1], b.low[-1], compared.low_less),
                 )
             ),
         ]
         operation = Signal(Operation, reset_less=True, name="ordered")
-        leader, other = _word("leader"), _word("other")
+        major, minor = _word("major"), _word("minor")
         m.d.sync += [
             operation.eq(compared.operation),
-            leader.eq(Cat(Mux(swap_low, b.low, a.low), Mux(swap_high, b.high, a.high))),
-            other.eq(Cat(Mux(swap_low, a.low, b.low), Mux(swap_high, a.high, b.high))),
+            major.eq(Cat(Mux(swap_low, b.low, a.low), Mux(swap_high, b.high, a.high))),
+            minor.eq(Cat(Mux(swap_low, a.low, b.low), Mux(swap_high, a.high, b.high))),
         ]
-        return operation, leader, other
+        return operation, major, minor
 
-    def _go_round(self, m: Module, operation: Any, leader: Any, other: Any) -> Any:
-        """Delays the leader, or the integer sum, for as long as the adders take."""
+    def _bypass(self, m: Module, operation: Any, major: Any, minor: Any) -> Any:
+        """Delays the major operand, or the integer sum, for as long as the adders take."""
         layout = data.StructLayout({"word": _HALVES, "float_sum": 1, "float_choice": 1, "wide": 1})
         first, *later = (
             Signal(layout, reset_less=True, name=f"bypass{index}")
@@ -132,7 +139,7 @@ class Lane(wiring.Component):
         is_sum, is_copy = operation.op == ReduceOp.SUM.value, operation.op == ReduceOp.COPY.value
         is_float = operation.dtype != DType.INT32.value
         m.d.sync += [
-            first.word.eq(leader.as_value() + Mux(is_sum, other, 0)),  # int32 wraps
+            first.word.eq(major.as_value() + Mux(is_sum, minor, 0)),  # int32 wraps
             first.float_sum.eq(is_float & is_sum),
             first.float_choice.eq(is_float & ~is_copy),
             first.wide.eq(_is_wide(operation)),

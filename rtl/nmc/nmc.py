@@ -35,7 +35,7 @@ class _Job(data.Struct):
     reads_b: 1
 
 
-class _Ticket(data.Struct):
+class _WriteContext(data.Struct):
     """What the writer hands back with a finished reduction."""
 
     tag: Tag
@@ -89,7 +89,7 @@ class Nmc(wiring.Component):
             width,
             buffer_beats=_WRITE_BUFFER_BEATS,
             burst_depth=2 * depth + 2 * read_beats // _WRITE_BUFFER_BEATS,
-            user=_Ticket,
+            user=_WriteContext,
             realign=False,
         )
         # A queue's last place is its output register, which it may be a cycle late to use.
@@ -176,15 +176,15 @@ class Nmc(wiring.Component):
         ]
 
     def _report(self, m: Module, written: Any, read_errors: Any) -> None:
-        """A reduction's reads end long before its writes, so their verdict is always waiting."""
+        """A reduction's reads end long before its writes, so their status is always waiting."""
         m.submodules.report = report = Stage(Outcome)
         chain(m, report.o, self.done)
-        ticket = written.p.user
-        failed = written.p.error | ticket.has_data & read_errors.p
+        context = written.p.user
+        failed = written.p.error | context.has_data & read_errors.p
         m.d.comb += [
             report.i.valid.eq(written.valid),
             written.ready.eq(report.i.ready),
-            read_errors.ready.eq(fires(written) & ticket.has_data),
-            report.i.p.tag.eq(ticket.tag),
+            read_errors.ready.eq(fires(written) & context.has_data),
+            report.i.p.tag.eq(context.tag),
             report.i.p.status.eq(Mux(failed, Status.MEMORY_ERROR, Status.SUCCESS)),
         ]

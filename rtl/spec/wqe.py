@@ -88,7 +88,7 @@ class DType(enum.IntEnum, shape=8):
     BF16 = 1
     FP16 = 2
     INT32 = 3
-    UINT8 = 4  # can be moved and copied, but not reduced
+    UINT8 = 4
 
 
 ELEMENT_BYTES: dict[DType, int] = {
@@ -98,6 +98,9 @@ ELEMENT_BYTES: dict[DType, int] = {
     DType.INT32: 4,
     DType.UINT8: 1,
 }
+
+MOVE_ONLY_DTYPES = (DType.UINT8,)
+"""The types that sum, min and max refuse. The NMC must handle all the others."""
 
 CANONICAL_NAN: dict[DType, int] = {DType.FP32: 0x7FC0_0000, DType.BF16: 0x7FC0, DType.FP16: 0x7E00}
 """The only NaN that sum, min and max produce."""

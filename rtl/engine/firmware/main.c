@@ -289,7 +289,7 @@ INLINE void on_completed(uint8_t *mark)
     }
 }
 
-/* Reports the failure, and then changes nothing more, so that the host finds the scene intact. */
+/* Reports the failure, and then changes nothing more, so that the host can read the state. */
 static _Noreturn void on_failed(struct subgraph *s, uint32_t event)
 {
     const bool posted = FIELD(event, EVENT_KIND) == EVENT_KIND_COMPLETED;
