@@ -87,7 +87,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.hex()
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        # A field that equality ignores has no bearing on a program.
+        stored = [field.name for field in dataclasses.fields(value) if field.compare]
+        return {name: getattr(value, name) for name in stored}
     return value.tolist() if hasattr(value, "tolist") else list(value)
 
 

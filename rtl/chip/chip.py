@@ -1,6 +1,8 @@
 """The whole chip, but for its compute grid. docs/architecture.md describes it."""
 
-from amaranth import Module
+from typing import Any
+
+from amaranth import Module, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
@@ -78,8 +80,16 @@ class Chip(wiring.Component):
         for index, numbers in enumerate(nics):
             m.submodules[f"chiplet{index}"] = chiplet = Chiplet(config, index=index)
             wiring.connect(m, next(buses), chiplet.registers)
-            chain(m, network.to_chiplets[index], chiplet.requests)
+            _chain_unless(m, control.isolate, network.to_chiplets[index], chiplet.requests)
             chain(m, chiplet.completions, network.from_chiplets[index])
-            for inside, number in zip(chiplet.nic, numbers, strict=True):
+            for inside, health, number in zip(chiplet.nic, chiplet.health, numbers, strict=True):
                 expose(m, inside, self.nic[number])
+                wiring.connect(m, health, control.nics[number])
         return m
+
+
+def _chain_unless(m: Module, held: Value, source: Any, sink: Any) -> None:
+    """`valid` may fall before a transfer, which a chiplet allows: it acts only on transfers."""
+    chain(m, source, sink)
+    with m.If(held):
+        m.d.comb += [sink.valid.eq(0), source.ready.eq(0)]

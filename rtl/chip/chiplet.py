@@ -6,6 +6,7 @@ from amaranth.lib.wiring import In, Out
 
 from rtl.chip.host_port import RegisterRouter
 from rtl.chip.network import Distributor, chiplet_nics, merge
+from rtl.common._health import Health
 from rtl.common.buses import AxiRead, AxiWrite, Frames, RegisterBus
 from rtl.common.replicate import replicated
 from rtl.common.streams import chain
@@ -49,6 +50,7 @@ class Chiplet(wiring.Component):
                 "requests": In(stream.Signature(RoutedRequest)),
                 "completions": Out(stream.Signature(Outcome)),
                 "nic": Out(nic_ports(config)).array(config.nics_per_chiplet),
+                "health": Out(Health()).array(config.nics_per_chiplet),
             }
         )
 
@@ -66,6 +68,7 @@ class Chiplet(wiring.Component):
             nic = Nic(self._config.nic, clock_hz=self._config.clock_hz)
             m.submodules[f"nic{number}"] = replicated(platform, NIC_MODULE, nic)
             wiring.connect(m, router.o[index], nic.registers)
+            wiring.connect(m, nic.health, wiring.flipped(self.health[index]))
             expose(m, nic, self.nic[index])
             outcome = stream.Signature(Outcome).create(path=(f"outcome{number}",))
             outcomes.append(outcome)

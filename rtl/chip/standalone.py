@@ -10,6 +10,8 @@ from rtl.common.replicate import replicated
 from rtl.spec.registers import BLOCK_BYTES
 
 _ADDRESS_BITS = (BLOCK_BYTES - 1).bit_length()
+_INTERNAL = ("registers", "health")
+"""The members of a block that the top module does not show."""
 
 
 class Standalone(wiring.Component):
@@ -17,7 +19,7 @@ class Standalone(wiring.Component):
 
     def __init__(self, block: wiring.Component, name: str) -> None:
         self._block, self._name = block, name
-        self._kept = {k: v for k, v in block.signature.members.items() if k != "registers"}
+        self._kept = {k: v for k, v in block.signature.members.items() if k not in _INTERNAL}
         super().__init__({"host": In(AxiLite(_ADDRESS_BITS))} | self._kept)
 
     def elaborate(self, platform: object) -> Module:

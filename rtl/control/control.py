@@ -1,9 +1,12 @@
 """The control block. docs/engine.md is its manual."""
 
-from amaranth import Cat, Module, Signal
+from typing import Any
+
+from amaranth import Cat, Module, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._health import Health
 from rtl.common.buses import AxiRead, RegisterBus
 from rtl.common.register_file import RegisterFile
 from rtl.common.streams import Arbiter, chain, fires
@@ -11,29 +14,47 @@ from rtl.control.run_reader import RunReader
 from rtl.control.walker import Walker
 from rtl.engine.link import EngineLink
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
-from rtl.spec.control_registers import ABORT_WAIT_CYCLES, ControlRegisters, FaultReport, RunState
+from rtl.spec.control_registers import (
+    ABORT_WAIT_CYCLES,
+    ControlRegisters,
+    FaultReport,
+    RunState,
+    fault_naming_cycles,
+)
 from rtl.spec.packet import PACKET_ENTRY_BYTES
 from rtl.spec.work import Status
 
 __all__ = ["Control"]
 
 
+def _same_cause(one: Any, other: Any) -> Value:
+    same_qp = one.has_qp & (one.nic == other.nic) & (one.qp == other.qp)
+    return same_qp & (one.status == other.status)
+
+
 class Control(wiring.Component):
     """Runs work packets on the engines, and raises `interrupt` at the end or at the first fault.
 
     The interrupt stays high until the host writes ACKNOWLEDGE, LAUNCH or ABORT.
+
+    A QP that fails is a fault too, even if no WQE is in flight on it. A flag may have landed
+    although the data before it did not, so from then until an ABORT, `isolate` is high, and no
+    work request may reach a NIC: it could pass the stale data on to another chip.
     """
 
     def __init__(self, config: ChipConfig) -> None:
         self._file = RegisterFile(ControlRegisters)
         self._reader = RunReader()
         self._walker = Walker(config)
+        self._naming_cycles = fault_naming_cycles(config.nic)
         super().__init__(
             {
                 "registers": In(RegisterBus()),
                 "engines": Out(EngineLink()).array(config.engines),
                 "read": Out(AxiRead(CONTROL_WIDTH)),
                 "interrupt": Out(1),
+                "nics": In(Health()).array(config.nics),
+                "isolate": Out(1),
             }
         )
 
@@ -73,10 +94,14 @@ class Control(wiring.Component):
             running.eq(state == RunState.RUNNING),
             misaligned.eq(run[: (PACKET_ENTRY_BYTES - 1).bit_length()].any()),
             walker.start.eq(running & ~walking & ~draining & ~misaligned),
-            walker.stop.eq(~walking),
+            walker.stop.eq(~walking | self.isolate),
         ]
         engine_fault = self._engine_faults(m)
+        qp_fault, writing = self._nic_health(m)
         timed_out = self._watch(m, running)
+        walked = Signal()
+        m.d.sync += walked.eq(walking & (walked | walker.done))
+        naming_left = Signal(range(self._naming_cycles + 1), reset_less=True)
 
         def end(how: RunState) -> None:
             m.d.sync += [state.eq(how), walking.eq(0), self.interrupt.eq(1)]
@@ -87,6 +112,8 @@ class Control(wiring.Component):
 
         with m.If(file.written(ControlRegisters.ACKNOWLEDGE)):
             m.d.sync += self.interrupt.eq(0)
+        with m.If((state == RunState.FAULTED) & (qp_fault.status != Status.SUCCESS)):
+            m.d.sync += self.isolate.eq(1)  # engines carry on after another's fault
         with m.If(walker.start):
             m.d.sync += walking.eq(1)
         with m.If(walking):
@@ -94,11 +121,23 @@ class Control(wiring.Component):
 
         with m.If(file.written(ControlRegisters.ABORT)):
             m.d.sync += [state.eq(RunState.IDLE), walking.eq(0), self.interrupt.eq(0), fault.eq(0)]
+            m.d.sync += self.isolate.eq(0)
         with m.Elif(running):
             m.d.sync += cycles.eq(cycles + 1)
-            with m.If(walking & engine_fault.valid):
+            with m.If(self.isolate):
+                # `fault` has the cause. An engine that reports the same one also names its WQE.
+                m.d.sync += naming_left.eq(naming_left - 1)
+                with m.If(engine_fault.valid & _same_cause(engine_fault.payload, fault)):
+                    m.d.sync += fault.eq(engine_fault.payload)
+                    end(RunState.FAULTED)
+                with m.Elif(naming_left == 0):
+                    end(RunState.FAULTED)
+            with m.Elif(walking & engine_fault.valid):
                 m.d.sync += fault.eq(engine_fault.payload)
                 end(RunState.FAULTED)
+            with m.Elif(walking & (qp_fault.status != Status.SUCCESS)):
+                m.d.sync += [fault.eq(qp_fault), self.isolate.eq(1)]
+                m.d.sync += naming_left.eq(self._naming_cycles)
             with m.Elif(walking & (walker.fault.status != Status.SUCCESS)):
                 m.d.sync += fault.eq(walker.fault)
                 end(RunState.FAULTED)
@@ -106,7 +145,7 @@ class Control(wiring.Component):
                 fail(Status.BAD_PACKET)
             with m.Elif(timed_out):
                 fail(Status.TIMED_OUT)
-            with m.Elif(walker.done):
+            with m.Elif((walker.done | walking & walked) & ~writing):
                 end(RunState.DONE)
         with m.Elif(file.written(ControlRegisters.LAUNCH)):
             m.d.sync += self.interrupt.eq(state == RunState.FAULTED)
@@ -126,6 +165,20 @@ class Control(wiring.Component):
             ]
         m.d.comb += faults.o.ready.eq(1)
         return faults.o
+
+    def _nic_health(self, m: Module) -> tuple[Any, Signal]:
+        """Gives the fault of a NIC with a failed QP, and whether any NIC's write may yet fail."""
+        fault = Signal(FaultReport)
+        writing = Signal()
+        m.d.sync += [
+            writing.eq(Cat(nic.writing for nic in self.nics).any()),
+            fault.status.eq(Status.SUCCESS),
+            fault.has_qp.eq(1),
+        ]
+        for number, nic in enumerate(self.nics):
+            with m.If(nic.status != Status.SUCCESS):
+                m.d.sync += [fault.status.eq(nic.status), fault.nic.eq(number), fault.qp.eq(nic.qp)]
+        return fault, writing
 
     def _watch(self, m: Module, running: Signal) -> Signal:
         """Gives whether the run has made no progress for too long."""

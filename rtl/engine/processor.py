@@ -58,6 +58,12 @@ class Processor(wiring.Component):
         self._images = code, constants
         super().__init__()
 
+    def lacks(self, address: Value) -> Value:
+        """Whether `address` is not that of a word in either RAM. The host must give no such."""
+        place = data.View(CoreAddress, address)
+        in_a_ram = place.region.matches(Region.CODE.value, Region.DATA.value)
+        return ~in_a_ram | beyond(place.word, self._ram_bytes // 4) | place.lane.any()
+
     def _ram(self, image: bytes) -> memory.Memory:
         words = [int.from_bytes(image[at : at + 4], "little") for at in range(0, len(image), 4)]
         return plain_ram(32, self._ram_bytes // 4, words)

@@ -209,6 +209,10 @@ class Sequencer(wiring.Component):
         with m.If(commanded | self._aborting):
             m.d.sync += halted.eq(commanded & (command == CoreCommand.HALT))
 
+        file.refuse_writes(EngineRegisters.CORE, file.word > max(CoreCommand))
+        file.refuse_writes(EngineRegisters.RAM_READ, processor.lacks(file.word))
+        file.refuse_writes(EngineRegisters.RAM_WRITE, processor.lacks(write.address))
+
         writes = file.written(EngineRegisters.RAM_WRITE)
         with m.If(writes | file.written(EngineRegisters.RAM_READ)):
             m.d.sync += [access.valid.eq(1), access.p.write.eq(writes)]

@@ -22,6 +22,7 @@ LINT_WAIVERS = {
     "CASEINCOMPLETE": "each process assigns its defaults before its case statements",
     "CASEOVERLAP": "an If chain becomes a casez, whose first match wins",
     "SYMRSVDWORD": "`interrupt` is a word only to some C++ compilers, and Verilator renames it",
+    "TIMESCALEMOD": "the modules have no delays, so they need no timescale beside files with one",
 }
 """The Verilator warnings that generated Verilog trips by its nature, and why each is harmless."""
 

@@ -13,6 +13,7 @@ from rtl.nic.pfc import PfcSettings
 from rtl.nic.records import Connection, Failure, Port, Records, Region, Sent, counts
 from rtl.nic.table import Lookup, look_up, update
 from rtl.spec.nic_registers import COUNTERS, MIN_MTU, NicRegisters, QpCommand, QpState
+from rtl.spec.registers import Access
 from rtl.spec.work import Status
 
 
@@ -76,6 +77,7 @@ class Control(wiring.Component):
         self._describe_updates(m, file)
         self._run_commands(m, file, own.refused_commands)
         self._show_qp(m, file)
+        self._refuse_aliases(file)
         self._count(m, file, [own, self.events])
         return m
 
@@ -182,6 +184,15 @@ class Control(wiring.Component):
             ]
             with m.If(failure.cause != Status.SUCCESS):
                 m.d.sync += [status.state.eq(QpState.ERROR), status.cause.eq(failure.cause)]
+
+    def _refuse_aliases(self, file: RegisterFile) -> None:
+        """With its high bits dropped, a wrong index or code would name another QP or command."""
+        for register in (NicRegisters.QP_INDEX, NicRegisters.QP_COMMAND):
+            file.refuse_writes(register, file.word[register.width :].any())
+        no_such_qp = file[NicRegisters.QP_INDEX] >= self._config.qps
+        for register in NicRegisters.registers():
+            if register.name.startswith("QP_") and register.access is Access.READ:
+                file.refuse_reads(register, no_such_qp)
 
     def _count(self, m: Module, file: RegisterFile, sources: list[Any]) -> None:
         """Each amount is registered first, which keeps the wide adders off the units' paths."""

@@ -13,10 +13,12 @@ from amaranth import Cat, Module, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out, connect, flipped
 
+from rtl.common._health import Health
 from rtl.common.axi_reader import AxiReader
 from rtl.common.axi_writer import AxiWriter
 from rtl.common.buses import AxiRead, AxiWrite, Frames, RegisterBus
 from rtl.common.streams import Arbiter, Fifo, Stage, chain, fires
+from rtl.nic._monitor import report_health
 from rtl.nic.completer import Completer
 from rtl.nic.control import Control
 from rtl.nic.egress import Egress
@@ -59,6 +61,7 @@ class Nic(wiring.Component):
                 "write": Out(AxiWrite(config.width)),
                 "tx": Out(Frames(config.width)),
                 "rx": In(Frames(config.width, back_pressure=False)),
+                "health": Out(Health()),
             }
         )
 
@@ -72,6 +75,7 @@ class Nic(wiring.Component):
         connect(m, flipped(self.write), units.writer.axi)
         connect(m, flipped(self.tx), units.egress.tx)
         connect(m, flipped(self.rx), units.ingress.rx)
+        report_health(m, self.health, units.completer, units.finisher)
         return m
 
 

@@ -103,6 +103,11 @@ class ChipConfig:
     engine: EngineConfig = field(default_factory=EngineConfig)
     nmc: NmcConfig = field(default_factory=NmcConfig)
     nic: NicConfig = field(default_factory=NicConfig)
+    merged_memory_ports: bool | None = field(default=None, compare=False, repr=False)
+    """Whether the exported Verilog has one memory port. Unset, only `fpga`'s own chip has.
+
+    No program or simulation depends on it, so chips that differ only in this are equal.
+    """
 
     def __post_init__(self) -> None:
         _require_range("clock_hz", self.clock_hz, 10_000_000, 4_000_000_000)

@@ -2,6 +2,7 @@
 
 from amaranth.lib import data, enum
 
+from rtl.spec.config import NicConfig
 from rtl.spec.registers import Access, Register, RegisterMap
 from rtl.spec.work import Status
 
@@ -9,6 +10,14 @@ __all__ = ["ABORT_WAIT_CYCLES", "ControlRegisters", "FaultReport", "RunState"]
 
 ABORT_WAIT_CYCLES = 1 << 15
 """How long a write to ABORT holds the bus while engines drain."""
+
+
+def fault_naming_cycles(config: NicConfig) -> int:
+    """How long the interrupt waits, after a QP has failed, for an engine to name a WQE.
+
+    It covers the firmware, and the NIC's scan of its QPs for requests to flush.
+    """
+    return 1024 + 8 * config.qps
 
 
 class RunState(enum.IntEnum, shape=2):

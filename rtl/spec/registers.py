@@ -32,6 +32,12 @@ BLOCK_BYTES = 0x1000
 ADDRESS_BITS = 20
 CONTROL_BASE = 0x0_0000
 
+BUSY_TIMEOUT_CYCLES = 33_000
+"""How long an access waits for its block, before it is answered with an error.
+
+It is a little longer than an ABORT waits, so that an ABORT is never refused.
+"""
+
 
 def engine_base(engine: int) -> int:
     return 0x2_0000 + engine * BLOCK_BYTES

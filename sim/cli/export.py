@@ -1,13 +1,18 @@
 """`mtia verilog` and `mtia image`."""
 
+import os
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sim.cli import options as o
+
+if TYPE_CHECKING:
+    from hccl_compiler.system import System
 
 _Folder = Annotated[Path, o.option("DIR", "The folder to write into.", "--output", "-o")]
 
@@ -24,7 +29,8 @@ def verilog(
         bool | None,
         typer.Option(
             "--merged/--separate",
-            help="One memory port, or one for each unit. [default: merged for fpga's chip]",
+            help="One memory port, or one for each unit. "
+            "[default: the system's chip.merged_memory_ports; unset, merged for fpga's chip]",
             show_default=False,
         ),
     ] = None,
@@ -34,7 +40,10 @@ def verilog(
     from sim.fpga.bundle import bundle
 
     def files() -> dict[str, bytes]:
-        texts = bundle(load_system(system), block, merged=merged)
+        chosen = load_system(system)
+        if block is None and merged is None:
+            _warn_of_unchosen_ports(chosen)
+        texts = bundle(chosen, block, merged=merged)
         return {name: text.encode() for name, text in texts.items()}
 
     _save(output, files)
@@ -44,24 +53,55 @@ def image(
     path: Annotated[Path, typer.Argument(metavar="F.hccl", show_default=False)],
     output: _Folder,
     rank: Annotated[int, o.option("RANK", "Whose image.", "--rank")],
+    generation: Annotated[
+        int,
+        o.option(
+            "N",
+            "Give all ranks a new one for each new set-up, so that they ignore the packets of "
+            "earlier ones. [default: 0]",
+        ),
+    ] = 0,
 ) -> None:
     """Export one rank's memory image and register writes, for a real host."""
     from hccl_compiler.program_file import load_program
     from sim.fpga.image import rank_files
 
-    _save(output, lambda: rank_files(load_program(path), rank))
+    _save(output, lambda: rank_files(load_program(path), rank, generation))
+
+
+def _warn_of_unchosen_ports(system: "System") -> None:
+    """A file that is based on `fpga` loses the merged port once it changes the chip."""
+    from hccl_compiler.system import PRESETS
+    from sim.fpga.bundle import merged_by_default
+
+    chip = system.chip
+    is_a_preset = any(chip == preset.chip for preset in PRESETS.values())
+    if chip.merged_memory_ports is None and not is_a_preset and not merged_by_default(system):
+        print(
+            "warning: each unit of this chip has its own memory port, because only fpga's own chip "
+            "is merged by default. For one port, set chip.merged_memory_ports = true in the system "
+            "file, or pass --merged. Set it to false, or pass --separate, to keep them apart.",
+            file=sys.stderr,
+        )
 
 
 def _save(folder: Path, make: Callable[[], Mapping[str, bytes]]) -> None:
     """No file is replaced until all are written. Other files in the folder are left alone."""
+    from hccl_compiler._printable import printable
     from hccl_compiler.errors import HcclError
     from sim.tools.files import replacing
 
-    if folder.exists() and not folder.is_dir():  # before the slow part
-        raise HcclError(f"cannot write into {folder}: it is not a folder")
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):  # before the slow part
+        culprit = "it" if nearest == folder else nearest
+        fault = "may not be written" if nearest.is_dir() else "is not a folder"
+        raise HcclError(f"cannot write into {folder}: {culprit} {fault}")
     files = make()
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as drafts:
         for name, contents in files.items():
-            drafts.enter_context(replacing(folder / name)).write_bytes(contents)
-    print(*(folder / name for name in files), sep="\n")
+            with drafts.enter_context(replacing(folder / name)).open("wb") as draft:
+                draft.write(contents)
+                draft.flush()
+                os.fsync(draft.fileno())  # a full disk must show before any file is replaced
+    print(*(printable(str(folder / name)) for name in files), sep="\n")

@@ -39,7 +39,7 @@ _DECLARATIONS = (
 def bundle(
     system: System, block: str | None = None, *, merged: bool | None = None
 ) -> dict[str, str]:
-    """The text of each file, by name. `merged` asks for one memory port, which is `fpga`'s way."""
+    """The text of each file, by name. `merged` overrules the system's choice of memory ports."""
     if block not in TOPS:
         raise HcclError(f"there is no block {block!r}; choose nmc, engine or nic")
     if block and merged:
@@ -59,7 +59,9 @@ def bundle(
 
 
 def merged_by_default(system: System) -> bool:
-    """A board's system file has its own name, clock, link and memory, but still `fpga`'s chip."""
+    """What the system chooses. If it does not, whether it has `fpga`'s chip, at any clock."""
+    if system.chip.merged_memory_ports is not None:
+        return system.chip.merged_memory_ports
     return replace(system.chip, clock_hz=FPGA.chip.clock_hz) == FPGA.chip
 
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from hccl_compiler.errors import HcclError
 from hccl_compiler.image import image
 from hccl_compiler.program import Operation, Program
 from rtl.spec.registers import CONTROL_BASE, relocate
@@ -11,8 +12,13 @@ from sim.host import control, setup
 _FORMAT = "open-mtia image 1"
 
 
-def rank_files(program: Program, rank: int) -> dict[str, bytes]:
-    """The contents of image.json and of the files that it names, for a chip fresh from reset."""
+def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, bytes]:
+    """The contents of image.json and of the files that it names, for a chip fresh from reset.
+
+    All ranks need the same `generation`. A new one makes them ignore packets of an earlier set-up.
+    """
+    if not 0 <= generation < setup.GENERATIONS:
+        raise HcclError(f"a generation is from 0 to {setup.GENERATIONS - 1}, not {generation}")
     code = image(program, rank)
     contents = {code.address: code.data} | {
         buffer.address: buffer.initial.ljust(buffer.bytes, b"\0")
@@ -27,6 +33,7 @@ def rank_files(program: Program, rank: int) -> dict[str, bytes]:
         "system": program.system.name,
         "ranks": program.ranks,
         "rank": rank,
+        **({"generation": generation} if generation else {}),
         "memory": [{"address": address, "file": name} for address, name in names.items()],
         "operations": [
             _describe(operation, operation.collective.group.index(rank))
@@ -36,7 +43,7 @@ def rank_files(program: Program, rank: int) -> dict[str, bytes]:
         "setup": [
             *setup.port_writes(program.system, rank),
             *setup.region_writes(program),
-            *setup.connection_writes(program, rank),
+            *setup.connection_writes(program, rank, generation),
             *relocate(CONTROL_BASE, run),
         ],
         "launch": relocate(CONTROL_BASE, control.launch()),

@@ -24,7 +24,19 @@ _HINTS = {
     Status.REMOTE_INVALID_REQUEST: "the peer refused the message; is its RECV too short?",
     Status.LOCAL_LENGTH_ERROR: "the message is longer than this RECV",
     Status.MEMORY_ERROR: "memory answered with an error; is the address mapped?",
+    Status.REMOTE_OPERATION_ERROR: "the peer could not store the message",
 }
+_RESPONDER_HINTS = {
+    Status.MEMORY_ERROR: "memory answered with an error when the peer's data was stored",
+    Status.REMOTE_ACCESS_ERROR: "the peer wrote with a wrong key, or outside its region",
+    Status.LOCAL_QP_ERROR: "the peer sent an invalid request",
+}
+"""For a fault that names a QP and no WQE."""
+_NAK_STATUSES = (
+    Status.REMOTE_INVALID_REQUEST,
+    Status.REMOTE_ACCESS_ERROR,
+    Status.REMOTE_OPERATION_ERROR,
+)
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,27 @@ def explain(
     return DeviceFault("\n  ".join(lines), faults, stalls)
 
 
+def other_ends(program: Program, faults: Mapping[int, Fault]) -> set[int]:
+    """The ranks that have yet to report their end of a QP that a NAK has failed at both ends."""
+    peers = {
+        _peer(program, rank, fault.nic, fault.qp)
+        for rank, fault in faults.items()
+        if fault.status in _NAK_STATUSES or (fault.wqe is None and fault.status in _RESPONDER_HINTS)
+    }
+    return {peer for peer in peers if peer is not None and peer not in faults}
+
+
+def _peer(program: Program, rank: int, nic: int | None, qp: int | None) -> int | None:
+    ends = connections_of(program, rank)
+    peers = ends["peer"][(ends["nic"] == nic) & (ends["qp"] == qp)]
+    return int(peers[0]) if len(peers) else None
+
+
+def _connection(program: Program, rank: int, nic: int | None, qp: int | None) -> str:
+    peer = _peer(program, rank, nic, qp)
+    return f"QP {qp} of NIC {nic}, connected to {'nothing' if peer is None else f'rank {peer}'}"
+
+
 def _is_stuck(faults: Mapping[int, Fault]) -> bool:
     return all(fault.status is Status.TIMED_OUT for fault in faults.values())
 
@@ -88,9 +121,13 @@ async def _stalls(cluster: Cluster, rank: int) -> list[Stall]:
 
 def _fault_line(word_at: _WordAt, program: Program, rank: int, fault: Fault) -> str:
     line = f"rank {rank}: {fault}"
+    hints = _HINTS
     if fault.subgraph is not None and fault.wqe is not None:
         line += _describe(word_at, program, rank, (fault.packet, fault.subgraph, fault.wqe))
-    return line + (f": {_HINTS[fault.status]}" if fault.status in _HINTS else "")
+    elif fault.qp is not None:
+        line += f" [{_connection(program, rank, fault.nic, fault.qp)}]"
+        hints = _HINTS | _RESPONDER_HINTS
+    return line + (f": {hints[fault.status]}" if fault.status in hints else "")
 
 
 def _stall_line(word_at: _WordAt, program: Program, stall: Stall) -> str:
@@ -118,13 +155,8 @@ def _describe(word_at: _WordAt, program: Program, rank: int, place: tuple[int, i
     if wqe is None:
         return ""
     if wqe["opcode"] in NETWORK_OPCODES:
-        ends = connections_of(program, rank)
-        peers = ends["peer"][(ends["nic"] == wqe["nic"]) & (ends["qp"] == wqe["qp"])]
-        peer = f"rank {peers[0]}" if len(peers) else "nothing"
-        return (
-            f" [{Opcode(wqe['opcode']).name} of {wqe['length']:,} B on QP {wqe['qp']} "
-            f"of NIC {wqe['nic']}, connected to {peer}]"
-        )
+        connection = _connection(program, rank, int(wqe["nic"]), int(wqe["qp"]))
+        return f" [{Opcode(wqe['opcode']).name} of {wqe['length']:,} B on {connection}]"
     if wqe["opcode"] == Opcode.WAIT and wqe["compare"] in list(Compare):
         word = word_at(rank, int(wqe["source"]))
         return (

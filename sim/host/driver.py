@@ -1,9 +1,10 @@
 """Loads a program onto a cluster, launches it, and recovers from its faults."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +12,14 @@ from numpy.typing import NDArray
 from hccl_compiler.errors import HcclError
 from hccl_compiler.image import image
 from hccl_compiler.program import GUARD_BYTES, Operation, Program
+from rtl.spec.control_registers import ControlRegisters, RunState
 from rtl.spec.registers import CONTROL_BASE, RegisterWrite, engine_base, nic_base, relocate
 from rtl.spec.wqe import FLAG_BYTES
 from sim.errors import SimulationError
 from sim.host import control, engine, nic, setup
-from sim.host.bus import Block
+from sim.host.bus import Block, BusError
 from sim.host.cluster import Cluster
-from sim.host.diagnosis import diagnose
+from sim.host.diagnosis import diagnose, other_ends
 from sim.reference.dtypes import NUMPY_DTYPE, Tensors
 
 __all__ = ["Driver", "Launch", "MemoryDamage", "Tensors"]
@@ -42,6 +44,28 @@ class Launch:
         return max(self.interrupts.values()) - self.started
 
 
+@dataclass
+class _Chips:
+    """What the hosts have done to a cluster's chips since their reset."""
+
+    program: Program | None = None
+    connected: bool = False
+    """The QPs are those of `program`, and none has failed."""
+    generation: int = 0
+    """The next one to connect with."""
+    flags_raised: bool = False
+    running: set[int] = field(default_factory=set[int])
+    """The ranks of a run that has neither ended on all ranks nor been aborted."""
+
+    def end_run(self) -> None:
+        self.flags_raised = True
+        self.running.clear()
+
+
+# A second driver on a cluster must not reuse a generation, or mistake an old run for its own.
+_CHIPS_OF = WeakKeyDictionary[Cluster, _Chips]()
+
+
 class Driver:
     """One host for each chip. `run` does it all; or `load`, `write_inputs`, `launch`, and read.
 
@@ -56,10 +80,7 @@ class Driver:
             cluster.system, cluster.ranks
         )
         self._ranks = range(cluster.ranks)
-        self._program: Program | None = None
-        self._connected = False
-        self._spent = False
-        self._generation = 0
+        self._chips = _CHIPS_OF.setdefault(cluster, _Chips())
 
     async def run(self, program: Program, inputs: Tensors = ()) -> tuple[Tensors, Launch]:
         """Raises `DeviceFault` or `MemoryDamage` if the run goes wrong."""
@@ -70,17 +91,21 @@ class Driver:
         return self.read_outputs(), launch
 
     async def load(self, program: Program) -> None:
-        """Stores the program and its buffers' initial contents, and sets up QPs and regions."""
-        cluster, old = self.cluster, self._program
+        """Stores the program and its buffers' initial contents, and sets up QPs and regions.
+
+        A run that is still under way is aborted first.
+        """
+        cluster, chips, old = self.cluster, self._chips, self._chips.program
         if (program.system, program.ranks) != (cluster.system, cluster.ranks):
             raise HcclError(
                 f"the program is for {program.ranks} ranks of {program.system.name}, "
                 f"which is not this cluster: {cluster.ranks} ranks of {cluster.system.name}"
             )
+        if chips.running:
+            await self._recover()
         reconnect = not (
-            self._connected and old and np.array_equal(old.connections, program.connections)
+            chips.connected and old and np.array_equal(old.connections, program.connections)
         )
-        self._generation += reconnect
         watchdog = setup.watchdog_cycles(program, self.patience_cycles)
         plans = []
         for rank in self._ranks:
@@ -93,21 +118,24 @@ class Driver:
             writes += [] if old else setup.port_writes(cluster.system, rank)
             writes += setup.region_writes(program)
             if reconnect:
-                writes += setup.disconnection_writes(old, rank) if old and self._connected else []
-                writes += setup.connection_writes(program, rank, self._generation - 1)
+                writes += setup.disconnection_writes(old, rank) if old and chips.connected else []
+                writes += setup.connection_writes(program, rank, chips.generation)
             prepare = control.prepare(code.address, code.packet_bytes, watchdog)
             plans.append(writes + relocate(CONTROL_BASE, prepare))
+        # Should this be interrupted, the next load must set everything up again.
+        chips.generation += reconnect
+        chips.connected = False
         await self._apply(dict(enumerate(plans)))
         # A launch that came sooner than any real host's would share the cores with their start-up.
         booted = _BOOT_CYCLES_A_SLOT * cluster.system.chip.engine.subgraph_slots
         if cluster.cycle < booted:
             await cluster.idle(booted - cluster.cycle)
-        self._program, self._connected, self._spent = program, True, True
-        self._rearm()
+        chips.program, chips.connected, chips.flags_raised = program, True, True
+        self._reset_flags()
 
     def write_inputs(self, inputs: Tensors, *, trigger: bool = True) -> None:
         """With `trigger`, also sets the word that a triggered operation waits for."""
-        self._rearm()
+        self._reset_flags()
         for operation, rank, address, data in _inputs(self._loaded, inputs):
             self.cluster.store(rank, address, data)
             if trigger and operation.trigger is not None:
@@ -121,9 +149,12 @@ class Driver:
 
     async def start(self, ranks: Sequence[int]) -> None:
         """One register write to each of `ranks`."""
-        if not self._connected:
+        if not self._chips.connected:
             raise HcclError("load a program first, and again after a fault")
-        self._rearm()
+        if self._chips.running.intersection(ranks):
+            await self._require_run_done()
+        self._reset_flags()
+        self._chips.running.update(ranks)
         await self._apply(dict.fromkeys(ranks, relocate(CONTROL_BASE, control.launch())))
 
     async def wait(self) -> dict[int, int]:
@@ -132,16 +163,11 @@ class Driver:
         ended: dict[int, int] = {}
         while running := set(self._ranks) - set(ended):
             raised = await cluster.interrupts(running, self.patience_cycles)
-            results = await cluster.together(self._collect(rank) for rank in raised)
-            faults = {
-                r: result.fault for r, result in zip(raised, results, strict=True) if result.fault
-            }
+            faults = await self._collect_faults(raised)
             if faults or not raised:
-                error = await diagnose(cluster, self._loaded, faults, running - set(raised))
-                await self._recover()
-                raise error
+                await self._fail(faults, running - set(raised))
             ended |= raised
-        self._spent = True
+        self._chips.end_run()
         return ended
 
     def read_outputs(self) -> Tensors:
@@ -190,20 +216,31 @@ class Driver:
 
     @property
     def _loaded(self) -> Program:
-        if self._program is None:
+        if self._chips.program is None:
             raise ValueError("no program is loaded")
-        return self._program
+        return self._chips.program
 
-    def _rearm(self) -> None:
+    def _reset_flags(self) -> None:
         """Clears the flags that the last run raised; not sooner, so that they can be read."""
-        if not self._spent:
+        if not self._chips.flags_raised:
             return
-        self._spent = False
+        self._chips.flags_raised = False
         for buffer in self._loaded.buffers:
             if buffer.initial is not None:
                 contents = buffer.initial.ljust(buffer.bytes, b"\0")
                 for rank in self._ranks:
                     self.cluster.store(rank, buffer.address, contents)
+
+    async def _require_run_done(self) -> None:
+        """A running chip ignores a launch, and its old run would then pass for the new one."""
+        for rank in sorted(self._chips.running):
+            state = await Block(self.cluster.bus(rank), CONTROL_BASE).read(ControlRegisters.STATE)
+            if state != RunState.DONE:
+                raise HcclError(
+                    f"the last run is {RunState(state).name} on rank {rank}; "
+                    "wait for it, or load a program, which aborts it"
+                )
+        self._chips.end_run()
 
     async def _collect(self, rank: int) -> control.Result:
         block = Block(self.cluster.bus(rank), CONTROL_BASE)
@@ -211,12 +248,43 @@ class Driver:
         await block.apply(control.acknowledge())
         return result
 
+    async def _collect_faults(self, ranks: Collection[int]) -> dict[int, control.Fault]:
+        results = await self.cluster.together(self._collect(rank) for rank in ranks)
+        return {r: result.fault for r, result in zip(ranks, results, strict=True) if result.fault}
+
+    async def _fail(self, faults: dict[int, control.Fault], unfinished: set[int]) -> NoReturn:
+        """When a QP fails at both ends, the one that reports later may know the cause."""
+        if peers := other_ends(self._loaded, faults) & unfinished & self._chips.running:
+            raised = await self.cluster.interrupts(peers, self.patience_cycles)
+            faults = faults | await self._collect_faults(raised)
+        error = await diagnose(self.cluster, self._loaded, faults, unfinished)
+        try:
+            await self._recover()
+        except SimulationError as obstacle:
+            error.add_note(f"The chips could not be made ready again: {obstacle}")
+        raise error
+
     async def _recover(self) -> None:
+        """Returns only when nothing of the old run can still write to memory."""
+        cluster, chips = self.cluster, self._chips
+        chips.connected = False
         abort = relocate(CONTROL_BASE, control.abort())
-        await self._apply(
-            {r: setup.disconnection_writes(self._loaded, r) + abort for r in self._ranks}
-        )
-        self._connected = False
+        plans = {r: setup.disconnection_writes(self._loaded, r) + abort for r in self._ranks}
+        deadline = cluster.cycle + setup.drain_cycles(self._loaded, self.patience_cycles)
+        while not await self._try_to_drain(plans):
+            if cluster.cycle > deadline:
+                raise SimulationError("work of the aborted run is still outstanding")
+        chips.running.clear()
+
+    async def _try_to_drain(self, plans: Mapping[int, list[RegisterWrite]]) -> bool:
+        """Slow memory can outlast both a QP command's time limit and an abort's."""
+        blocks = [Block(self.cluster.bus(rank), CONTROL_BASE) for rank in self._ranks]
+        try:
+            await self._apply(plans)
+            reads = (block.read(ControlRegisters.DRAINING) for block in blocks)
+            return not any(await self.cluster.together(reads))
+        except BusError:
+            return False
 
     async def _apply(self, plans: Mapping[int, list[RegisterWrite]]) -> None:
         cluster = self.cluster

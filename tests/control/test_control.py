@@ -90,6 +90,9 @@ class Rig:
         self.block = Block(RegisterPort(self.bench))
         self.engines = [Engine(self, number, stall) for number in range(CONFIG.engines)]
         self.started = []
+        self.nic_status, self.nic_qp, self.nic_writing = (
+            Driven(dut[f"nics0_{name}"]) for name in ("status", "qp", "writing")
+        )
 
     async def start(self):
         await self.bench.start()
@@ -215,6 +218,32 @@ async def the_first_fault_is_kept_until_an_abort(dut):
     await rig.block.apply(control.acknowledge() + control.launch())
     assert (await rig.result()).fault == expected
     await rig.abort_and_run_again()
+
+
+@cocotb.test
+@cocotb.parametrize(named=[False, True])
+async def a_flush_on_one_engine_does_not_hide_why_its_qp_failed(dut, named):
+    rig = await Rig(dut).start()
+    rig.engines[2].pace = 0
+    await rig.launch(packet(descriptor(engine=2)) + packet(descriptor(engine=0)), watchdog=500)
+    await rig.bench.cycles(100)
+    rig.nic_status.set(Status.RETRY_EXCEEDED)
+    rig.nic_qp.set(7)
+    await rig.bench.cycles(4)
+    assert dut.isolate.value
+    rig.engines[2].pace = 1
+    place = {"has_wqe": 1, "has_qp": 1, "qp": 7}
+    rig.engines[0].fault.set(pack(FaultReport, status=Status.FLUSHED, wqe_or_pc=4, **place))
+    await rig.bench.cycles(200)
+    expected = Fault(Status.RETRY_EXCEEDED, packet=0, nic=0, qp=7)
+    if named:
+        rig.engines[1].fault.set(pack(FaultReport, status=expected.status, wqe_or_pc=9, **place))
+        expected = dataclasses.replace(expected, engine=1, wqe=9)
+    assert (await rig.result()).fault == expected
+    assert len(rig.started) == 1
+    rig.nic_status.set(Status.SUCCESS)
+    await rig.abort_and_run_again()
+    assert not dut.isolate.value
 
 
 @cocotb.test

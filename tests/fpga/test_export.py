@@ -1,6 +1,8 @@
 """`mtia verilog` and `mtia image`. slow_systems.py has the larger systems."""
 
+import json
 import re
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +11,19 @@ import pytest
 import yaml
 
 from hccl_compiler import Collective, Kind, compile_program
-from hccl_compiler.program_file import save_program
+from hccl_compiler.errors import HcclError
+from hccl_compiler.program_file import load_program, save_program
 from hccl_compiler.system import FPGA, SLICE
-from hccl_compiler.system_file import load_system
+from hccl_compiler.system_file import load_system, override_system
+from rtl.common.replicate import mark_used
 from rtl.spec.wqe import DType
-from sim.fpga.bundle import merged_by_default
+from sim.cli.export import image, verilog
+from sim.fpga.bundle import bundle, merged_by_default
+from sim.fpga.image import rank_files
+from sim.tools.verilator import find_verilator
 from tests.fpga.tools import check_with_every_tool, export, mtia
+
+COLLECTIVE = Collective(kind=Kind.ALL_REDUCE, group=(0, 1), count=64, dtype=DType.FP32)
 
 
 def contents(folder):
@@ -39,6 +48,61 @@ def test_a_board_that_is_based_on_fpga_keeps_the_one_port(tmp_path):
     (tmp_path / "board.toml").write_text('base = "fpga"\nchip.clock_hz = 50_000_000\n')
     assert merged_by_default(load_system(tmp_path / "board.toml"))
     assert not merged_by_default(SLICE)
+
+
+@pytest.mark.parametrize(
+    ("text", "merged", "warns"),
+    [
+        ('base = "fpga"\nchip.nic.qps = 8', False, True),
+        ('base = "fpga"\nchip.nic.qps = 8\nchip.merged_memory_ports = true', True, False),
+        ('base = "fpga"\nchip.nic.qps = 8\nchip.merged_memory_ports = false', False, False),
+        ('base = "fpga"\nchip.merged_memory_ports = false', False, False),
+        ('base = "fpga"\nchip.clock_hz = 50e6', True, False),
+        ('base = "slice"', False, False),
+    ],
+)
+def test_a_field_chooses_the_memory_ports_or_a_message_says_so(
+    tmp_path, monkeypatch, capsys, text, merged, warns
+):
+    designs = []
+
+    def record_design(design, top):
+        mark_used(design)
+        designs.append(design)
+        return {}
+
+    monkeypatch.setattr("sim.fpga.bundle.verilog_files", record_design)
+    (tmp_path / "board.toml").write_text(text)
+    verilog(tmp_path / "out", str(tmp_path / "board.toml"))
+    assert ("memory" in designs[0].signature.members) == merged
+    assert ("chip.merged_memory_ports" in capsys.readouterr().err) == warns
+
+
+def test_the_choice_of_memory_ports_changes_no_program(program, tmp_path):
+    board = override_system(FPGA, {"chip.merged_memory_ports": False})
+    save_program(compile_program(COLLECTIVE, board, algorithm="ring"), tmp_path / "board.hccl")
+    assert (tmp_path / "board.hccl").read_bytes() == program.read_bytes()
+    assert load_program(program, system=board).system == board
+
+
+def test_the_export_is_clean_beside_other_files_directives(chip, tmp_path):
+    """Whichever comes first, Verilator wants a timescale in every module or in none."""
+    (tmp_path / "before.v").write_text("`default_nettype none\n")
+    (tmp_path / "after.v").write_text("`timescale 1ns/1ps\nmodule other;\nendmodule\n")
+    verilator = find_verilator()
+    sources = ["mtia.vlt", tmp_path / "before.v", "-F", "mtia.f", tmp_path / "after.v"]
+    command = [verilator.program, "--lint-only", "--top-module", "mtia", *sources]
+    lint = subprocess.run(command, cwd=chip, env=verilator.env, capture_output=True, text=True)
+    assert (lint.returncode, lint.stderr) == (0, "")
+
+
+def test_a_systems_name_reaches_no_exported_text(tmp_path):
+    name = 'x */ "\n`include \x1b[2J\r'
+    system = override_system(FPGA, {"name": name})
+    assert bundle(system, "nmc") == bundle(FPGA, "nmc")
+    manifest = rank_files(compile_program(COLLECTIVE, system), 0)["image.json"]
+    assert json.loads(manifest)["system"] == name
+    assert manifest.replace(b"\n", b"").decode("ascii").isprintable()
 
 
 def test_no_file_names_a_local_path(chip):
@@ -88,8 +152,7 @@ def test_a_bad_request_is_named_and_writes_nothing(tmp_path, options, cause):
 
 @pytest.fixture
 def program(tmp_path):
-    collective = Collective(kind=Kind.ALL_REDUCE, group=(0, 1), count=64, dtype=DType.FP32)
-    save_program(compile_program(collective, FPGA, algorithm="ring"), tmp_path / "p.hccl")
+    save_program(compile_program(COLLECTIVE, FPGA, algorithm="ring"), tmp_path / "p.hccl")
     return tmp_path / "p.hccl"
 
 
@@ -103,3 +166,28 @@ def test_if_one_file_cannot_be_written_none_is(program, tmp_path):
     result = mtia("image", program, "--rank", 0, "-o", tmp_path / "out")
     assert result.returncode == 2 and "image.json" in result.stderr
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["image.json"]
+
+
+@pytest.mark.parametrize("generation", [-1, 1 << 24])
+def test_a_generation_that_would_repeat_anothers_psns_is_refused(program, tmp_path, generation):
+    with pytest.raises(HcclError, match="a generation is from 0 to 16777215"):
+        image(program, tmp_path / "out", 0, generation)
+
+
+def test_a_write_that_fails_leaves_the_old_files_whole(program, tmp_path):
+    image(program, tmp_path / "out", 0)
+    old = contents(tmp_path / "out")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert max(old, key=lambda name: len(old[name])) == "image.json"  # the last to be written
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(old["image.json"]) - 50, limits[1]))
+    try:
+        with pytest.raises(HcclError, match=r"cannot write .*image\.json"):
+            image(program, tmp_path / "out", 1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path / "out") == old
+
+
+def test_a_folder_that_cannot_be_made_is_refused_before_any_work(program):
+    with pytest.raises(HcclError, match=r"p\.hccl is not a folder"):
+        verilog(program / "out", "no such system")

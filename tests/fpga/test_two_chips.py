@@ -1,66 +1,82 @@
-"""Two `fpga` chips, from exported files alone, with cocotbext-axi for their hosts and memories."""
+"""Two exported `fpga` chips, driven as a board's host would drive them.
 
-import json
-import logging
+On Verilator no register or RAM has an initial value, but for the firmware in its code RAM.
+"""
+
 import os
-import re
+import shutil
 from pathlib import Path
 
 import cocotb
-import numpy as np
 import pytest
 from cocotb_tools.check_results import get_results
 from cocotb_tools.runner import get_runner
-from cocotbext.axi import AxiBus, AxiLiteBus, AxiLiteMaster, AxiRam, AxiResp
 
-from sim.testbench.bench import Bench
-from sim.testbench.ethernet import Cable, FrameSink, FrameSource
+from hccl_compiler import Collective, compile_program
+from hccl_compiler.program_file import save_program
+from hccl_compiler.system import FPGA
+from hccl_compiler.system_file import override_system
+from rtl.spec.control_registers import ControlRegisters, RunState
+from rtl.spec.engine_registers import EngineRegisters
+from rtl.spec.firmware import REGION_BYTES, Region, region_ram_bytes
+from rtl.spec.nic_registers import NicRegisters, QpState
+from rtl.spec.registers import engine_base, nic_base
+from rtl.spec.work import Status
+from sim.cli.export import image
+from sim.host import control, engine, nic
+from sim.host.bus import Block, BusError
 from sim.testbench.launcher import build_verilog_testbench, run_testbench
 from sim.tools.process import run_logged
+from tests.fpga.boards import IMAGES, launch, pair_of_chips, start, sums_are_right
 from tests.fpga.tools import export, icarus_programs, mtia
+from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial_values
 
-ELEMENTS = 555
-STATE, DONE = 0x20, 2
+RELEASED = Path(__file__).parents[1] / "compatibility/fb85160"
+SCRATCH = range(0x1000, 0x1010)  # where the peer's data starts to land, in each program here
+STATED_ANSWER_CYCLES = 33_100  # in docs/integration.md
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = export(tmp_path_factory.mktemp("pair"), "--system", "fpga")
     (folder / "pair.v").write_text(pair_of_chips((folder / "mtia.v").read_text()))
-    request = f"all_reduce --system fpga --ranks 2 --size {4 * ELEMENTS} --algorithm ring"
-    assert mtia("compile", *request.split(), "-o", folder / "p.hccl").returncode == 0
+    near = override_system(FPGA, {"network.switch_buffer_bytes": 8192})  # a short ACK timeout
+    for name, size, algorithm in (("all_reduce", 4 * 555, "ring"), ("broadcast", 64, "direct")):
+        program = compile_program(Collective.of_size(name, 2, size), near, algorithm=algorithm)
+        save_program(program, folder / f"{name}.hccl")
+        for rank in range(2):
+            image(folder / f"{name}.hccl", folder / name / str(rank), rank)
     for rank in "01":
-        assert mtia("image", folder / "p.hccl", "--rank", rank, "-o", folder / rank).returncode == 0
+        options = ("--rank", rank, "--generation", 1, "-o", folder / "generation 1" / rank)
+        assert mtia("image", folder / "all_reduce.hccl", *options).returncode == 0
+        shutil.copytree(RELEASED / f"image-rank{rank}", folder / "released" / rank)
     return folder
 
 
-def pair_of_chips(verilog):
-    (top,) = re.findall(r"^module mtia\(.*?^endmodule", verilog, re.M | re.S)
-    ports = re.findall(r"^  (input|output) (\[.*\] )?(?!clk;|rst;)(\w+);", top, re.M)
-    declarations, instances = ["input clk", "input rst"], []
-    for rank in range(2):
-        declarations += [f"{flow} {width}{prefixed(name, rank)}" for flow, width, name in ports]
-        pins = "".join(f", .{name}({prefixed(name, rank)})" for _, _, name in ports)
-        instances.append(f"mtia chip{rank}(.clk(clk), .rst(rst){pins});\n")
-    return f"module pair({', '.join(declarations)});\n{''.join(instances)}endmodule\n"
-
-
-def prefixed(port, rank):
-    return re.sub(r"^([ms]_axi[ls]?_)?", rf"\1rank{rank}_", port)
-
-
-def test_all_reduce_on_verilator(folder, monkeypatch):
-    monkeypatch.setenv("IMAGES", str(folder))
+@pytest.fixture
+def simulator(folder, monkeypatch):
+    monkeypatch.setenv(IMAGES, str(folder))
     names = [*(folder / "mtia.f").read_text().split(), "pair.v", "mtia.vlt"]
-    files = {name: (folder / name).read_text() for name in names} | {
-        "ports.vlt": '`verilator_config\npublic_flat_rw -module "pair" -var "*"\n',
-    }
-    quick_build = ("-MAKEFLAGS", "OPT_FAST=-O0")  # the run is far shorter than the build
-    assert run_testbench(build_verilog_testbench("pair", files, quick_build), __name__) == 1
+    files = without_initial_values({name: (folder / name).read_text() for name in names})
+    files["ports.vlt"] = '`verilator_config\npublic_flat_rw -module "pair" -var "*"\n'
+    quick_build = ("-MAKEFLAGS", "OPT_FAST=-O0")  # the runs are shorter than the build
+    return build_verilog_testbench("pair", files, [*NO_INITIAL_VALUES, *quick_build])
+
+
+def test_everything_on_verilator(simulator):
+    run_testbench(simulator, __name__, plusargs=power_up_plusargs("random"))
+
+
+@pytest.mark.parametrize("power_up", ["ones", "other random bits"])
+def test_reset_is_enough(simulator, power_up):
+    tests = "gives_the_sum|does_not_pass_for_done"
+    assert (
+        run_testbench(simulator, __name__, tests=tests, plusargs=power_up_plusargs(power_up)) == 4
+    )
 
 
 def test_all_reduce_on_icarus(folder, monkeypatch):
-    monkeypatch.setenv("IMAGES", str(folder))
+    monkeypatch.setenv(IMAGES, str(folder))
     monkeypatch.setenv("PATH", str(icarus_programs()), prepend=os.pathsep)
     (folder / "timescale.f").write_text("+timescale+1ns/1ps\n")
     command = "iverilog -g2005 -s pair -o sim.vvp -f timescale.f -f mtia.f pair.v"
@@ -70,60 +86,138 @@ def test_all_reduce_on_icarus(folder, monkeypatch):
         hdl_toplevel="pair",
         hdl_toplevel_lang="verilog",
         build_dir=folder,
+        test_filter="gives_the_sum",
         seed=1,
     )
     assert get_results(results) == (1, 0)
 
 
-class Board:
-    """Follows the steps of docs/integration.md."""
-
-    def __init__(self, bench, rank):
-        dut = bench.dut
-        self.folder = Path(os.environ["IMAGES"]) / str(rank)
-        self.image = json.loads((self.folder / "image.json").read_text())
-        self.irq = dut[f"rank{rank}_irq"]
-        self.host = AxiLiteMaster(
-            AxiLiteBus.from_prefix(dut, f"s_axil_rank{rank}_host"), dut.clk, dut.rst
-        )
-        self.ram = AxiRam(
-            AxiBus.from_prefix(dut, f"m_axi_rank{rank}_memory"), dut.clk, dut.rst, size=1 << 31
-        )
-        reads, writes = self.ram.read_if, self.ram.write_if
-        for channel in (reads.ar_channel, reads.r_channel, writes.aw_channel, writes.w_channel):
-            channel.set_pause_generator(iter(lambda: bench.chance(0.2), None))
-        self.tx = FrameSink(bench, f"rank{rank}_nic0_tx", gbit_per_s=5)
-        self.rx = FrameSource(bench, f"rank{rank}_nic0_rx")
-
-    async def load(self, data):
-        for segment in self.image["memory"]:
-            self.ram.write(segment["address"], (self.folder / segment["file"]).read_bytes())
-        self.ram.write(self.image["operations"][0]["input"]["address"], data.tobytes())
-        await self.replay("setup")
-
-    async def replay(self, step):
-        for address, word in self.image[step]:
-            assert (await self.host.write(address, word.to_bytes(4, "little"))).resp == AxiResp.OKAY
+async def refused(access):
+    try:
+        await access
+    except BusError:
+        return True
+    return False
 
 
-@cocotb.test(timeout_time=1, timeout_unit="ms")
+@cocotb.test
 async def all_reduce_gives_the_sum_on_both_chips(dut):
-    logging.getLogger(f"cocotb.{dut._name}").setLevel(logging.WARNING)
-    bench = Bench(dut, clock_hz=80_000_000)
-    boards = [Board(bench, rank) for rank in range(2)]
-    for sender, receiver in (boards, boards[::-1]):
-        Cable(sender.tx, receiver.rx, latency=20)
-    await bench.start()
+    await sums_are_right(await start(dut, "all_reduce", stall=0.2))
 
-    inputs = np.random.default_rng(1).standard_normal((2, ELEMENTS), np.float32)
-    for task in [cocotb.start_soon(b.load(data)) for b, data in zip(boards, inputs, strict=True)]:
-        await task
-    for board in boards:
-        await board.replay("launch")
-    await bench.until(lambda: all(board.irq.value for board in boards), timeout=10_000)
-    for board in boards:
-        assert await board.host.read_dword(STATE) == DONE
-        output = board.image["operations"][0]["output"]
-        assert board.ram.read(output["address"], output["bytes"]) == inputs.sum(axis=0).tobytes()
-        await board.replay("acknowledge")
-        await bench.until(lambda board=board: not board.irq.value, timeout=10)
+
+@cocotb.test
+async def released_images_still_run(dut):
+    await sums_are_right(await start(dut, "released"))
+
+
+@cocotb.test
+async def boards_restarted_in_turn_ignore_the_aborted_run(dut):
+    """Rank 1 still retries the aborted run when rank 0 has been set up again."""
+    first, second = boards = await start(dut, "all_reduce")
+    await launch(boards)
+    await first.bench.cycles(300)
+    await first.reset()
+    await first.load("generation 1")
+    stale = len(second.tx.frames)
+    await first.bench.cycles(4000)
+    assert len(second.tx.frames) > stale
+    await second.reset()
+    await second.load("generation 1")
+    await sums_are_right(boards)
+
+
+@cocotb.test
+async def a_write_error_is_named_though_it_flushes_other_work(dut):
+    boards = await start(dut, "released")
+    boards[0].memory.unwritable = SCRATCH
+    await launch(boards)
+    here, there = [(await board.result()).fault for board in boards]
+    assert (here.status, here.nic, here.qp) == (Status.MEMORY_ERROR, 0, 0)
+    assert there.status == Status.REMOTE_OPERATION_ERROR
+
+
+@cocotb.test
+@cocotb.parametrize(error_comes=["soon", "late", "early"])
+async def a_flag_behind_a_failed_write_does_not_pass_for_done(dut, error_comes):
+    """The receiver only waits, so no completion brings it the error. That may come after the flag
+    has been acted on, or before the launch."""
+    root, receiver = await start(dut, "broadcast")
+    responses = receiver.axi.write_if.b_channel
+    receiver.memory.unwritable = SCRATCH
+    responses.queue_occupancy_limit = -1
+    responses.pause = error_comes == "late"
+    await launch([root])
+    if error_comes == "early":
+        await root.result()
+    await launch([receiver])
+    if error_comes == "late":
+        await root.bench.cycles(1200)
+        responses.pause = False
+    result = await receiver.result()
+    assert (result.state, result.fault.status) == (RunState.FAULTED, Status.MEMORY_ERROR)
+
+
+@cocotb.test
+async def a_read_error_is_named_at_its_wqe(dut):
+    boards = await start(dut, "released")
+    boards[0].memory.unreadable = boards[0].span("input")[2048:]
+    await launch(boards)
+    fault = (await boards[0].result()).fault
+    assert (fault.status, fault.wqe) == (Status.MEMORY_ERROR, 2)
+
+
+@cocotb.test
+async def the_host_is_answered_when_memory_stops(dut):
+    board, _ = boards = await start(dut, "released")
+    block = Block(board, nic_base(0))
+    board.axi.write_if.b_channel.pause = True
+    await board.apply(ControlRegisters.WATCHDOG.writes(1000))
+    await launch(boards)
+    assert (await board.result()).fault.status == Status.TIMED_OUT
+
+    began = board.bench.cycle
+    assert await refused(block.apply(nic.fail_qp(0)))
+    assert await refused(block.apply(NicRegisters.QP_INDEX.writes(1)))  # the command still uses it
+    assert await block.read(NicRegisters.QP_INDEX) == 0
+    assert board.bench.cycle - began < STATED_ANSWER_CYCLES
+
+    board.axi.write_if.b_channel.pause = False
+    await board.bench.cycles(1000)
+    assert (await nic.read_qp(block, 0)).state == QpState.ERROR
+    await board.apply(control.abort())
+    assert not (await control.read_result(Block(board))).draining
+
+
+@cocotb.test
+async def a_stalled_ethernet_port_holds_up_no_recovery(dut):
+    board, _ = boards = await start(dut, "released")
+    board.tx._channel.stall = 1
+    await board.apply(ControlRegisters.WATCHDOG.writes(1000))
+    await launch(boards)
+    assert (await board.result()).fault.status == Status.TIMED_OUT
+    began = board.bench.cycle
+    await Block(board, nic_base(0)).apply(nic.fail_qp(0))
+    await board.apply(control.abort())
+    assert board.bench.cycle - began < 1000
+
+
+@cocotb.test
+async def an_access_outside_a_window_is_refused_and_changes_nothing(dut):
+    board, _ = await start(dut)
+    block, size = Block(board, engine_base(0)), region_ram_bytes(FPGA.chip.engine)
+    data = Region.DATA * REGION_BYTES
+    first_word = await engine.read_ram(block, 0, 4)
+    for address in (size, 2, data + size, data + 1, Region.HEADERS * REGION_BYTES, 1 << 31):
+        assert await refused(block.apply(EngineRegisters.RAM_WRITE.writes(address=address, word=0)))
+        assert await refused(engine.read_ram(block, address, 4))
+    assert await engine.read_ram(block, 0, 4) == first_word != bytes(4)
+    for address in (size - 4, data + size - 4):
+        await block.apply(EngineRegisters.RAM_WRITE.writes(address=address, word=0x0403_0201))
+        assert await engine.read_ram(block, address, 4) == bytes([1, 2, 3, 4])
+    assert await refused(block.apply(EngineRegisters.CORE.writes(3)))
+
+    block = Block(board, nic_base(0))
+    assert await refused(block.apply([(NicRegisters.QP_INDEX.offset, 1 << 16)]))
+    assert await refused(block.apply([(NicRegisters.QP_COMMAND.offset, 4)]))
+    await block.apply(NicRegisters.QP_INDEX.writes(FPGA.chip.nic.qps))
+    assert await refused(block.read(NicRegisters.QP_STATUS))

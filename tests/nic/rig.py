@@ -1,9 +1,7 @@
 """What the NIC's cocotb tests share: the builds, a NIC cabled to itself, and a scapy peer."""
 
 import functools
-import re
 import struct
-import zlib
 from dataclasses import replace
 
 from scapy.contrib.roce import AETH, BTH
@@ -21,6 +19,7 @@ from sim.testbench.memory import Tier
 from sim.testbench.nic import NicDriver
 from sim.tools.sources import verilog_files
 from sim.tools.verilator import control_file
+from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial_values
 
 CHIPS = {"fpga": FPGA, "mtia300": MTIA300} | {
     f"width{width}": replace(FPGA, nic=replace(FPGA.nic, width=width)) for width in (16, 32)
@@ -40,28 +39,20 @@ PSN_MASK = 0xFF_FFFF
 def simulator(chip):
     """The NIC with no initial value in any register or RAM, so that every test relies on reset."""
     nic = Nic(CHIPS[chip].nic, clock_hz=CHIPS[chip].clock_hz)
-    # Yosys's own $auto registers only start its always blocks.
-    initial_value = re.compile(r"^(  reg (?!\\\$auto).*?) = [^;]*;", re.MULTILINE)
-    files = {name: initial_value.sub(r"\1;", v) for name, v in verilog_files(nic, "nic").items()}
+    files = without_initial_values(verilog_files(nic, "nic"))
     ports = ["clk", "rst", *(port.name for port in standard_ports(nic))]
     control = control_file(*(f'public_flat_rw -module "nic" -var "{port}"' for port in ports))
-    # SYNTHESIS leaves out the loops that fill the RAMs with zeros.
-    flags = ["--x-initial", "unique", "-DSYNTHESIS"]
-    return build_verilog_testbench("nic", files | {"control.vlt": control}, flags)
+    return build_verilog_testbench("nic", files | {"control.vlt": control}, NO_INITIAL_VALUES)
 
 
 def run(module, chip, tests=None, *, power_up="random", **settings):
     """`power_up` is "ones", or any other name for a set of random bits."""
-    seed = zlib.crc32(f"{module} {power_up}".encode()) % 2**30 + 1
     run_testbench(
         simulator(chip),
         module,
         tests=tests,
         parameters={"chip": chip, **settings},
-        plusargs=[
-            f"+verilator+rand+reset+{1 if power_up == 'ones' else 2}",
-            f"+verilator+seed+{seed}",
-        ],
+        plusargs=power_up_plusargs("ones" if power_up == "ones" else f"{module} {power_up}"),
     )
 
 

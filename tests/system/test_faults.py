@@ -7,13 +7,15 @@ import pytest
 
 from hccl_compiler import Collective, Kind, ProgramBuilder, compile_program
 from hccl_compiler.system import SLICE
+from hccl_compiler.system_file import override_system
+from rtl.spec.control_registers import ABORT_WAIT_CYCLES
 from rtl.spec.registers import CONTROL_BASE, engine_base, relocate
 from rtl.spec.work import Status
 from rtl.spec.wqe import Opcode
 from sim.host import control, engine
 from sim.host.bus import Block, BusError
 from sim.host.diagnosis import DeviceFault
-from sim.host.driver import MemoryDamage
+from sim.host.driver import Driver, MemoryDamage
 from sim.native.session import RtlOptions, RtlSession
 from sim.reference.scoreboard import count_wrong, seeded_inputs
 
@@ -141,3 +143,82 @@ def test_an_unmapped_register_is_refused(session):
 def test_a_program_for_another_cluster_is_refused(session):
     with pytest.raises(ValueError, match="3 ranks"):
         session.run(replace(GOOD, ranks=3))
+
+
+def test_stale_data_behind_a_flag_is_neither_done_nor_passed_on():
+    """Rank 1's memory refuses the data, yet takes the flag that follows it."""
+    builder = ProgramBuilder(SLICE, 3)
+    flags = builder.buffer("flags", 8, memory="sram", initial=b"\x01")
+    one, flag = flags.address, flags.address + 4
+    region = replace(builder.region(flags), address=0, bytes=flags.address + flags.bytes)
+    (to_1, _), (to_2, _) = builder.connect(0, 1), builder.connect(1, 2)
+    first, middle = builder.subgraph(0), builder.subgraph(1)
+    first.write(to_1, one, 64, 4, region)  # no memory is mapped there
+    first.write(to_1, one, flag, 4, region)
+    middle.wait(flag, 1)
+    middle.write(to_2, one, flag, 4, region)
+    builder.subgraph(2).wait(flag, 1)
+
+    with RtlSession(SLICE, 3, options=RtlOptions(threads=1)) as session:
+        with pytest.raises(DeviceFault, match="when the peer's data was stored") as caught:
+            session.run(replace(builder.build(), regions=(region,)))
+        assert [session.cluster.load(rank, flag, 1)[0] for rank in (1, 2)] == [1, 0]
+    statuses = {rank: fault.status for rank, fault in caught.value.faults.items()}
+    assert statuses == {1: Status.MEMORY_ERROR, 0: Status.REMOTE_OPERATION_ERROR}
+
+
+def test_both_ends_of_a_refused_write_name_the_cause(session):
+    builder = ProgramBuilder(SLICE, 2)
+    flag = builder.buffer("flag", 4, initial=b"").address
+    end, _ = builder.connect(0, 1)
+    builder.subgraph(0).add(Opcode.WRITE, qp=end.qp, source=flag, target=flag, length=4)
+    builder.subgraph(1).wait(flag, 1)
+    faults = fault_of(session, builder).faults
+    assert [(faults[rank].status, faults[rank].qp, faults[rank].wqe) for rank in (0, 1)] == [
+        (Status.REMOTE_ACCESS_ERROR, 0, 0),
+        (Status.REMOTE_ACCESS_ERROR, 0, None),
+    ]
+
+
+def test_a_failed_recv_is_named_by_its_wqe(session):
+    builder = ProgramBuilder(SLICE, 2)
+    data = builder.buffer("data", 10_000).address
+    sender, receiver = builder.connect(0, 1)
+    builder.subgraph(0).send(sender, data, 10_000)
+    wqes = builder.subgraph(1)
+    wqes.nop()
+    wqes.recv(receiver, 64, 10_000)  # its first packet fails, long before it could complete
+    fault = fault_of(session, builder).faults[1]
+    assert (fault.status, fault.wqe) == (Status.MEMORY_ERROR, 1)
+
+
+@pytest.mark.parametrize("new_driver", [False, True])
+def test_an_abandoned_run_does_not_pass_for_the_next(session, new_driver):
+    cluster, driver = session.cluster, session.driver
+    cluster.run(driver.load(GOOD))
+    driver.write_inputs(seeded_inputs(GOOD, 1))
+    cluster.run(driver.start([0]))
+    cluster.run(cluster.idle(1500))  # its packets are on their way
+    with pytest.raises(ValueError, match="the last run is RUNNING on rank 0"):
+        cluster.run(driver.launch())
+
+    inputs = seeded_inputs(GOOD, 2)
+    outputs, _ = cluster.run((Driver(cluster) if new_driver else driver).run(GOOD, inputs))
+    assert count_wrong(GOOD, inputs, outputs) == 0
+
+
+def test_nothing_of_a_failed_run_lands_after_its_error_is_raised():
+    """The copy outlasts the time for which an abort holds the host's bus."""
+    system = override_system(SLICE, {"memory.hbm.gb_per_s": 10})
+    builder = ProgramBuilder(system, 1)
+    size = 128 << 10
+    source = builder.buffer("source", size, initial=b"\x07" * size).address
+    target = builder.buffer("target", size, initial=b"").address
+    wqes = builder.subgraph(0)
+    wqes.copy(target, source, size)
+    wqes.add(99)
+    with RtlSession(system, 1, options=RtlOptions(threads=1)) as session:
+        with pytest.raises(DeviceFault, match="BAD_WQE"):
+            session.run(builder.build())
+        assert session.cluster.cycle > 1.2 * ABORT_WAIT_CYCLES
+        assert (session.cluster.load(0, target, size) == 7).all()
