@@ -12,7 +12,7 @@ import numpy as np
 from hccl_compiler._names import choose, suggestion
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
-from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
+from rtl.spec.wqe import ELEMENT_BYTES, MOVE_ONLY_DTYPES, DType, ReduceOp
 
 
 class Kind(enum.StrEnum):
@@ -197,8 +197,9 @@ class Collective:
         _require_whole("root", self.root, self.members - 1)
         if self.kind in REDUCING and self.op == ReduceOp.COPY:
             raise HcclError(f"{self.kind} needs sum, min or max, not copy")
-        if self.kind in REDUCING and self.dtype == DType.UINT8:
-            raise HcclError(f"{self.kind} cannot reduce uint8; use fp32, bf16, fp16 or int32")
+        if self.kind in REDUCING and self.dtype in MOVE_ONLY_DTYPES:
+            dtype = DType(self.dtype).name.lower()
+            raise HcclError(f"{self.kind} cannot reduce {dtype}; use fp32, bf16, fp16 or int32")
         if self.kind == Kind.ALL_TO_ALL_V:
             if self.splits is None:
                 raise HcclError("all_to_all_v needs splits")

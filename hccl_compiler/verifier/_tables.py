@@ -15,7 +15,14 @@ from hccl_compiler.verifier._arrays import Array, find, first, ints, offsets, ru
 from hccl_compiler.verifier._error import VerificationError
 from rtl.spec.config import MAX_WINDOW
 from rtl.spec.packet import PACKET_ENTRY_BYTES
-from rtl.spec.wqe import ELEMENT_BYTES, FLAG_BYTES, WQE_BYTES, WQE_DTYPE, DType, ReduceOp
+from rtl.spec.wqe import (
+    ELEMENT_BYTES,
+    FLAG_BYTES,
+    MOVE_ONLY_DTYPES,
+    WQE_BYTES,
+    WQE_DTYPE,
+    ReduceOp,
+)
 
 _MAX_BUFFER_BYTES = 1 << 48  # in all, so that a rank and an offset fit in 63 bits
 
@@ -185,7 +192,7 @@ def _check_collective(program: Program, name: str, operation: Operation) -> None
     if collective.kind in REDUCING:
         _require(
             collective.op in (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX)
-            and collective.dtype != DType.UINT8,
+            and collective.dtype not in MOVE_ONLY_DTYPES,
             f"{name} has an op or a type that cannot be reduced",
         )
     if collective.kind == Kind.ALL_TO_ALL_V:

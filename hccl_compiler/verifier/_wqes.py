@@ -11,9 +11,9 @@ from rtl.spec.wqe import (
     ELEMENT_BYTES,
     FLAG_BYTES,
     MAX_LENGTH,
+    MOVE_ONLY_DTYPES,
     NETWORK_OPCODES,
     Compare,
-    DType,
     Flow,
     Opcode,
     ReduceOp,
@@ -95,7 +95,8 @@ def check_wqes(wqes: Wqes) -> None:
     refuse(local & (element == 0), "has an unknown type")
     refuse(local & ~np.isin(wqes["op"], list(ReduceOp)), "has an unknown op")
     reduces = local & (wqes["op"] != ReduceOp.COPY)
-    refuse(reduces & (wqes["dtype"] == DType.UINT8), "reduces UINT8")
+    for dtype in MOVE_ONLY_DTYPES:
+        refuse(reduces & (wqes["dtype"] == dtype), f"reduces {dtype.name}")
     refuse(reduces & (length & element - 1 != 0), "has a length that is not whole elements")
     addresses = source | operand | target
     refuse(reduces & (addresses & element - 1 != 0), "has a misaligned address")

@@ -12,7 +12,7 @@ from hccl_compiler._names import plain
 from hccl_compiler.collective import REDUCING, ROOTED, Kind, parse_kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
-from rtl.spec.wqe import DType
+from rtl.spec.wqe import MOVE_ONLY_DTYPES, DType
 from sim._engines import require_support
 from sim.fabric import Impairments
 from sim.inputs.names import DEFAULT_RANKS, choose
@@ -192,7 +192,7 @@ class BenchJob:
         if plain(self.request.dtype or "") != "all":
             return [self.request.dtype]
         reduces = self._kind in REDUCING
-        return [dtype.name for dtype in DType if not (reduces and dtype is DType.UINT8)]
+        return [dtype.name for dtype in DType if not (reduces and dtype in MOVE_ONLY_DTYPES)]
 
     def _ops(self) -> Sequence[str | None]:
         op = plain(self.request.op or "")

@@ -7,6 +7,7 @@ from rtl.spec.wqe import (
     ELEMENT_BYTES,
     FLAG_BYTES,
     MAX_LENGTH,
+    MOVE_ONLY_DTYPES,
     Compare,
     DType,
     Flow,
@@ -82,8 +83,8 @@ def _why_bad_reduce(wqe: Fields) -> str | None:
         return "the target overlaps a source in part"
     if wqe.op == ReduceOp.COPY:
         return None
-    if wqe.dtype == DType.UINT8:
-        return "UINT8 cannot be reduced"
+    if wqe.dtype in MOVE_ONLY_DTYPES:
+        return f"{DType(wqe.dtype).name} cannot be reduced"
     element = ELEMENT_BYTES[DType(wqe.dtype)]
     if wqe.length % element:
         return f"a length of {wqe.length} is not whole elements"

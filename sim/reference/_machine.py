@@ -135,8 +135,10 @@ class Machine:
         elif wqe.opcode == Opcode.SET:
             work.data = np.array([wqe.value], "<u4").view(np.uint8)
             self._later(self._write_back, work)
-        else:
+        elif wqe.opcode == Opcode.WAIT:
             self._later(self._poll, work)
+        else:
+            raise NotImplementedError(f"the reference engine has no {Opcode(wqe.opcode).name}")
 
     def _later(self, step: Callable[[Work], None], work: Work) -> None:
         self._schedule.later((work.subgraph, step), step, work)
