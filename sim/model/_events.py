@@ -1,8 +1,13 @@
-"""The queue of events: a timing wheel with a bucket for each cycle, so both ends are quick."""
+"""The queue of events: a timing wheel with a bucket for each cycle, so both ends are quick.
+
+An event that is due more than a turn of the wheel ahead waits in a heap. So the time that a run
+takes does not depend on how far apart its events are.
+"""
 
 import enum
 from typing import Any
 
+from sim.model import _heap as heap
 from sim.model._prefetch import fetch
 from sim.model._records import NONE, compiled
 from sim.model._tables import State
@@ -10,6 +15,8 @@ from sim.model._tables import State
 BUCKETS = 1 << 16
 GROUP = 64
 """Buckets that are skipped together when all are empty."""
+MAX_CYCLES = 1 << 48
+"""The longest run. Times are floats, which up to here still tell a thirty-second of a cycle."""
 
 
 class Kind(enum.IntEnum):
@@ -53,7 +60,20 @@ def allocate(m: State, time: float, kind: Kind, subject: int) -> int:
 @compiled
 def enqueue(m: State, index: int) -> None:
     """Events of one cycle happen in the order in which they were queued."""
-    place = max(int(m.events[index].time), m.run[0].cycle) % BUCKETS
+    run, time = m.run[0], m.events[index].time
+    if time < run.cycle + BUCKETS:
+        _put_in_bucket(m, max(int(time), run.cycle), index)
+    elif time < MAX_CYCLES:
+        heap.push(m.distant, run.distant, int(time), run.distant_ever, index)
+        run.distant += 1
+        run.distant_ever += 1
+    else:
+        run.is_too_long = True
+
+
+@compiled
+def _put_in_bucket(m: State, cycle: int, index: int) -> None:
+    place = cycle % BUCKETS
     bucket = m.buckets[place]
     m.events[index].next = NONE
     if bucket.first == NONE:
@@ -62,6 +82,7 @@ def enqueue(m: State, index: int) -> None:
         m.events[bucket.last].next = index
     bucket.last = index
     m.occupancy[place // GROUP] += 1
+    m.run[0].in_buckets += 1
 
 
 @compiled
@@ -73,26 +94,32 @@ def schedule(m: State, time: float, kind: Kind, subject: int) -> Any:
 
 
 @compiled
+def _turn_wheel(m: State) -> None:
+    """Moves on from an empty bucket, and brings in the distant events that are then in reach."""
+    run = m.run[0]
+    place = run.cycle % BUCKETS
+    if run.in_buckets:
+        run.cycle += 1 if m.occupancy[place // GROUP] else GROUP - place % GROUP
+    else:
+        run.cycle = m.distant[0].cycle
+    while run.distant and m.distant[0].cycle < run.cycle + BUCKETS:
+        _put_in_bucket(m, m.distant[0].cycle, m.distant[0].event)
+        heap.pop(m.distant, run.distant)
+        run.distant -= 1
+
+
+@compiled
 def take(m: State) -> Any:
     """The earliest event, of which there must be one. It is valid until the next `schedule`."""
     run = m.run[0]
-    while True:
-        place = run.cycle % BUCKETS
-        bucket, before = m.buckets[place], NONE
-        index = bucket.first
-        while index != NONE and m.events[index].time >= run.cycle + 1:  # due on a later turn
-            before, index = index, m.events[index].next
-        if index != NONE:
-            break
-        run.cycle += 1 if m.occupancy[place // GROUP] else GROUP - place % GROUP
+    while m.buckets[run.cycle % BUCKETS].first == NONE:
+        _turn_wheel(m)
+    place = run.cycle % BUCKETS
+    index = m.buckets[place].first
     event = m.events[index]
-    if before == NONE:
-        bucket.first = event.next
-    else:
-        m.events[before].next = event.next
-    if bucket.last == index:
-        bucket.last = before
+    m.buckets[place].first = event.next
     m.occupancy[place // GROUP] -= 1
+    run.in_buckets -= 1
     event.next, run.free_first = run.free_first, index
     run.pending -= 1
     return event

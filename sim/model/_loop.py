@@ -18,6 +18,8 @@ from sim.model._memory import book
 from sim.model._records import NONE, compiled
 from sim.model._tables import HBM, READ, SRAM, WRITE, State
 
+_OUTSIDE_THE_LOOP = ("_compile", "_diagnosis", "_limits", "_setup", "_warnings")
+
 
 @compiled
 def _on_load(m: State, now: float, index: int) -> None:
@@ -85,7 +87,8 @@ def _handle_next(m: State) -> None:
 def _build() -> Callable[[State, int, int], None]:
     # Numba's cache watches only this file, but also keys on what a function closes over. So the
     # loop closes over `version`, a digest of every other file whose code or constants it holds.
-    sources = sorted(Path(__file__).parent.glob("_*.py"))
+    modules = sorted(Path(__file__).parent.glob("_*.py"))
+    sources = [path for path in modules if path.stem not in _OUTSIDE_THE_LOOP]
     sources += sorted(Path(rtl.spec.__file__).parent.glob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
     digest.update(repr(network.ACK_INTERVAL).encode())
@@ -100,7 +103,9 @@ def _build() -> Callable[[State, int, int], None]:
                 schedule(m, m.ranks[rank].free_at, Kind.OFFER, rank)
             for pe in range(len(m.pes)):
                 schedule(m, 0.0, Kind.LOAD, pe)
-        while count and run.pending and not run.fault and run.pending + margin < len(m.events):
+        while count and 0 < run.pending < len(m.events) - margin:
+            if run.fault or run.is_too_long:
+                break
             _handle_next(m)
             run.handled += 1
             count -= 1

@@ -44,6 +44,26 @@ def is_uncontended(m: State, now: float, rank: int, tier: int, direction: int, s
 
 
 @compiled
+def throttle(m: State, now: float, kind: int, row: int, tier: int, size: int) -> float:
+    """When a port can start on `size` bytes, if it is then to move them at its full width.
+
+    A port has only so much outstanding. If that does not cover the memory's latency, it moves one
+    batch of that size in each round trip, and stands idle for the rest of it.
+    """
+    depth = m.depths[kind, tier]
+    if depth.bytes >= depth.round_trip * depth.width:
+        return now
+    batch = m.batches[kind, row]
+    if now >= batch.started_at + depth.round_trip or not batch.bytes:
+        batch.started_at, batch.bytes = now, 0
+    batch.bytes += size
+    while batch.bytes > depth.bytes:
+        batch.started_at += depth.round_trip
+        batch.bytes -= depth.bytes
+    return max(now, batch.started_at + (batch.bytes - size) / depth.width)
+
+
+@compiled
 def _first_word_from(m: State, address: int) -> int:
     """The place of the first followed word at or above `address`, by binary search."""
     low, high = 0, len(m.addresses)

@@ -15,10 +15,10 @@ from rtl.spec.wire import ACK_BYTES
 from rtl.spec.work import Status
 from rtl.spec.wqe import RECV_TAKING_OPCODES, REMOTE_WRITE_OPCODES, Opcode
 from sim.model._events import Kind, allocate, append_wqe, enqueue, fail, schedule
-from sim.model._memory import book, is_uncontended, store_bytes, tier_of
+from sim.model._memory import book, is_uncontended, store_bytes, throttle, tier_of
 from sim.model._records import NONE, compiled
 from sim.model._sender import keep_reading, packets_of, wire_bytes
-from sim.model._tables import WRITE, State, train_row
+from sim.model._tables import NIC_WRITER, WRITE, State, train_row
 
 _SHORT_QUEUE_SHARE = 16
 """A train that queues behind less than one part in this many of PFC's threshold cannot help to
@@ -48,6 +48,7 @@ def on_switched(m: State, now: float, qp_row: int, wqe: int, offset: int) -> Non
     queue_bytes = (start - now) * config.link_rate
     if queue_bytes * _SHORT_QUEUE_SHARE > plane.pause_above:
         sender.ingress_bytes += wire
+        plane.peak_ingress_bytes = max(plane.peak_ingress_bytes, sender.ingress_bytes)
         sender.paused |= sender.ingress_bytes > plane.pause_above
         schedule(m, end, Kind.RELEASED, qp.port).offset = wire
 
@@ -135,12 +136,13 @@ def _write(
     port, size = m.ports[m.qps[peer].port], min(length - offset, config.train_bytes)
     tier, tail = _tier_written(m, qp_row, wqe), size - (packets_of(m, size) - 1) * config.mtu
     cycles_per_byte = book(m, now, port.rank, tier, WRITE, size) / config.nic_width
-    port.write_cycles_per_byte = cycles_per_byte
+    # If the link outruns the NIC, the beats that carry headers slow the payload down.
+    cycles_per_byte = max(cycles_per_byte, config.least_receive_pace)
+    port.write_cycles_per_byte = min(cycles_per_byte, m.tiers[tier].slowest_forecast)
+    start = throttle(m, max(port.write_free_at, head_at), NIC_WRITER, m.qps[peer].port, tier, size)
     # If memory is the slower, it sets the pace from the first packet on. If the link is, only the
     # last packet is left to write when it arrives.
-    port.write_free_at = max(
-        max(port.write_free_at, head_at) + size * cycles_per_byte, tail_at + tail * cycles_per_byte
-    )
+    port.write_free_at = max(start + size * cycles_per_byte, tail_at + tail * cycles_per_byte)
     latency = m.tiers[tier].latency if size else 0.0
     # One cycle of `costs.beat` is the write itself, which is counted above.
     latency += (m.costs[0].beat - 1) * min(size, config.mtu) / config.nic_width
@@ -160,6 +162,7 @@ def on_landed(m: State, now: float, qp_row: int, wqe: int) -> None:
         is_held_up = qp.arrived_first != NONE
         qp.arrived_first, qp.arrived_last = append_wqe(m, qp.arrived_first, qp.arrived_last, wqe)
         if is_held_up:
+            m.ports[qp.port].refused_bytes += m.wqes[wqe].length
             return
     while qp.arrived_first != NONE:
         wqe = qp.arrived_first
@@ -169,6 +172,7 @@ def on_landed(m: State, now: float, qp_row: int, wqe: int) -> None:
             receive = qp.receive_first
             if receive == NONE:
                 qp.rnr_at = now
+                m.ports[qp.port].refused_bytes += entry.length
                 return
             if entry.opcode == Opcode.SEND:
                 target = m.wqes[receive].target

@@ -23,12 +23,22 @@ Bool = Annotated[bool, "i4", False]
 Row = Annotated[int, "i4", NONE]
 """The number of a row in some table. It starts as NONE, where the other types start as zero."""
 
+_OPTIONS: dict[str, Any] = {
+    "_nrt": False,  # the loop allocates nothing, and counting references would dominate its time
+    "error_model": "numpy",  # no test for division by zero
+    "no_cpython_wrapper": True,  # Python never calls these functions
+    "no_cfunc_wrapper": True,
+}
+
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For parts of the loop. They allocate nothing, and counting references would dominate."""
-    options: dict[str, Any] = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
-    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(**options)(function)
+    """For parts of the loop. They are inlined, as a call would have to pass every table."""
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+def compiled_apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a part that is seldom needed, and takes few arguments."""
+    return numba.njit(**_OPTIONS)(function)
 
 
 @functools.cache

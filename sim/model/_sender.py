@@ -14,9 +14,9 @@ and the times on the wire are known as soon as the read starts.
 from rtl.spec.wire import IMMEDIATE_BYTES, PACKET_OVERHEAD_BYTES, PAYLOAD_ALIGNMENT, RETH_BYTES
 from rtl.spec.wqe import REMOTE_WRITE_OPCODES, SENDING_OPCODES, Opcode
 from sim.model._events import Kind, append_wqe, schedule
-from sim.model._memory import book, tier_of
+from sim.model._memory import book, throttle, tier_of
 from sim.model._records import NONE, compiled
-from sim.model._tables import READ, State, train_row
+from sim.model._tables import NIC_READER, READ, State, train_row
 
 
 @compiled
@@ -144,14 +144,15 @@ def on_read(m: State, now: float, port_row: int) -> None:
 
     # Data comes a latency after it is asked for, and behind that of the train before.
     cycles_per_byte = book(m, now, port.rank, tier, READ, size) / config.nic_width
-    data_at = max(now + (m.tiers[tier].latency if size else 0), port.read_free_at)
+    asked_at = throttle(m, now, NIC_READER, port_row, tier, size)
+    data_at = max(asked_at + (m.tiers[tier].latency if size else 0), port.read_free_at)
     port.read_free_at = data_at + size * cycles_per_byte
 
     # A packet leaves only once all of it has been read. That holds for the train's first packet,
     # and also for its last, which matters if memory is slower than the link.
     wire = wire_bytes(m, entry.opcode, size, offset == 0, offset + size == entry.length)
-    duration = wire / config.link_rate
-    packet_time = duration if packets == 1 else (head + PACKET_OVERHEAD_BYTES) / config.link_rate
+    duration = wire / config.send_rate
+    packet_time = duration if packets == 1 else (head + PACKET_OVERHEAD_BYTES) / config.send_rate
     start = max(
         port.wire_free_at,
         data_at + head * cycles_per_byte,
@@ -167,7 +168,7 @@ def on_read(m: State, now: float, port_row: int) -> None:
     switched_at = start + packet_time + m.planes[entry.nic].cable_delay
     event = schedule(m, switched_at, Kind.SWITCHED, train.qp)
     event.wqe, event.offset = train.wqe, offset
-    port.next_read_at = max(now + size * cycles_per_byte, _room_at(m, port_row))
+    port.next_read_at = max(asked_at + size * cycles_per_byte, _room_at(m, port_row))
     keep_reading(m, now, port_row)
 
 
@@ -179,7 +180,7 @@ def _room_at(m: State, port_row: int) -> float:
     while port.trains_sent < port.trains_read:
         train = m.trains[train_row(port_row, port.trains_sent)]
         # Small packets run out of places in the queue before they run out of bytes.
-        if port.trains_read - port.trains_sent >= config.packets_ahead:
+        if port.trains_read - port.trains_sent >= config.packets_buffered:
             port.trains_sent += 1
             return train.start_at
         if must_have_left <= train.bytes_before:

@@ -1,7 +1,7 @@
 """Fills the model's tables from a program and its system."""
 
 import math
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,18 @@ from numpy.typing import NDArray
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
-from hccl_compiler.system import System
+from hccl_compiler.system import MemoryTier, System
+from rtl.common.buses import AXI_MAX_BEATS, AXI_PAGE_BYTES
 from rtl.nic.records import Records
-from rtl.spec.config import MAX_WINDOW
+from rtl.spec.config import MAX_WINDOW, NicConfig
 from rtl.spec.packet import PACKET_ENTRY_BYTES
+from rtl.spec.wire import FRAMING_BYTES, PACKET_OVERHEAD_BYTES
 from rtl.spec.wqe import FLAG_BYTES, SENDING_OPCODES, WQE_BYTES, WQE_DTYPE, Opcode
 from sim.fabric import link_bytes_per_cycle, switch_ports
 from sim.model import _tables as t
 from sim.model._events import BUCKETS, GROUP
-from sim.model._records import NONE, table
+from sim.model._limits import require_small_table
+from sim.model._records import NONE, dtype_of, table
 from sim.model._tables import State
 from sim.model.costs import Costs
 from sim.model.grid import PES, Kernel
@@ -25,10 +28,13 @@ from sim.model.grid import PES, Kernel
 _UNWRITTEN = 0xA5A5_A5A5  # as in the RTL's harness
 _RNR_WAIT_NS = 10_000  # the RNR timer that the driver gives every QP
 _AFFORDABLE_TRAINS = 2 << 20  # about a second's work; a run with more packets has longer trains
-_LONGEST_TRAIN = 32  # packets
+LONGEST_TRAIN = 32  # packets
 _TRAINS_IN_SWITCH_BUFFER = 7  # at least, or PFC would act in steps that are too coarse
 _SERIALIZER_PACKETS = 2  # that a NIC holds between its transmit buffer and its wire
 _LEAST_PACKETS_AHEAD = 4  # so that the scheduler is ahead of the reads with any buffer
+_WRITE_BURST_BEATS = 32  # half of an `AxiWriter`'s buffer
+_PORT_PIPELINE_CYCLES = 6  # the registers between a freed place and the next request
+_ACCESSES_OF_A_BYTE = 4  # in an AllReduce, roughly: two reads and two writes for each byte sent
 
 _COSTS = np.dtype([(field.name, "f8") for field in fields(Costs)], align=True)
 # Mixing signed and unsigned 64-bit numbers would give floats.
@@ -41,7 +47,7 @@ def packets_in_train(program: Program) -> int:
     sends = np.isin(wqes["opcode"], SENDING_OPCODES)
     packets = int(wqes["length"].sum(where=sends, dtype=np.int64)) / system.chip.nic.mtu
     buffer_packets = system.network.switch_buffer_bytes // system.chip.nic.mtu
-    longest = min(_LONGEST_TRAIN, buffer_packets // _TRAINS_IN_SWITCH_BUFFER)
+    longest = min(LONGEST_TRAIN, buffer_packets // _TRAINS_IN_SWITCH_BUFFER)
     return max(1, min(longest, math.ceil(packets / _AFFORDABLE_TRAINS)))
 
 
@@ -54,14 +60,16 @@ def build_state(
     qps, qp_rows = _connect(program)
     config = _config(program, train=train, qps=qp_rows.shape[1], trace=trace)
     tiers = _tiers(system)
+    depths = _depths(system, tiers["latency"])
     addresses, words = _followed_words(program)
     first_subgraphs = np.searchsorted(program.subgraphs["rank"], np.arange(ranks + 1))
     pes = ranks * PES if kernel else 0
     return State(
-        costs=np.array([astuple(costs)], _COSTS),
+        costs=_costs(costs, chip.nic),
         config=config,
         run=table(t.Run, 1),
         events=table(t.Event, ranks + pes),  # the first of each; the table grows as it must
+        distant=table(t.Distant, ranks + pes),
         buckets=table(t.Bucket, BUCKETS),
         occupancy=np.zeros(BUCKETS // GROUP, np.int32),
         wqes=np.require(program.wqes, requirements=("C", "W")).view(_SIGNED_WQE),
@@ -74,6 +82,8 @@ def build_state(
         timeline=np.zeros((2, wqes if trace else 0), np.int64),
         tiers=tiers,
         channels=table(t.Channel, (ranks, len(tiers), 2)),
+        depths=depths,
+        batches=table(t.Batch, (len(depths), ranks * max(nics, chip.engines))),
         regions=table(
             t.Region,
             len(program.regions),
@@ -108,12 +118,25 @@ def build_state(
     )
 
 
+def _packet_cycles(nic: NicConfig) -> int:
+    """What a full packet takes in a NIC: a cycle for each beat, and one to align its payload."""
+    return math.ceil((nic.mtu + PACKET_OVERHEAD_BYTES - FRAMING_BYTES) / nic.width) + 1
+
+
+def _costs(costs: Costs, nic: NicConfig) -> Any:
+    # `visit` is fitted to how messages interleave. Within a message, the sender keeps up with the
+    # NIC's port, which matters if packets are small.
+    visit = min(costs.visit, _packet_cycles(nic))
+    return np.array([astuple(replace(costs, visit=visit))], _COSTS)
+
+
 def _config(program: Program, *, train: int, qps: int, trace: bool) -> Any:
     system = program.system
     chip, nic, sram = system.chip, system.chip.nic, system.memory.sram
     link_rate = link_bytes_per_cycle(system)
     buffered_packets = nic.tx_buffer_bytes // nic.mtu + _SERIALIZER_PACKETS
     started_packets = min(Records(nic).in_flight, t.TRAINS_KEPT // 2)
+    packets_ahead = max(started_packets - buffered_packets, _LEAST_PACKETS_AHEAD)
     return table(
         t.Config,
         1,
@@ -125,11 +148,14 @@ def _config(program: Program, *, train: int, qps: int, trace: bool) -> Any:
         nmc_width=chip.nmc.width,
         nic_width=nic.width,
         link_rate=link_rate,
+        send_rate=min(link_rate, nic.width),
+        least_receive_pace=_packet_cycles(nic) / nic.mtu if link_rate > nic.width else 0,
         mtu=nic.mtu,
         mtu_bits=nic.mtu.bit_length() - 1,
         train_bytes=train * nic.mtu,
         time_slice=train * nic.mtu // nic.width,  # in which a NIC reads or writes one train
-        packets_ahead=max(started_packets - buffered_packets, _LEAST_PACKETS_AHEAD),
+        packets_ahead=packets_ahead,
+        packets_buffered=max(packets_ahead, min(buffered_packets, started_packets)),
         bytes_ahead=buffered_packets * nic.mtu,
         # A NIC pauses its link when its buffer is about half full, and keeps the rest as headroom.
         rx_buffer_cycles=nic.rx_buffer_bytes / 2 / link_rate,
@@ -148,7 +174,51 @@ def _tiers(system: System) -> Any:
         latency=[system.cycles(tier.latency_ns) for tier in tiers],
         rate=[tier.gb_per_s * 1e9 / system.chip.clock_hz for tier in tiers],
         duplex=[tier.duplex for tier in tiers],
+        slowest_forecast=[_slowest_forecast(system, tier) for tier in tiers],
     )
+
+
+def _slowest_forecast(system: System, tier: MemoryTier) -> float:
+    """The most cycles for a byte that a NIC's backlog of writes is expected to take.
+
+    Where memory keeps up with the links, a backlog is short, and goes at the pace of the latest
+    write. Elsewhere it outlasts any burst of contention, and to expect that burst's pace for all of
+    it would pause the link for too long. There the pace is that of the memory with no other user.
+    """
+    links_gb_per_s = system.network.nics * system.network.link_gbit_per_s / 8
+    accesses = _ACCESSES_OF_A_BYTE / (2 if tier.duplex else 1)
+    if tier.gb_per_s >= accesses * links_gb_per_s:
+        return math.inf
+    return max(system.chip.clock_hz / (tier.gb_per_s * 1e9), 1 / system.chip.nic.width)
+
+
+def _depths(system: System, latencies: NDArray[np.float64]) -> Any:
+    """The sizes are those that rtl/nic/nic.py and rtl/nmc/nmc.py give their readers and writers."""
+    nic, nmc = system.chip.nic, system.chip.nmc
+    nmc_bursts = 2 * nmc.queue_depth + nmc.read_buffer_beats // _WRITE_BURST_BEATS
+    ports = {  # the bytes outstanding, and the width
+        t.NIC_READER: (nic.tx_buffer_bytes, nic.width),
+        t.NIC_WRITER: (
+            Records(nic).in_flight * min(_WRITE_BURST_BEATS * nic.width, nic.mtu),
+            nic.width,
+        ),
+        t.NMC_READER: (nmc.read_buffer_beats * nmc.width, nmc.width),
+        t.NMC_WRITER: (nmc_bursts * _WRITE_BURST_BEATS * nmc.width, nmc.width),
+    }
+    depths = table(t.Depth, (len(ports), len(latencies)))
+    for kind, (size, width) in ports.items():
+        # A burst's room is free again only once all of the burst has passed.
+        burst_beats = _WRITE_BURST_BEATS
+        if kind in (t.NIC_READER, t.NMC_READER):
+            burst_beats = min(AXI_MAX_BEATS, AXI_PAGE_BYTES // width, size // width // 4)
+        depths[kind] = table(
+            t.Depth,
+            len(latencies),
+            bytes=size,
+            width=width,
+            round_trip=latencies + burst_beats + _PORT_PIPELINE_CYCLES,
+        )
+    return depths
 
 
 def _planes(system: System) -> Any:
@@ -205,7 +275,9 @@ def _connect(program: Program) -> tuple[Any, Any]:
     for row in np.flatnonzero(apart | absent):
         raise HcclError(f"NIC {nic[row]} does not join rank {rank[row]} to rank {peer[row]}")
     numbers = int(max(ends["qp"].max(initial=0), ends["peer_qp"].max(initial=0))) + 1
-    rows = np.full((program.ranks * network.nics, numbers), NONE, np.int32)
+    shape = (program.ranks * network.nics, numbers)
+    require_small_table(f"{numbers:,} QP numbers on each NIC", math.prod(shape) * np.int32().nbytes)
+    rows = np.full(shape, NONE, np.int32)
     port = rank * network.nics + nic
     rows[port, ends["qp"]] = np.arange(len(ends))
     others = rows[peer * network.nics + nic, ends["peer_qp"]]
@@ -223,13 +295,18 @@ def _followed_words(program: Program) -> tuple[NDArray[np.int64], Any]:
     sources = np.unique(wqes["source"][alone | (opcode == Opcode.WAIT)])
     targets = np.unique(wqes["target"][alone | (opcode == Opcode.SET)])
     addresses = np.unique(np.concatenate([sources, targets]).astype(np.int64))
+    require_small_table(
+        f"{len(addresses):,} different flags, each followed on {program.ranks:,} ranks,",
+        program.ranks * len(addresses) * dtype_of(t.Word).itemsize,
+    )
     values = np.full(len(addresses), _UNWRITTEN, np.int64)
     for buffer in program.buffers:
         low, high = np.searchsorted(addresses, [buffer.address, buffer.address + buffer.bytes])
         values[low:high] = _UNWRITTEN if buffer.initial is None else 0
         for index in range(low, high if buffer.initial else low):
             offset = int(addresses[index]) - buffer.address
-            values[index] = int.from_bytes((buffer.initial or b"")[offset:][:FLAG_BYTES], "little")
+            word = (buffer.initial or b"")[offset : offset + FLAG_BYTES]
+            values[index] = int.from_bytes(word, "little")
     triggers = [each.trigger for each in program.operations if each.trigger is not None]
     values[np.isin(addresses, triggers)] = 1
     return addresses, table(t.Word, (program.ranks, len(addresses)), value=values)

@@ -17,6 +17,8 @@ SRAM, HBM = 0, 1
 """The rows of `State.tiers`."""
 READ, WRITE = 0, 1
 """The directions of a tier, in `State.channels`."""
+NIC_READER, NIC_WRITER, NMC_READER, NMC_WRITER = range(4)
+"""The kinds of memory port that move payload, in `State.depths` and `State.batches`."""
 ISSUE, COMPLETION = 0, 1
 """The rows of `State.timeline`."""
 TRAINS_KEPT = 128
@@ -37,12 +39,15 @@ class Config:
     nmc_width: Long  # bytes a cycle
     nic_width: Long  # bytes a cycle
     link_rate: Real  # bytes a cycle
+    send_rate: Real  # the lesser of those two, at which a NIC's packets leave
+    least_receive_pace: Real  # cycles for a byte of payload; zero if the link is the slower
     mtu: Long
     mtu_bits: Long  # its logarithm, as a shift is quicker than a division
     train_bytes: Long  # the payload of a full train
     time_slice: Cycles  # how much of its work a memory port books at once; see `book`
     packets_ahead: Long  # packets that a NIC may schedule before it has read them
-    bytes_ahead: Long  # payload that a NIC may read before it has sent it
+    packets_buffered: Long  # packets that it may read before it has sent them
+    bytes_ahead: Long  # and how much payload
     rx_buffer_cycles: Cycles  # how long a link takes to fill a NIC's buffer until it pauses
     rnr_wait: Cycles  # how long a sender backs off after its message found no RECV
     tracing: Bool  # whether to fill `State.timeline`
@@ -57,6 +62,10 @@ class Run:
     handled: Long  # events that have happened
     rows_used: Long  # rows of `State.events` that have ever held an event
     free_first: Row  # the list of those that are free again
+    in_buckets: Long  # pending events that are in a bucket
+    distant: Long  # rows of `State.distant` in use
+    distant_ever: Long  # events that have ever been put there
+    is_too_long: Bool  # whether an event was due after `_events.MAX_CYCLES`
     ended_at: Cycles  # the latest interrupt of any rank
     fault: Long  # the `Status` of the first fault, or zero
     faulty_wqe: Long
@@ -81,6 +90,14 @@ class Bucket:
     last: Row
 
 
+class Distant:
+    """An event that is due beyond the last bucket."""
+
+    cycle: Long
+    order: Long  # settles ties in favour of the one that was queued first
+    event: Long
+
+
 # ---- Memory ----
 
 
@@ -92,6 +109,7 @@ class Tier:
     latency: Cycles
     rate: Real  # bytes a cycle
     duplex: Bool  # if not, reads and writes share the READ channel
+    slowest_forecast: Real  # the limit on `Port.write_cycles_per_byte`; see `_setup`
 
 
 class Channel:
@@ -99,6 +117,21 @@ class Channel:
 
     free_at: Cycles
     bytes: Long  # moved so far
+
+
+class Depth:
+    """How much one kind of memory port can have outstanding in one tier."""
+
+    bytes: Long
+    round_trip: Cycles  # from asking for a burst until its room can be used again
+    width: Long  # bytes a cycle
+
+
+class Batch:
+    """What one memory port has asked for in its present round trip."""
+
+    started_at: Cycles
+    bytes: Long
 
 
 class Region:
@@ -185,6 +218,7 @@ class Plane:
     cable_delay: Cycles  # one way, between a NIC and the switch
     pause_above: Long  # PFC's XOFF threshold, in bytes that the switch holds from one NIC
     resume_below: Long  # and its XON threshold
+    peak_ingress_bytes: Long  # the most that the switch has held from one NIC
 
 
 class Port:
@@ -229,12 +263,13 @@ class Port:
 
     # Writing to memory.
     received_bytes: Long  # payload so far
+    refused_bytes: Long  # of which so much found no RECV, or came behind a message that did
     unwritten_bytes: Long  # payload that has a WRITE event to come
     write_pending: Bool  # whether one of those events is in the event queue
     write_first: Row  # the others, which enter it one at a time
     write_last: Row
     write_free_at: Cycles  # of the memory port
-    write_cycles_per_byte: Real  # the pace of the latest write
+    write_cycles_per_byte: Real  # the pace at which `unwritten_bytes` are expected to go
     landed_at: Cycles  # when all that has been written is in memory
 
 
@@ -303,6 +338,7 @@ class State(NamedTuple):
     events: Any  # of Event
     buckets: Any  # of Bucket, by cycle modulo their number
     occupancy: Any  # the number of events in each group of buckets
+    distant: Any  # of Distant: a binary heap, with the earliest in row 0
 
     wqes: Any  # the program's own
     marks: Any  # by WQE, as in the firmware: its opcode while it is in flight, and AWAITED
@@ -312,6 +348,8 @@ class State(NamedTuple):
 
     tiers: Any  # of Tier
     channels: Any  # of Channel, by rank, tier and direction
+    depths: Any  # of Depth, by kind of memory port and tier
+    batches: Any  # of Batch, by kind of memory port, and row of its port or engine
     regions: Any  # of Region
     addresses: Any  # of the words whose values are followed, in ascending order
     words: Any  # of Word, by rank and place in `addresses`

@@ -14,10 +14,18 @@ from rtl.spec.wqe import (
     ReduceOp,
 )
 from sim.model._events import Kind, append_wqe, fail, schedule
-from sim.model._memory import book, is_mapped, start_wait, store_bytes, store_word, tier_of
+from sim.model._memory import (
+    book,
+    is_mapped,
+    start_wait,
+    store_bytes,
+    store_word,
+    throttle,
+    tier_of,
+)
 from sim.model._records import NONE, compiled
 from sim.model._sender import qp_of
-from sim.model._tables import ISSUE, READ, WRITE, State
+from sim.model._tables import ISSUE, NMC_READER, NMC_WRITER, READ, WRITE, State
 
 _BURST_BYTES = 4096  # the NMC buffers a whole burst before it writes
 
@@ -107,16 +115,19 @@ def on_reduce(m: State, now: float, index: int) -> None:
     size = min(entry.length - engine.reduced_bytes, int(config.time_slice) * config.nmc_width)
     source, target = tier_of(m, entry.source), tier_of(m, entry.target)
     slowed = max(book(m, now, rank, source, READ, size), book(m, now, rank, target, WRITE, size))
-    latency = m.tiers[source].latency
+    farthest = source  # the tier of the operand that takes longer to come
     if entry.op != ReduceOp.COPY:
         operand = tier_of(m, entry.operand)
         slowed = max(slowed, book(m, now, rank, operand, READ, size))
-        latency = max(latency, m.tiers[operand].latency)
+        farthest = operand if m.tiers[operand].latency > m.tiers[source].latency else source
     beats = -(-size // config.nmc_width)
     engine.nmc_busy += beats
-    engine.nmc_free_at = now + beats * slowed
+    start = throttle(m, now, NMC_READER, index, farthest, size)
+    start = throttle(m, start, NMC_WRITER, index, target, size)
+    engine.nmc_free_at = max(now + beats * slowed, start + beats)
     engine.reduced_bytes += size
     if engine.reduced_bytes == entry.length:
+        latency = m.tiers[farthest].latency
         latency += m.tiers[target].latency + min(entry.length, _BURST_BYTES) / config.nmc_width
         latency = m.costs[0].reduce + (latency if entry.length else 0.0)
         engine.reduce_first, engine.reduced_bytes = m.behind[wqe], 0

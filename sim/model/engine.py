@@ -9,17 +9,21 @@ from numpy.typing import NDArray
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
+from sim.model._compile import prepare_loop
 from sim.model._diagnosis import diagnose
+from sim.model._events import MAX_CYCLES
+from sim.model._limits import require_few_events, require_few_steps
 from sim.model._loop import run_events
 from sim.model._setup import build_state, packets_in_train
 from sim.model._tables import COMPLETION, HBM, ISSUE, SRAM, State
+from sim.model._warnings import warnings_of
 from sim.model.costs import Costs, measured_costs
 from sim.model.grid import Kernel
 from sim.results.result import Result
 
 __all__ = ["Simulation", "run_model", "simulate"]
 
-_EVENTS_AT_ONCE = 1 << 21  # between chances for an interrupt
+_EVENTS_AT_ONCE = 1 << 18  # Python handles Ctrl-C only between calls of the loop
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,6 +67,7 @@ def simulate(
         raise HcclError(f"a train has 1 to 1,024 packets, not {train}")
     if not 0 <= kernel_cycles < math.inf:
         raise HcclError(f"kernel_cycles must be finite, and zero or more, not {kernel_cycles}")
+    require_few_steps(program, train, kernel_cycles if kernel else 0)
     m = build_state(
         program,
         costs or measured_costs(),
@@ -84,6 +89,7 @@ def simulate(
         cycles=cycles,
         utilisation={name: busy / cycles for name, busy in _busy_cycles(program, m).items()},
         timeline=(m.timeline[ISSUE], m.timeline[COMPLETION]) if trace else None,
+        warnings=warnings_of(program, m, cycles),
         wall_s=time.monotonic() - began,
     )
     return Simulation(
@@ -98,23 +104,38 @@ def simulate(
 
 
 def _run(program: Program, m: State) -> State:
-    """Gives the tables again, as that of events may have grown."""
+    """Gives the tables again, as those of events may have grown."""
     chip, run = program.system.chip, m.run[0]
     # One event can wake every subgraph of a chip, or complete both ends of all of a QP's messages.
     margin = 2 * chip.engines * (2 * chip.engine.subgraph_slots + chip.engine_credits)
+    prepare_loop(m)
     while True:
         if run["pending"] + 2 * margin > len(m.events):
-            spare = np.zeros(len(m.events) + 2 * margin, m.events.dtype)
-            m = m._replace(events=np.concatenate([m.events, spare], dtype=m.events.dtype))
+            require_few_events(run["pending"])
+            rows = 2 * (len(m.events) + margin)
+            events = _grown(m.events[: run["rows_used"]], rows)
+            m = m._replace(events=events, distant=_grown(m.distant[: run["distant"]], rows))
         run_events(m, _EVENTS_AT_ONCE, margin)
+        if run["is_too_long"]:
+            raise HcclError(
+                f"this run would last more than {MAX_CYCLES:.2g} cycles, the most that the model "
+                f"can count; check the latencies and rates of system {program.system.name}"
+            )
         if run["fault"] or not run["pending"]:
             return m
+
+
+def _grown(used: NDArray[np.void], rows: int) -> NDArray[np.void]:
+    grown = np.zeros(rows, used.dtype)
+    grown[: len(used)] = used
+    return grown
 
 
 def _busy_cycles(program: Program, m: State) -> dict[str, float]:
     """For each kind of resource, the cycles of work that its busiest one did."""
     network, busy = program.system.network, dict[str, float]()
-    wire = m.ports["wire_bytes"].reshape(program.ranks, -1).max(axis=0) / m.config[0]["link_rate"]
+    busier_way = np.maximum(m.ports["wire_bytes"], m.ports["egress_bytes"])
+    wire = busier_way.reshape(program.ranks, -1).max(axis=0) / m.config[0]["link_rate"]
     for nic, cycles in enumerate(wire.tolist()):
         name = "scale-up links" if network.is_scale_up(nic) else "scale-out links"
         busy[name] = max(busy.get(name, 0), cycles)

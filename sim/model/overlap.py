@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hccl_compiler.builder import ProgramBuilder
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
+from sim.model._limits import require_few_steps
 from sim.model.engine import simulate
 from sim.model.grid import Kernel
 
@@ -24,6 +25,7 @@ def overlap(program: Program, kernel: Kernel, *, train_packets: int | None = Non
     """The kernel repeats for as long as the program runs. They share nothing but memory."""
     program_alone = simulate(program, train_packets=train_packets)
     train = program_alone.train_packets
+    require_few_steps(program, train, kernel_cycles=program_alone.result.cycles or 0)
     together = simulate(program, kernel=kernel, train_packets=train)
     cycles = together.result.cycles or 1
     idle = ProgramBuilder(program.system, 1).build()

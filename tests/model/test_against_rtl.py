@@ -42,6 +42,18 @@ def test_collectives_take_as_long_as_on_the_rtl():
     assert np.mean(errors) <= MEAN_LIMIT and max(errors) <= WORST_LIMIT, errors
 
 
+@pytest.mark.parametrize(
+    ("kind", "ranks", "changes"),
+    [
+        (Kind.REDUCE_SCATTER, 2, {"memory.hbm.latency_ns": 1000}),  # outlasts the read buffers
+        (Kind.GATHER, 4, {"memory.hbm.gb_per_s": 60}),  # the receiver pauses the switch
+    ],
+)
+def test_slow_memory_costs_as_much_as_on_the_rtl(kind, ranks, changes):
+    model, rtl = both(program_of(kind, ranks, 512 << 10, changes=changes))
+    assert model.cycles == pytest.approx(rtl.cycles, rel=MEAN_LIMIT) and not model.warnings
+
+
 def both(program):
     with RtlSession(program.system, program.ranks) as session:
         return run_model(program, trace=True), session.run(program, trace=True)

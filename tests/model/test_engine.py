@@ -23,6 +23,12 @@ def test_what_the_model_cannot_know_is_none():
     assert result.cycles and result.bottleneck == "scale-up links"
 
 
+@pytest.mark.parametrize("kind", [Kind.GATHER, Kind.SCATTER])
+def test_a_link_that_is_full_in_either_direction_is_the_bottleneck(kind):
+    result = run_model(program_of(kind, 16, 1 << 30, MTIA300))
+    assert result.bottleneck.endswith("links") and result.utilisation[result.bottleneck] > 0.9
+
+
 def test_inputs_are_refused():
     with pytest.raises(HcclError, match="moves no data"):
         run_program(program_of(Kind.BARRIER, 2, 0), [], engine="model")

@@ -1,0 +1,64 @@
+"""Has the loop compiled by a child process, the first time that it is needed.
+
+Python cannot handle a signal while LLVM works, which it does for many seconds on end. A process
+that only waits for a child can stop at once. The child leaves the result in Numba's cache.
+"""
+
+import os
+import subprocess
+import sys
+
+import numba
+from numba.core import event
+
+from hccl_compiler.builder import ProgramBuilder
+from hccl_compiler.system import SLICE
+from sim.model._loop import run_events
+from sim.model._setup import build_state
+from sim.model._tables import State
+from sim.model.costs import measured_costs
+from sim.tools.process import announce
+
+
+class _NotCached(Exception):
+    pass
+
+
+class _StopCompiling(event.Listener):
+    """Numba reports that it starts to compile only if it has found nothing in its cache."""
+
+    def on_start(self, event: event.Event) -> None:
+        if event.data["dispatcher"] is run_events:  # pyright: ignore[reportOptionalSubscript]
+            raise _NotCached
+
+    def on_end(self, event: event.Event) -> None:
+        pass
+
+
+def prepare_loop(m: State) -> None:
+    """If the child fails, the loop's first call compiles it here, and so shows what went wrong."""
+    if run_events.signatures:  # pyright: ignore[reportFunctionMemberAccess]
+        return
+    try:
+        with event.install_listener("numba:compile", _StopCompiling()):
+            _load_or_compile(m)
+    except _NotCached:
+        announce("compiling the model; the result is cached")
+        subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+
+
+def _load_or_compile(m: State) -> None:
+    run_events.compile((numba.typeof(m), numba.int64, numba.int64))  # pyright: ignore[reportFunctionMemberAccess]
+
+
+if __name__ == "__main__":
+    idle = ProgramBuilder(SLICE, 1).build()  # the tables have the same types for every program
+    _load_or_compile(
+        build_state(idle, measured_costs(), train=1, trace=False, kernel=None, until=0)
+    )

@@ -1,0 +1,175 @@
+"""Says why the model's time for a run may be more than 10% away from the RTL's.
+
+Most conditions are physical: something happened in this run that the RTL handles and the model
+does not. The rest mark the ends of what has been compared with the RTL. docs/model.md lists both.
+"""
+
+import functools
+from collections.abc import Iterator
+from operator import attrgetter
+
+import numpy as np
+
+from hccl_compiler.errors import HcclError
+from hccl_compiler.program import Program
+from hccl_compiler.system import System
+from rtl.nic.sender import ACK_INTERVAL
+from rtl.spec.config import CONTROL_WIDTH
+from rtl.spec.wire import MAX_PACKET_OVERHEAD_BYTES
+from sim.host import setup
+from sim.model._setup import LONGEST_TRAIN
+from sim.model._tables import HBM, SRAM, State
+
+CHECKED_CHIPS = {
+    "chip.clock_hz": (80_000_000, 4_000_000_000),
+    "chip.engines": (1, 16),
+    "chip.engine.subgraph_slots": (4, 64),
+    "chip.nmc.width": (16, 128),
+    "chip.nmc.read_buffer_beats": (32, 4096),
+    "chip.nic.qps": (16, 1024),
+    "chip.nic.work_requests": (64, 24_576),
+    "chip.nic.mtu": (512, 4096),
+    "chip.nic.rx_buffer_bytes": (16 << 10, 2 << 20),
+    "chip.nic.tx_buffer_bytes": (4 << 10, 256 << 10),
+}
+"""The least and greatest value of each field, over the chips that have been compared with the RTL.
+A field that is missing has been compared at both ends of its range, or has no part in timing."""
+CHECKED_LATENCY_CYCLES = 6000
+"""The longest latency of a memory tier that has been compared with the RTL."""
+
+_BUSY_FRAMES = (
+    2  # at any busy port of a switch: the one that is leaving, and the one just behind it
+)
+_SLACK_FRAMES = 4  # those, and as many again for senders that drift apart
+_NOTICEABLE_SHARE = 0.05  # of a run's time
+
+
+def warnings_of(program: Program, m: State, cycles: int) -> tuple[str, ...]:
+    """`m` holds the tables of a run that has ended after `cycles`."""
+    system = program.system
+    refusal = _refusal_of_the_rtl(system, program.ranks)
+    return (
+        *(refusal or _ack_timeout(program, m)),
+        *_switch_buffer(system, m),
+        *_memory(system, m),
+        *_chip(system),
+        *_refused_messages(m, cycles),
+        *_long_trains(m),
+    )
+
+
+@functools.lru_cache
+def _refusal_of_the_rtl(system: System, ranks: int) -> tuple[str, ...]:
+    """The driver refuses a NIC that PFC cannot keep lossless, and a wait that no timer covers."""
+    try:
+        setup.port_writes(system, 0)
+        setup.ack_timeout_ns(system, ranks)
+    except HcclError as error:
+        network = system.network
+        kind = "up" if network.latency_ns(0) >= network.latency_ns(network.nics - 1) else "out"
+        kind = kind if network.scale_up_nics else "out"
+        latency = f"network.scale_{kind}_latency_ns"
+        return (
+            f"The model has not been checked with {latency} = {attrgetter(latency)(system):g} and "
+            f"network.link_gbit_per_s = {network.link_gbit_per_s:g}, as the RTL refuses {error}.",
+        )
+    return ()
+
+
+def _switch_buffer(system: System, m: State) -> Iterator[str]:
+    """The model's switch never overflows, and it counts only the packets that have to queue."""
+    config, buffer = m.config[0], system.network.switch_buffer_bytes
+    frame = int(config["mtu"]) + MAX_PACKET_OVERHEAD_BYTES
+    most_sent = m.ports["wire_bytes"].reshape(-1, len(m.planes)).max(axis=0)
+    for plane, sent in zip(m.planes, most_sent, strict=True):
+        threshold, counted = plane["pause_above"], plane["peak_ingress_bytes"]
+        held = min(counted + _SLACK_FRAMES * frame, sent)
+        if held <= threshold:
+            continue
+        # A pause takes one cable to reach the sender, and what was sent by then takes another.
+        # The model pauses a sender at once, so it has counted only one of the two.
+        cable = plane["cable_delay"] * config["send_rate"]
+        worst = min(threshold + 2 * cable + _BUSY_FRAMES * frame, sent)
+        if buffer < min(worst, held + (cable if counted > threshold else 0)):
+            cause = (
+                "has no room for all that arrives while a pause takes effect. This run fills it, "
+                "so the RTL may drop and resend packets"
+            )
+        elif threshold < np.clip(4 * cable, _BUSY_FRAMES * frame, _SLACK_FRAMES * frame):
+            cause = "holds so few packets that the RTL may pause links that are not congested"
+        else:
+            continue
+        yield f"network.switch_buffer_bytes = {buffer} {cause}, and take much longer than this."
+        return
+
+
+def _ack_timeout(program: Program, m: State) -> Iterator[str]:
+    """The model has no ACK timer, which is right as long as the RTL's never runs out.
+
+    The driver chooses the timeout for full switch buffers that drain at the link's rate. It can be
+    too short if a NIC is slower than its link, or if many small buffers feed one port.
+    """
+    system, config = program.system, m.config[0]
+    has_queued = m.planes["peak_ingress_bytes"].any() or config["send_rate"] < config["link_rate"]
+    senders = _most_peers(m) if has_queued else 1
+    between_acks = ACK_INTERVAL * senders * config["mtu"]
+    wait = min(between_acks, m.ports["received_bytes"].max()) / config["send_rate"]
+    timeout_ns = setup.ack_timeout_ns(system, program.ranks)
+    if wait > system.cycles(timeout_ns):
+        wait_us = wait / system.chip.clock_hz * 1e6
+        yield (
+            f"network.switch_buffer_bytes = {system.network.switch_buffer_bytes} gives an ACK "
+            f"timeout of {timeout_ns / 1000:,.0f} us, but at chip.clock_hz = "
+            f"{system.chip.clock_hz} a sender may wait {wait_us:,.0f} us for an ACK. The RTL would "
+            "then resend packets, and take longer than this."
+        )
+
+
+def _most_peers(m: State) -> int:
+    """The most NICs that are connected to any one."""
+    ports, count = m.qps["port"].astype(np.int64), len(m.ports)
+    pairs = np.unique(ports * count + ports[m.qps["peer"]])
+    return int(np.bincount(pairs // count).max(initial=0))
+
+
+def _memory(system: System, m: State) -> Iterator[str]:
+    chip = system.chip
+    # The model charges nothing for fetching WQEs, for polling, or for the unused part of a beat.
+    least_rate = max(CONTROL_WIDTH * (1 + chip.engines / 2), chip.nmc.width / 6)
+    for name, row, tier in (("sram", SRAM, system.memory.sram), ("hbm", HBM, system.memory.hbm)):
+        if m.tiers[row]["rate"] < least_rate:
+            yield (
+                f"memory.{name}.gb_per_s = {tier.gb_per_s:g} is below "
+                f"{least_rate * chip.clock_hz / 1e9:.3g}. On memory so slow, fetching WQEs and "
+                "polling flags take time that the model leaves out."
+            )
+        if m.tiers[row]["latency"] > CHECKED_LATENCY_CYCLES:
+            yield (
+                f"memory.{name}.latency_ns = {tier.latency_ns:g} is more than the "
+                f"{CHECKED_LATENCY_CYCLES:,} cycles up to which the model has been checked "
+                "against the RTL."
+            )
+
+
+def _chip(system: System) -> Iterator[str]:
+    for field, (least, greatest) in CHECKED_CHIPS.items():
+        if not least <= (value := attrgetter(field)(system)) <= greatest:
+            yield (
+                f"{field} = {value} is outside the range in which the model has been checked "
+                f"against the RTL, {least} to {greatest}."
+            )
+
+
+def _refused_messages(m: State, cycles: int) -> Iterator[str]:
+    size = int(m.ports["refused_bytes"].max())
+    if size / m.config[0]["send_rate"] > _NOTICEABLE_SHARE * cycles:
+        yield (
+            f"Messages of {size:,} bytes in all reach one NIC while it has no RECV for them. The "
+            "RTL sends them again, which takes time that the model leaves out."
+        )
+
+
+def _long_trains(m: State) -> Iterator[str]:
+    packets = m.config[0]["train_bytes"] // m.config[0]["mtu"]
+    if packets > LONGEST_TRAIN:
+        yield f"train_packets = {packets} is more than the {LONGEST_TRAIN} that have been checked."
