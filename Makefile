@@ -55,8 +55,8 @@ bench: $(READY) ## Measure docs/performance.md on the RTL, or ONLY="latency redu
 calibrate: $(READY) ## Derive the model's constants from the RTL
 	$(BIN)/python -m sim.make.calibrate
 
-accuracy: $(READY) ## Compare the model with the RTL on other programs
-	$(BIN)/python -m sim.make.accuracy
+accuracy: $(READY) ## Compare the model with the RTL, on presets and random systems: SEED=
+	$(BIN)/python -m sim.make.accuracy $(call option,SEED,seed)
 
 model-bench: $(READY) ## Time the model on 128 and 4,096 ranks
 	$(BIN)/python -m sim.make.model_bench

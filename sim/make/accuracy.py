@@ -4,23 +4,38 @@ import argparse
 import hashlib
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
+from typing import TypeVar
 
+from rich.console import Console
+from rich.progress import track
+
+from hccl_compiler.collective import Collective
 from hccl_compiler.compiler import compile_program
+from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
-from hccl_compiler.system import MTIA300, SLICE, System
-from hccl_compiler.system_file import override_system
+from hccl_compiler.system import PRESETS, SLICE, System
+from hccl_compiler.system_file import load_system, override_system
 from rtl.spec.wqe import DType
+from sim.host.setup import port_writes
+from sim.inputs.sizes import format_size
 from sim.jobs.request import Request
+from sim.make._variants import Trial, edge_trials, random_trials
 from sim.model.engine import run_model
 from sim.native.session import RtlSession
+from sim.results._text import render_table
 from sim.tools.files import replacing
 
 MEAN_LIMIT, WORST_LIMIT = 0.04, 0.10
+_PARTS = ("presets", "edges", "random")
+_RANDOM_SYSTEMS = 30
+_FILES = Path("build/accuracy")
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -49,7 +64,7 @@ class Point:
         )
 
     def _system(self) -> System:
-        system = MTIA300 if self.system == "mtia300" else SLICE
+        system = PRESETS.get(self.system, SLICE)
         if self.racks == 1:
             return system
         changes = {"network.rack_size": -(-self.ranks // self.racks)}
@@ -103,6 +118,15 @@ POINTS = (
     Point("mtia300", 4, "all_gather", "2M", racks=2),
     Point("mtia300", 4, "broadcast", "64K", racks=2),
     Point("mtia300", 16, "all_reduce", "4K"),
+    Point("fpga", 2, "reduce_scatter", "128K"),
+    Point("fpga", 2, "all_reduce", "32K", memory="sram"),
+    Point("fpga", 3, "all_reduce", "6K"),
+    Point("fpga", 3, "all_reduce", "96K"),
+    Point("fpga", 3, "broadcast", "64K"),
+    Point("fpga", 4, "gather", "128K"),
+    Point("fpga", 4, "all_to_all", "64K"),
+    Point("fpga", 5, "barrier", "0"),
+    Point("fpga", 8, "all_reduce", "32K"),
 )
 
 
@@ -126,31 +150,92 @@ def rtl_cycles(programs: Sequence[Program], kept: Path | None = None) -> Iterato
 
 def compare(points: Sequence[Point], kept: Path | None = None) -> list[float]:
     """Prints a row for each point, and gives the model's relative errors."""
-    programs, errors = [point.compile() for point in points], list[float]()
-    print(
-        f"{'system':<9}ranks racks  {'collective':<15} size  memory {'algorithm':<17}"
-        f"{'RTL':>8}{'model':>8}{'error':>8}"
-    )
-    for point, program, theirs in zip(points, programs, rtl_cycles(programs, kept), strict=True):
+    programs, errors, rows = [point.compile() for point in points], list[float](), []
+    runs = zip(_in_progress(points, "presets"), programs, rtl_cycles(programs, kept), strict=True)
+    for point, program, theirs in runs:
         ours, algorithm = run_model(program).cycles or 0, program.operations[0].algorithm
         errors.append(ours / theirs - 1)
-        print(f"{point}{algorithm:<17}{theirs:>8}{ours:>8}{errors[-1]:>+8.1%}", flush=True)
+        run = (point.system, point.ranks, point.racks, point.collective, point.size, point.memory)
+        rows.append((*run, algorithm, theirs, ours, f"{errors[-1]:+.1%}"))
+    header = ("system", "ranks", "racks", "collective", "size", "memory", "algorithm")
+    print(render_table((*header, "RTL", "model", "error"), rows, right=(1, 2, 4, 7, 8, 9)))
     return errors
+
+
+def _in_progress(items: Sequence[_Item], name: str) -> Iterable[_Item]:
+    console = Console(stderr=True)
+    return track(items, name, console=console, transient=True, disable=not console.is_terminal)
+
+
+def _check_presets(points: Sequence[Point], kept: Path | None) -> bool:
+    sizes = [abs(error) for error in compare(points, kept)]
+    mean = sum(sizes) / len(sizes)
+    print(
+        f"\n{len(sizes)} points: mean error {mean:.2%} (limit {MEAN_LIMIT:.0%}), "
+        f"worst {max(sizes):.2%} (limit {WORST_LIMIT:.0%})\n"
+    )
+    return mean <= MEAN_LIMIT and max(sizes) <= WORST_LIMIT
+
+
+def _compile(name: str, trial: Trial) -> Program:
+    """Goes through a system file, which stays, so that `mtia run` can repeat the trial."""
+    path = _FILES / f"{name}.toml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.write_text(trial.system_file())
+    collective = Collective.of_size(trial.collective, trial.ranks, trial.size)
+    return compile_program(collective, load_system(path), memory=trial.memory)
+
+
+def _has_rtl_time(trial: Trial) -> bool:
+    """The RTL's driver refuses a link whose round trip the NIC's receive buffer cannot hold."""
+    try:
+        port_writes(override_system(SLICE, trial.changes), 0)
+    except HcclError:
+        return False
+    return True
+
+
+def _check_variants(name: str, trials: Sequence[Trial], kept: Path | None, may_warn: int) -> bool:
+    """Each trial must be within the limit or have a warning, and at most `may_warn` have one."""
+    rows, silent_errors = [], list[float]()
+    for number, trial in enumerate(_in_progress(trials, name), 1):
+        program = _compile(f"{name}-{number}", trial)
+        model, (theirs,) = run_model(program), rtl_cycles([program], kept)
+        error = (model.cycles or 0) / theirs - 1
+        if not model.warnings:
+            silent_errors.append(abs(error))
+        run = (trial.ranks, trial.collective, format_size(trial.size), trial.memory)
+        about = ", ".join(warning.split()[0] for warning in model.warnings)
+        rows.append((program.system.name, *run, theirs, model.cycles, f"{error:+.1%}", about))
+    header = ("system", "ranks", "collective", "size", "memory", "RTL", "model", "error", "warning")
+    print(render_table(header, rows, right=(1, 3, 5, 6, 7)))
+    warned, worst = len(trials) - len(silent_errors), max(silent_errors, default=0)
+    print(
+        f"\n{len(trials)} system files in {_FILES}: {warned} warn (limit {may_warn}); "
+        f"the worst error of the others is {worst:.2%} (limit {WORST_LIMIT:.0%})\n"
+    )
+    return warned <= may_warn and worst <= WORST_LIMIT
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--system", choices=("slice", "mtia300"), help="only this one's points")
+    parser.add_argument("--system", choices=tuple(PRESETS), help="only this one's points")
+    parser.add_argument("--only", choices=_PARTS, help="only this part")
+    parser.add_argument("--seed", type=int, default=1, help="of the random system files")
     parser.add_argument("--keep", type=Path, help="a file of RTL results, to reuse and add to")
     options = parser.parse_args()
-    points = [point for point in POINTS if options.system in (None, point.system)]
-    sizes = [abs(error) for error in compare(points, options.keep)]
-    mean = sum(sizes) / len(sizes)
-    print(
-        f"\n{len(sizes)} points: mean error {mean:.2%} (limit {MEAN_LIMIT:.0%}), "
-        f"worst {max(sizes):.2%} (limit {WORST_LIMIT:.0%})"
-    )
-    sys.exit(mean > MEAN_LIMIT or max(sizes) > WORST_LIMIT)
+    parts = [options.only] if options.only else _PARTS[:1] if options.system else _PARTS
+    passed = []
+    if "presets" in parts:
+        points = [point for point in POINTS if options.system in (None, point.system)]
+        passed.append(_check_presets(points, options.keep))
+    if "edges" in parts:
+        passed.append(_check_variants("edge", list(edge_trials()), options.keep, may_warn=0))
+    if "random" in parts:
+        trials = list(islice(filter(_has_rtl_time, random_trials(options.seed)), _RANDOM_SYSTEMS))
+        passed.append(_check_variants("random", trials, options.keep, _RANDOM_SYSTEMS // 3))
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":
