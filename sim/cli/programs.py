@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sim.cli import options as o
+from sim.cli._streams import reader_left
 
 
 def compile_(
@@ -71,3 +72,5 @@ def show(
     limit = {"limit": None} if everything else {}
     for line in listing_lines(program, ranks=rank or (0,), **limit):
         print(line)
+        if reader_left():
+            break

@@ -1,6 +1,6 @@
 """One function for each published result. Published figures are shown, and never used."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 
 from hccl_compiler.builder import ProgramBuilder
@@ -17,7 +17,7 @@ from sim.reproduce._report import Row, Settings
 from sim.results import plots
 from sim.run import run_program
 from sim.timing import link_ceiling, time_collective
-from sim.workloads import load_workload, replay
+from sim.workloads import Replay, load_workload, replay
 from sim.workloads.report import DLRM_PUBLISHED_US, label
 
 _RACK = MTIA300.network.rack_size
@@ -183,6 +183,10 @@ def _launch(settings: Settings) -> Iterator[Row]:
     )
 
 
+def _warnings(found: Iterable[Replay]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(warning for each in found for warning in each.warnings))
+
+
 def _iteration(settings: Settings) -> Iterator[Row]:
     workloads = [load_workload("dlrm", seed=1 + seed) for seed in range(settings.seeds)]
     runs = [[replay(workload, system) for system in (MTIA300, H100)] for workload in workloads]
@@ -202,6 +206,7 @@ def _iteration(settings: Settings) -> Iterator[Row]:
             unit="ms",
             engine="analytic" if system is H100 else "model",
             note=note,
+            warnings=_warnings(replays),
         )
     ratios = [theirs.total_us / ours.total_us for ours, theirs in runs]
     spread = f"{min(ratios):.2f} to {max(ratios):.2f} over {len(runs)} seeds"
@@ -211,6 +216,7 @@ def _iteration(settings: Settings) -> Iterator[Row]:
         ours=fmean(ratios),
         unit="times",
         note=note,
+        warnings=_warnings(each for run in runs for each in run),
     )
     if settings.plots:
         names = [f"{step.name} {step.collective.kind}" for step in workloads[0].steps]

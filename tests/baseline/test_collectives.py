@@ -83,6 +83,8 @@ def test_a_copy_is_slowed_by_the_memory_traffic_of_the_collective():
 def test_what_cannot_exist_is_refused():
     with pytest.raises(HcclError, match="rack_size"):
         replace(H100, rack_size=0)
+    with pytest.raises(HcclError, match="rack_size is at most"):
+        replace(H100, rack_size=1 << 63)
     with pytest.raises(HcclError, match="does not fit"):
         estimate(sized(Kind.ALL_REDUCE, 8, 100 * GIB), H100)
     with pytest.raises(HcclError, match="a kernel needs"):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from hccl_compiler import Kind
-from sim.reproduce import EXPERIMENTS, Settings
+from sim.reproduce import EXPERIMENTS, Settings, as_text
 from sim.workloads import load_workload
 
 
@@ -71,6 +71,8 @@ def test_the_iteration_gives_both_times_and_the_spread_of_their_ratio(monkeypatc
     assert published == ["58.3 ms", "225.7 ms", "3.9 times"]
     least, greatest = map(float, re.findall(r"\d+\.\d+", ratio.result))
     assert least < ratio.ours < greatest and least < theirs.ours / ours.ours < greatest
+    assert ours.warnings == () and "no log of all_to_all_v" in theirs.warnings[0]
+    assert ratio.warnings == theirs.warnings and "warning: The h100" in as_text([ratio])
     assert "one seed" in list(EXPERIMENTS["iteration"](Settings(seeds=1)))[-1].result
 
 
