@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Container, Iterable, Sequence
+from itertools import zip_longest
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -24,8 +25,9 @@ def render_table(
         for index, name in enumerate(header)
     )
     table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+    # One tall cell for each column looks the same as a cell for each value, and is far quicker.
+    if cells := list(zip_longest(*rows, fillvalue="")):
+        table.add_row(*(Text("\n".join(map(printable, column))) for column in cells))
     text = io.StringIO()
     Console(file=text, width=_ANY_WIDTH, force_terminal=False, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
