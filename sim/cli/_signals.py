@@ -5,12 +5,14 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 _STATUS_BASE = 128  # shells report death by signal N as the status 128 + N
 _GRACE_SECONDS = 1
+
+_reports: list[Callable[[], object]] = []
 
 
 @contextmanager
@@ -53,6 +55,25 @@ def stopping_on_signals() -> Iterator[None]:
 
 
 @contextmanager
+def reporting_if_stopped(report: Callable[[], object]) -> Iterator[None]:
+    """Calls `report` if a signal ends the block, even where the process cannot unwind."""
+    _reports.append(report)
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        _report()
+        raise
+    finally:
+        _reports.clear()
+
+
+def _report() -> None:
+    while _reports:
+        _reports.pop()()
+        sys.stdout.flush()
+
+
+@contextmanager
 def _watchdog(numbers: Container[int], unwinding: threading.Event) -> Iterator[None]:
     """Ends the process if native code keeps Python from handling one of these signals."""
     reader, writer = socket.socketpair()
@@ -76,6 +97,7 @@ def _watchdog(numbers: Container[int], unwinding: threading.Event) -> Iterator[N
 def _exit_at_once(number: int) -> NoReturn:
     try:
         _remove_drafts()
+        _report()
     finally:
         os._exit(_STATUS_BASE + number)
 

@@ -7,6 +7,7 @@ import typer
 
 from sim.cli import options as o
 from sim.cli._ending import end
+from sim.cli._signals import reporting_if_stopped
 
 _MAX_SEEDS = 1000
 
@@ -61,15 +62,12 @@ def replay(
         if runs := comparison.runs:
             print(json_module.dumps(report.as_json(runs)) if json else report.as_text(runs))
 
-    try:
+    with reporting_if_stopped(show):
         comparison.run(
             lambda each_seed: load_workload(workload, ranks=ranks, seed=each_seed),
             range(seed, seed + seeds),
             progress_through,
         )
-    except (KeyboardInterrupt, SystemExit):  # Ctrl-C and SIGTERM
-        show()
-        raise
     show()
     unsaved = []
     if plot:

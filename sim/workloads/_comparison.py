@@ -19,7 +19,7 @@ Progress = Callable[[str], AbstractContextManager[Callable[[int, int], object]]]
 
 
 class Comparison:
-    """What `run` has finished stays in `runs`, even if it is interrupted."""
+    """`runs` has what is finished so far at any moment, so an interruption loses none of it."""
 
     def __init__(self, systems: Sequence[AnySystem], engine: str) -> None:
         if len(systems) > MAX_SYSTEMS:
@@ -32,8 +32,22 @@ class Comparison:
         ]
         for target in self._targets:
             require_engine(*target)
-        self.runs: list[list[Replay]] = []
+        self._workload: Workload | None = None
+        self._timed: list[list[list[TimedStep]]] = []  # by seed, and then by system
+
+    @property
+    def runs(self) -> list[list[Replay]]:
         """For each seed that has a step timed, a replay on each system."""
+        if (workload := self._workload) is None:
+            return []
+        return [
+            [
+                Replay(workload=workload, system=system, engine=engine, ops=tuple(ops))
+                for (system, engine), ops in zip(self._targets, by_system, strict=True)
+            ]
+            for by_system in self._timed
+            if any(by_system)
+        ]
 
     def run(self, load: Callable[[int], Workload], seeds: range, progress: Progress) -> None:
         for seed in seeds:
@@ -43,39 +57,24 @@ class Comparison:
                     f"{len(seeds):,} seeds of {len(workload.steps):,} steps are more than the "
                     f"limit of {MAX_STEPS:,} steps in all"
                 )
-            timed: list[list[TimedStep]] = [[] for _ in self._targets]
-            try:
-                for (system, engine), ops in zip(self._targets, timed, strict=True):
-                    with progress(f"collectives on {system.name}, seed {seed}") as show:
-                        for op in timed_steps(workload, system, engine):
-                            ops.append(op)
-                            show(len(ops), len(workload.steps))
-            finally:
-                if any(timed):
-                    self._keep(workload, timed)
+            # Seeds differ only in their splits, and only the times of later seeds are shown. So
+            # they keep the steps of the first, and memory does not grow by a matrix for each.
+            first = self._workload = self._workload or workload
+            self._timed.append([[] for _ in self._targets])
+            for (system, engine), ops in zip(self._targets, self._timed[-1], strict=True):
+                timed = timed_steps(workload, system, engine)
+                with progress(f"collectives on {system.name}, seed {seed}") as show:
+                    for op, step in zip(timed, first.steps, strict=True):
+                        ops.append(replace(op, step=step))
+                        show(len(ops), len(first.steps))
 
     def plot(self, path: Path) -> None:
         """The time of each step, for the first seed."""
-        workload = self.runs[0][0].workload
+        replays = self.runs[0]
+        workload = replays[0].workload
         series = {
             f"{label(each)}: {each.total_us:,.0f} µs": [op.time_us for op in each.ops]
-            for each in self.runs[0]
+            for each in replays
         }
         steps = [f"{step.name} {step.collective.kind}" for step in workload.steps]
         plot_times(path, f"{workload.name} on {workload.ranks} ranks", steps, series)
-
-    def _keep(self, workload: Workload, timed: list[list[TimedStep]]) -> None:
-        if self.runs:
-            # Seeds differ only in their splits, and only the times of later ones are shown. So
-            # they share the steps of the first, and memory does not grow by a matrix a seed.
-            workload = self.runs[0][0].workload
-            timed = [
-                [replace(op, step=step) for op, step in zip(ops, workload.steps, strict=False)]
-                for ops in timed
-            ]
-        self.runs.append(
-            [
-                Replay(workload=workload, system=system, engine=engine, ops=tuple(ops))
-                for (system, engine), ops in zip(self._targets, timed, strict=True)
-            ]
-        )

@@ -2,6 +2,8 @@ import errno
 import json
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -137,3 +139,32 @@ def test_an_interrupted_replay_prints_the_finished_steps_and_no_total(mtia, monk
     assert [op["name"] for op in report["ops"]] == ["a"]
     assert "interrupted" in report["warnings"][0]
     assert "total - - -" in " ".join(mtia("replay w.csv --system h100 --system h100").out.split())
+
+
+def test_finished_steps_are_printed_even_if_native_code_holds_up_the_signal(tmp_path):
+    script = """
+import ctypes, os, signal, threading
+from sim.cli import main
+from sim.workloads import _replay
+
+def time_or_stick(collective, *arguments, time=_replay.time_collective, **options):
+    if collective.kind == "barrier":  # the second lock of a mutex never returns to Python
+        libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+        libc.pthread_mutex_lock(mutex)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        libc.pthread_mutex_lock(mutex)
+    return time(collective, *arguments, **options)
+
+_replay.time_collective = time_or_stick
+main()
+"""
+    (tmp_path / "w.csv").write_text("name,collective,size\na,all_reduce,1M\nb,barrier\n")
+    arguments = ["replay", tmp_path / "w.csv", "--system=h100", "--json"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments],
+        capture_output=True,
+        cwd=EXAMPLES.parents[1],
+        timeout=600,
+    )
+    assert done.returncode == 128 + signal.SIGTERM
+    assert [op["name"] for op in json.loads(done.stdout)["ops"]] == ["a"]
