@@ -19,7 +19,7 @@ from hccl_compiler.system_file import load_system
 from sim.errors import SimulationError
 from sim.inputs.names import choose
 from sim.run import ENGINES
-from sim.tools.files import replacing
+from sim.tools.files import replacing, require_writable
 from sim.torch_backend._calls import Call, agree
 from sim.torch_backend._post import Meeting, Post
 from sim.torch_backend._report import Tally, format_report, make_report
@@ -32,12 +32,14 @@ class Job:
     def __init__(self, store: Store, rank: int, ranks: int, timeout: timedelta) -> None:
         engine = os.environ.get("MTIA_ENGINE") or "rtl"
         self._engine = choose("MTIA_ENGINE", engine, {name: name for name in ENGINES})
-        self._system = load_system(os.environ.get("MTIA_SYSTEM") or "slice")
+        system = os.environ.get("MTIA_SYSTEM") or "slice"
+        self._system = load_system(system)
         report = os.environ.get("MTIA_REPORT")
         self._report_path = Path(report).absolute() if report and rank == 0 else None
         if self._report_path:
-            with replacing(self._report_path):
-                pass  # a path that cannot be written is refused now, not after the training
+            require_writable(self._report_path)  # now, and not after the training
+            if Path(system).is_file() and Path(system).resolve() == self._report_path.resolve():
+                raise HcclError(f"MTIA_REPORT would overwrite {report}, which is MTIA_SYSTEM")
         settings = {"MTIA_ENGINE": self._engine, "MTIA_SYSTEM": repr(self._system)}
         self._post = Post(store, rank, ranks, settings)
         self._rank, self._ranks, self._timeout = rank, ranks, timeout
@@ -74,19 +76,29 @@ class Job:
         failed = self._failure or hasattr(sys, "last_value")  # the latter: an uncaught exception
         self._failure = "its process group has been destroyed"
         self._simulator.close()
+        share = {
+            "rows": self._tally.rows(),
+            "compiled": self._simulator.compiled,
+            "warnings": self._simulator.warnings,
+        }
         try:
-            self._post.leave({"rows": self._tally.rows(), "compiled": self._simulator.compiled})
+            self._post.leave(share)
             if self._rank:
                 return
             patience = timedelta(0) if failed else self._timeout
             shares = [self._post.last_words(rank, patience) for rank in range(self._ranks)]
         except dist.DistError:  # the store has gone, and with it everyone who could listen
             return
-        report = make_report(shares, self._system, self._engine)
-        print(format_report(report), file=sys.stderr, flush=True)
-        if self._report_path:
-            with replacing(self._report_path) as draft:
-                draft.write_text(json.dumps(report, indent=2) + "\n")
+        self._publish(make_report(shares, self._system, self._engine))
+
+    def _publish(self, report: dict[str, Any]) -> None:
+        """If either the terminal or the file fails, the other still gets the figures."""
+        try:
+            print(format_report(report), file=sys.stderr, flush=True)
+        finally:
+            if self._report_path:
+                with replacing(self._report_path) as draft:
+                    draft.write_text(json.dumps(report, indent=2) + "\n")
 
     def _meet(
         self, meeting: Meeting, call: Call, data: bytes, timeout: timedelta

@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hccl_compiler._printable import printable
 from hccl_compiler.collective import Collective
 from hccl_compiler.system import System
 from sim.inputs.sizes import size_of
+from sim.results._text import render_table
 
 
 class Tally:
@@ -29,7 +31,7 @@ class Tally:
 def make_report(
     shares: Sequence[Mapping[str, Any] | None], system: System, engine: str
 ) -> dict[str, Any]:
-    """`shares` has each rank's rows and count of programs, or None if it gave none."""
+    """`shares` has each rank's rows, warnings and count of programs, or None if it gave none."""
 
     def microseconds(cycles: int) -> float | None:
         return None if engine == "reference" else cycles / system.chip.clock_hz * 1e6
@@ -40,37 +42,50 @@ def make_report(
     )
     for row in rows:
         row["time_us"] = microseconds(row.pop("cycles"))
+    missing = [rank for rank, share in enumerate(shares) if not share]
+    warnings = [warning for share in shares if share for warning in share["warnings"]]
+    if missing:
+        warnings.append(
+            "The report is incomplete: it has no figures from groups whose first rank is "
+            f"{_listed(missing)}."
+        )
     return {
         "system": system.name,
         "engine": engine,
         "ranks": len(shares),
         "time_us": microseconds(busiest),
         "programs_compiled": sum(share["compiled"] for share in shares if share),
-        "missing_ranks": [rank for rank, share in enumerate(shares) if not share],
+        "missing_ranks": missing,
         "collectives": rows,
+        "warnings": list(dict.fromkeys(warnings)),
     }
 
 
 def format_report(report: Mapping[str, Any]) -> str:
     rows = report["collectives"]
+    cells = [
+        (
+            row["collective"],
+            f"{row['calls']:,}",
+            f"{row['bytes']:,}",
+            "-" if row["time_us"] is None else f"{row['time_us']:,.2f}",
+            "all" if len(row["group"]) == report["ranks"] else _listed(row["group"]),
+        )
+        for row in rows
+    ]
     lines = [
         f"mtia: {sum(row['calls'] for row in rows):,} collectives on {report['ranks']} x "
-        f"{report['system']}, {report['engine']} engine, "
+        f"{printable(report['system'])}, {report['engine']} engine, "
         f"{report['programs_compiled']:,} programs compiled",
-        f"{'collective':<16}{'calls':>8}{'bytes':>16}{'time (us)':>14}  ranks",
+        render_table(
+            ("collective", "calls", "bytes", "time (us)", "ranks"), cells, right=(1, 2, 3)
+        ),
     ]
-    for row in rows:
-        time = "-" if row["time_us"] is None else f"{row['time_us']:,.2f}"
-        ranks = "all" if len(row["group"]) == report["ranks"] else _listed(row["group"])
-        lines.append(
-            f"{row['collective']:<16}{row['calls']:>8,}{row['bytes']:>16,}{time:>14}  {ranks}"
-        )
     if report["time_us"] is None:
         lines.append("the reference engine keeps no time")
     else:
         lines.append(f"simulated communication: {report['time_us']:,.2f} us on the busiest rank")
-    if missing := report["missing_ranks"]:
-        lines.append(f"incomplete: no figures from groups whose first rank is {_listed(missing)}")
+    lines += [f"warning: {printable(warning)}" for warning in report["warnings"]]
     return "\n".join(lines)
 
 

@@ -24,6 +24,7 @@ class Simulator:
 
     def __init__(self, system: System, ranks: int, engine: str) -> None:
         self.compiled = 0
+        self.warnings: list[str] = []
         self._system, self._ranks, self._engine = system, ranks, engine
         self._prepared = lru_cache(_CACHED_PROGRAMS)(self._prepare)
         self._session: RtlSession | None = None
@@ -39,6 +40,7 @@ class Simulator:
         if self._session is None:
             self._session = self._cleanup.enter_context(RtlSession(self._system, self._ranks))
         result = self._session.run(program, inputs, check=False)
+        self._note(result.warnings)
         from_rtl = [array.tobytes() for arrays in result.outputs or () for array in arrays]
         if from_rtl != outputs:
             raise SimulationError(f"the RTL and the reference engine differ on {collective.kind}")
@@ -53,6 +55,11 @@ class Simulator:
         self.compiled += 1
         if self._engine == "model":
             require_room(program, "reference")
-            return program, run_program(program, engine="model").cycles
+            result = run_program(program, engine="model")
+            self._note(result.warnings)
+            return program, result.cycles
         require_room(program, self._engine)
         return program, None
+
+    def _note(self, warnings: Sequence[str]) -> None:
+        self.warnings += [warning for warning in warnings if warning not in self.warnings]
