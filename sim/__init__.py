@@ -12,23 +12,28 @@ if TYPE_CHECKING:
     from sim.host.driver import MemoryDamage
     from sim.native.cluster import Waves
     from sim.native.session import RtlOptions, RtlSession
+    from sim.results.base import BaseResult
     from sim.results.result import Result
     from sim.results.trace import write_trace
-    from sim.run import ENGINES, run_program
+    from sim.run import ENGINES, RecordingError, run_program
     from sim.timing import load_any_system, time_collective
+    from sim.tools.files import WriteError
     from sim.tools.process import ToolError
 
 __all__ = [
     "ENGINES",
+    "BaseResult",
     "DeviceFault",
     "Impairments",
     "MemoryDamage",
+    "RecordingError",
     "Result",
     "RtlOptions",
     "RtlSession",
     "SimulationError",
     "ToolError",
     "Waves",
+    "WriteError",
     "load_any_system",
     "run_program",
     "time_collective",
@@ -38,15 +43,18 @@ __all__ = [
 # Each is imported on first use, as NumPy and Amaranth would slow `mtia --help` and `import torch`.
 _HOMES = {
     "ENGINES": "sim.run",
+    "BaseResult": "sim.results.base",
     "DeviceFault": "sim.host.diagnosis",
     "Impairments": "sim.fabric",
     "MemoryDamage": "sim.host.driver",
+    "RecordingError": "sim.run",
     "Result": "sim.results.result",
     "RtlOptions": "sim.native.session",
     "RtlSession": "sim.native.session",
     "SimulationError": "sim.errors",
     "ToolError": "sim.tools.process",
     "Waves": "sim.native.cluster",
+    "WriteError": "sim.tools.files",
     "load_any_system": "sim.timing",
     "run_program": "sim.run",
     "time_collective": "sim.timing",
