@@ -23,12 +23,18 @@ _NEVER = np.iinfo(np.int64).max
 
 
 class _Links(NamedTuple):
-    """A link is all the edges from one chain to another."""
+    """A link is all the edges from one chain to another.
+
+    The links of a chain are sorted by their first departure. A rank's chain has a link for every
+    subgraph, so in a long stream a search must look only at those that are near in time.
+    """
 
     first_link: Array  # by chain
     origin: Array  # by link: the chain that it leaves
     destination: Array
     first_edge: Array
+    end_edge: Array
+    latest_departure: Array  # of this link and the earlier ones of its chain
     departure: Array  # by edge, rising within a link
     arrival: Array  # the earliest that this edge or a later one of the link leads to
 
@@ -51,12 +57,17 @@ class Order:
         order = np.lexsort((before, chain[before] * chains + chain[after]))
         before, after = before[order], after[order]
         starts = run_starts(chain[before], chain[after])
-        origin = chain[before[starts]]
+        bounds = np.append(np.flatnonzero(starts), len(before))
+        by_departure = np.argsort(before[starts], kind="stable")  # events are numbered by chain
+        first_edge, end_edge = bounds[:-1][by_departure], bounds[1:][by_departure]
+        origin = chain[before[first_edge]]
         self._links = _Links(
             first_link=np.searchsorted(origin, np.arange(chains + 1)),
             origin=origin,
-            destination=chain[after[starts]],
-            first_edge=np.append(np.flatnonzero(starts), len(before)),
+            destination=chain[after[first_edge]],
+            first_edge=first_edge,
+            end_edge=end_edge,
+            latest_departure=np.maximum.accumulate(before[end_edge - 1]),
             departure=before,
             arrival=least_from_here(after, starts),
         )
@@ -81,7 +92,8 @@ class Order:
     def reaches(self, before: int, after: Array) -> Array:
         """Which of many events surely come after one."""
         chain, search = self._events.chain, self._search
-        touched = _explore(self._links, search, self._time, chain[before], before, NONE, NONE)
+        last = after[self._time[after].argmax()]
+        touched = _explore(self._links, search, self._time, chain[before], before, NONE, last)
         reached = search.earliest[chain[after]] <= after
         search.earliest[search.touched[:touched]] = _NEVER
         return reached
@@ -112,7 +124,7 @@ def _lower_bound(values: Array, low: Int, high: Int, value: Int) -> int:
 
 @kernel
 def _cross(links: _Links, link: Int, event: Int) -> int:
-    high = links.first_edge[link + 1]
+    high = links.end_edge[link]
     edge = _lower_bound(links.departure, links.first_edge[link], high, event)
     return links.arrival[edge] if edge < high else _NEVER
 
@@ -121,9 +133,10 @@ def _cross(links: _Links, link: Int, event: Int) -> int:
 def _explore(
     links: _Links, search: _Search, time: Array, home: Int, start: Int, goal_chain: Int, goal: Int
 ) -> int:
-    """Search breadth first, until `goal` is reached if it is not NONE. Returns chains touched."""
+    """Searches breadth first among the events that the run had before `goal`, and stops at `goal`
+    unless `goal_chain` is NONE. Returns the number of chains that it touched."""
     size = len(search.queue)
-    deadline = time[goal] if goal != NONE else _NEVER
+    deadline = time[goal]
     search.earliest[home] = start
     search.queue[0] = search.touched[0] = home
     head, tail, touched = 0, 1, 1
@@ -131,9 +144,13 @@ def _explore(
         chain = search.queue[head % size]
         head += 1
         search.queued[chain] = 0
-        if goal != NONE and search.earliest[goal_chain] <= goal:
+        if goal_chain != NONE and search.earliest[goal_chain] <= goal:
             continue  # only to clear the marks
-        for link in range(links.first_link[chain], links.first_link[chain + 1]):
+        low, high = links.first_link[chain], links.first_link[chain + 1]
+        low = _lower_bound(links.latest_departure, low, high, search.earliest[chain])
+        for link in range(low, high):
+            if time[links.departure[links.first_edge[link]]] > deadline:
+                break
             other = links.destination[link]
             arrival = _cross(links, link, search.earliest[chain])
             if arrival < search.earliest[other] and time[arrival] <= deadline:

@@ -70,9 +70,12 @@ class RaceChecker:
                 raise self._race(earlier[row], later[row])
 
     def check_barriers(self) -> None:
-        for operation in self._wqes.program.operations:
-            if operation.collective.kind != Kind.BARRIER:
-                continue
+        barriers = {  # those with no trigger and no signal all make the same claim
+            (each.collective.group, each.trigger, each.signal): each
+            for each in self._wqes.program.operations
+            if each.collective.kind == Kind.BARRIER
+        }
+        for operation in barriers.values():
             group = operation.collective.group
             ready, done = user_events(self._wqes, self._events, operation)
             leaves = ints(done)
