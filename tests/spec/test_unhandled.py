@@ -1,22 +1,26 @@
 """A member that is added to the spec alone stops elaboration, and is named."""
 
+import gc
 import importlib
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import pytest
-from amaranth.hdl import Fragment
+from amaranth.hdl import Fragment, UnusedElaboratable
 
 import rtl.spec.wqe
 
 SOURCE = Path(rtl.spec.wqe.__file__).read_text()
-pytestmark = pytest.mark.filterwarnings("ignore::amaranth.hdl.UnusedElaboratable")
 
 
 @pytest.fixture
 def elaborate_with(monkeypatch):
-    """Elaborates the engine's units afresh, with lines put into the spec ahead of given ones."""
+    """Elaborates the engine's units afresh, with lines put into the spec ahead of given ones.
+
+    It gives the refusal as text: a traceback would keep the half-made design alive.
+    """
 
     def rtl_modules():
         return [name for name in sys.modules if name.split(".")[0] == "rtl"]
@@ -29,16 +33,19 @@ def elaborate_with(monkeypatch):
         spec = sys.modules["rtl.spec.wqe"] = types.ModuleType("rtl.spec.wqe")
         exec(source, vars(spec))
         config = importlib.import_module("rtl.spec.config").FPGA
-        for unit in (
-            importlib.import_module("rtl.nmc.lane").Lane(),
-            importlib.import_module("rtl.engine.dispatcher").Dispatcher(config),
-            importlib.import_module("rtl.engine.reader").Reader(config.engine),
-        ):
-            Fragment.get(unit, None)
+        try:
+            Fragment.get(importlib.import_module("rtl.nmc.lane").Lane(), None)
+            Fragment.get(importlib.import_module("rtl.engine.dispatcher").Dispatcher(config), None)
+            Fragment.get(importlib.import_module("rtl.engine.reader").Reader(config.engine), None)
+        except NotImplementedError as refusal:
+            return str(refusal)
+        return None
 
     for name in rtl_modules():
         monkeypatch.delitem(sys.modules, name)
-    yield elaborate
+    with warnings.catch_warnings(action="ignore", category=UnusedElaboratable):
+        yield elaborate
+        gc.collect()
     for name in rtl_modules():
         del sys.modules[name]
 
@@ -55,9 +62,8 @@ def elaborate_with(monkeypatch):
     ],
 )
 def test_what_no_unit_handles_fails_at_elaboration(elaborate_with, member, additions):
-    with pytest.raises(NotImplementedError, match=member):
-        elaborate_with(additions)
+    assert elaborate_with(additions).startswith(f"{member} is in rtl/spec, but")
 
 
 def test_the_spec_as_it_stands_elaborates(elaborate_with):
-    elaborate_with({})
+    assert elaborate_with({}) is None
