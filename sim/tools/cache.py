@@ -4,10 +4,14 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 from platformdirs import user_cache_path
+
+COMPLETE_MARK = ".complete"
+"""A file in each entry whose build has ended. Its time is that of the entry's last use."""
 
 
 def cache_root() -> Path:
@@ -29,7 +33,7 @@ def cached(name: str, key: Iterable[str | bytes], build: Callable[[Path], object
     interrupted one starts again.
     """
     folder = cache_root() / f"{name}-{digest(key)}"
-    complete = folder / ".complete"
+    complete = folder / COMPLETE_MARK
     if not complete.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
@@ -38,4 +42,6 @@ def cached(name: str, key: Iterable[str | bytes], build: Callable[[Path], object
                 folder.mkdir()
                 build(folder)
                 complete.touch()
+    with suppress(OSError):  # the cache may be shared, and read-only
+        os.utime(complete)
     return folder
