@@ -12,7 +12,7 @@ from sim.inputs.names import choose_name
 from sim.native.session import RtlOptions
 from sim.reference.dtypes import Tensors
 from sim.reference.engine import run_reference
-from sim.reference.scoreboard import count_wrong, seeded_inputs
+from sim.reference.scoreboard import _seeded_on_demand, count_wrong
 from sim.results.result import Result
 from sim.tools.files import WriteError
 
@@ -43,12 +43,14 @@ def run_program(
         return run_model(program, trace=trace)
     began, unsaved = time.monotonic(), list[WriteError]()
     require_room(program, engine)
-    inputs = seeded_inputs(program, seed) if inputs is None else inputs
+    inputs = _seeded_on_demand(program, seed) if inputs is None else inputs
     if engine == "rtl":
-        # The chips' memory is freed before the check, which needs as much again.
+        # The check needs as much memory as the chips, so the two never hold it at the same time.
         with recorded_session(program, seed, options, unsaved) as session:
-            result = session.run(program, inputs, check=False, trace=trace)
+            result = session._run(program, inputs, check=False, trace=trace, is_last=True)
+        inputs = [list(members) for members in inputs]
     else:
+        inputs = [list(members) for members in inputs]
         outputs = run_reference(program, inputs)
         result = Result(program=program, engine=engine, wall_s=0, outputs=outputs)
     wrong = count_wrong(program, inputs, result.outputs or [], against_reference=engine == "rtl")

@@ -3,6 +3,7 @@
 from amaranth import Module
 from amaranth.lib import wiring
 
+from rtl.common._clock_gate import ClockGate
 from rtl.common.streams import chain
 from rtl.engine.sequencer import SHARED_MEMBERS, Sequencer
 from rtl.nmc.nmc import Nmc, operand_ports
@@ -26,7 +27,11 @@ class MessageEngine(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         m.submodules.sequencer = sequencer = Sequencer(self._config)
-        m.submodules.nmc = nmc = Nmc(self._config.nmc)
+        nmc = Nmc(self._config.nmc)
+        # A beat takes 8 cycles from memory to the lanes, and 17 from there to the write port.
+        gate = ClockGate(platform, "nmc", linger=32)
+        m.submodules.nmc = gate(nmc)
+        gate.build(m, wake=nmc.busy)
         for name, member in self.signature.members.items():
             inner = getattr(sequencer if name in SHARED_MEMBERS else nmc, name)
             if member.is_signature:

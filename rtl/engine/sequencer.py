@@ -6,6 +6,7 @@ from amaranth import Module, Mux, ResetInserter, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._clock_gate import ClockGate
 from rtl.common.buses import AxiRead, AxiWrite, RegisterBus
 from rtl.common.register_file import RegisterFile
 from rtl.common.streams import Arbiter, SkidBuffer, chain, fires
@@ -84,15 +85,19 @@ class Sequencer(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         dispatcher, devices, reader = self._dispatcher, self._devices, self._reader
+        setter, bank = Setter(), WqeBank(self._config.engine)
+        # The reader has a clock of its own, as it polls while all the rest has nothing to do.
+        gate = ClockGate(platform, "sequencer", linger=8)  # the core takes 4 cycles to park
+        reader_gate = ClockGate(platform, "reader", linger=12)  # and a poll 10 to start again
         # An abort holds these in reset, which discards events and commands.
-        m.submodules.completion_queue = ResetInserter(self._aborting)(self._queue)
-        m.submodules.devices = ResetInserter(self._aborting)(devices)
-        m.submodules.processor = self._processor
-        m.submodules.dispatcher = dispatcher
-        m.submodules.reader = reader
-        m.submodules.setter = setter = Setter()
-        m.submodules.bank = bank = WqeBank(self._config.engine)
-        m.submodules.register_file = self._file
+        m.submodules.completion_queue = gate(ResetInserter(self._aborting)(self._queue))
+        m.submodules.devices = gate(ResetInserter(self._aborting)(devices))
+        m.submodules.processor = gate(self._processor)
+        m.submodules.dispatcher = gate(dispatcher)
+        m.submodules.reader = reader_gate(reader)
+        m.submodules.setter = gate(setter)
+        m.submodules.bank = gate(bank)
+        m.submodules.register_file = gate(self._file)
 
         wiring.connect(m, wiring.flipped(self.registers), self._file.bus)
         wiring.connect(m, self._processor.devices, devices.bus)
@@ -112,13 +117,14 @@ class Sequencer(wiring.Component):
 
         sources = [
             self._admit(m),
-            self._as_events(m, "from_nics", self.completions),
-            self._as_events(m, "from_nmc", self.reduced),
+            self._as_events(m, gate, "from_nics", self.completions),
+            self._as_events(m, gate, "from_nmc", self.reduced),
             reader.events,
             setter.events,
             dispatcher.nops,
         ]
-        m.submodules.events = events = Arbiter(Event, inputs=len(sources))
+        events = Arbiter(Event, inputs=len(sources))
+        m.submodules.events = gate(events)
         for source, sink in zip(sources, events.i, strict=True):
             chain(m, source, sink)
         chain(m, events.o, self._queue.i)
@@ -126,6 +132,9 @@ class Sequencer(wiring.Component):
         self._report(m, events.o)
         self._serve_host(m)
         self._count(m)
+        working = ~self._processor.pause | ~dispatcher.idle
+        gate.build(m, wake=working | self.registers.request_valid | self._aborting)
+        reader_gate.build(m, wake=self._aborting)
         return m
 
     def _admit(self, m: Module) -> Any:
@@ -156,8 +165,9 @@ class Sequencer(wiring.Component):
             m.d.sync += [held.eq(0), reserve.valid.eq(0)]
         return events
 
-    def _as_events(self, m: Module, name: str, outcomes: Any) -> Any:
-        m.submodules[name] = buffer = SkidBuffer(Event)
+    def _as_events(self, m: Module, gate: ClockGate, name: str, outcomes: Any) -> Any:
+        buffer = SkidBuffer(Event)
+        m.submodules[name] = gate(buffer)
         m.d.comb += [
             buffer.i.valid.eq(outcomes.valid),
             buffer.i.p.entry.eq(outcomes.p.tag.entry),

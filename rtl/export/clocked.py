@@ -10,7 +10,7 @@ from collections import Counter
 
 _TEMPORARY = r"\\\$\d+ "
 _MODULE = re.compile(r"^module .*?^endmodule\n", re.MULTILINE | re.DOTALL)
-_LOAD = re.compile(rf"^  always @\(posedge clk\)\n    (\S+ ?) <= ({_TEMPORARY});\n", re.MULTILINE)
+_LOAD = re.compile(rf"^  always (@\(\w+ .+\))\n    (\S+ ?) <= ({_TEMPORARY});\n", re.MULTILINE)
 _NEXT_VALUE = re.compile(
     r"^  always @\* begin\n    if \(\S+ \) begin end\n"
     rf"(    ({_TEMPORARY}).*\n(?:    .*\n)*)  end\n",
@@ -24,7 +24,7 @@ def fold_registers(verilog: str) -> str:
 
 
 def _fold_module(module: str) -> str:
-    registers = {temporary: register for register, temporary in _LOAD.findall(module)}
+    registers = {temporary: (edge, register) for edge, register, temporary in _LOAD.findall(module)}
     mentions = Counter(re.findall(_TEMPORARY, module))
     folded: set[str] = set()
 
@@ -32,15 +32,15 @@ def _fold_module(module: str) -> str:
         body, temporary = block[1], block[2]
         if temporary not in registers:
             return block[0]
-        register = registers[temporary]
+        edge, register = registers[temporary]
         target = re.compile(rf"^( +){re.escape(temporary)}( ?\[[\d:]+\])? = ", re.MULTILINE)
         body, assignments = target.subn(lambda at: f"{at[1]}{register}{at[2] or ''} <= ", body)
         if mentions[temporary] != assignments + 2:  # its declaration and its load are the other two
             return block[0]
         folded.add(temporary)
         body = body.removeprefix(f"    {register} <= {register};\n")
-        return f"  always @(posedge clk) begin\n{body}  end\n"
+        return f"  always {edge} begin\n{body}  end\n"
 
     module = _NEXT_VALUE.sub(fold, module)
-    module = _LOAD.sub(lambda load: "" if load[2] in folded else load[0], module)
+    module = _LOAD.sub(lambda load: "" if load[3] in folded else load[0], module)
     return _DECLARATION.sub(lambda line: "" if line[1] in folded else line[0], module)

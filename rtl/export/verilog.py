@@ -57,14 +57,24 @@ def rtlil_to_verilog(text: str) -> str:
 
 
 def convert(
-    design: wiring.Component, name: str, *, translate: Translator = rtlil_to_verilog
+    design: wiring.Component,
+    name: str,
+    *,
+    translate: Translator = rtlil_to_verilog,
+    clock_gates: bool = False,
 ) -> dict[str, str]:
     """The Verilog of `design` by module name: the blocks it replicates, then `name` itself.
 
-    `translate` is the slow half, which a caller may wrap in a cache.
+    `translate` is the slow half, which a caller may wrap in a cache. With `clock_gates`, quiet
+    units have their clocks stopped, unless the added input `open_gates` is high.
     """
-    library = _Library(translate)
-    library.add(name, design, list(standard_ports(design)))
+    ports = list(standard_ports(design))
+    if clock_gates:
+        library = _GatingLibrary(translate)
+        ports.append(Port("open_gates", True, library.open_gates))
+    else:
+        library = _Library(translate)
+    library.add(name, design, ports)
     return library.files
 
 
@@ -98,6 +108,14 @@ class _Library:
         memories.trim_initial_zeros(fragment)
         text, _ = rtlil.convert_fragment(fragment, pins, name, emit_src=False)
         self.files[name] = self._translate(memories.correct_word_counts(text))
+
+
+class _GatingLibrary(_Library):
+    """A `GatingPlatform`."""
+
+    def __init__(self, translate: Translator) -> None:
+        super().__init__(translate)
+        self.open_gates = Signal(name="open_gates")
 
 
 def _pin(m: Module, port: Port) -> Signal:

@@ -37,6 +37,7 @@ class RoundRobin(wiring.Component):
                 "command_qp": In(qp),
                 "begin": In(1),
                 "move_on": In(1),  # the scan has nothing more to do at its QP
+                "skipped_scans": In(qp),  # QPs that the scan passed while its clock was stopped
                 "next_qp": Out(qp),
                 "qp": Out(qp),
                 "visit": Out(Visit),
@@ -48,10 +49,11 @@ class RoundRobin(wiring.Component):
         streak = Signal(range(_PACKETS_IN_A_ROW + 1))
         scan_qp = Signal.like(self.qp)  # wraps, as the number of QPs is a power of two
         packet = Signal()
+        scanned = (scan_qp + self.skipped_scans)[: len(scan_qp)]
         m.d.comb += [
             packet.eq(self.packet_waits & (streak != _PACKETS_IN_A_ROW)),
             self.next_qp.eq(
-                Mux(packet, self.packet_qp, Mux(self.command_waits, self.command_qp, scan_qp))
+                Mux(packet, self.packet_qp, Mux(self.command_waits, self.command_qp, scanned))
             ),
         ]
         with m.If(self.begin):

@@ -102,6 +102,8 @@ class Completer(wiring.Component):
         super().__init__(
             {
                 "run": In(1),
+                "idle": Out(1),  # between visits
+                "skipped_scans": In(records.qp),
                 "now": In(TIME_BITS),
                 "response": In(stream.Signature(records.response)),
                 "command": In(stream.Signature(records.command)),
@@ -130,6 +132,7 @@ class Completer(wiring.Component):
         m = Module()
         m.submodules.arbiter = arbiter = RoundRobin(self._records.config.qps)
         m.d.comb += [
+            arbiter.skipped_scans.eq(self.skipped_scans),
             arbiter.packet_waits.eq(self.response.valid),
             arbiter.packet_qp.eq(self.response.p.qp),
             arbiter.command_waits.eq(self.command.valid),
@@ -141,7 +144,7 @@ class Completer(wiring.Component):
         clear_valid_when_ready(m, self.release, self.wake, self.completion)
         lookups = (self.progress, self.sent, self.connection, self.failure, self.tail)
 
-        with m.FSM():
+        with m.FSM() as fsm:
             with m.State("arbitrate"), m.If(self.run):
                 m.d.comb += arbiter.begin.eq(1)
                 look_up(m, arbiter.next_qp, *lookups)
@@ -169,6 +172,7 @@ class Completer(wiring.Component):
             with m.State("commit"):
                 self._commit(m, arbiter)
                 m.next = "arbitrate"
+        m.d.comb += self.idle.eq(fsm.ongoing("arbitrate"))
         return m
 
     def _measure(self, m: Module, visit: Any) -> None:

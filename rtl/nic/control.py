@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from amaranth import Module, Mux, Signal
+from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._clock_gate import ClockGate
 from rtl.common.buses import RegisterBus
 from rtl.common.register_file import RegisterFile
 from rtl.nic._released import alias
@@ -55,7 +56,10 @@ class Control(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.file = file = RegisterFile(NicRegisters)
+        file = RegisterFile(NicRegisters)
+        host_gate = ClockGate(platform, "host", linger=8)  # an access takes 5 cycles
+        m.submodules.file = host_gate(file)
+        host_gate.build(m, wake=self.bus.request_valid | file.busy)
         wiring.connect(m, wiring.flipped(self.bus), file.bus)
         config = self._config
         m.d.comb += [
@@ -76,9 +80,9 @@ class Control(wiring.Component):
         own = Signal(counts("refused_commands"))
         self._describe_updates(m, file)
         self._run_commands(m, file, own.refused_commands)
-        self._show_qp(m, file)
+        self._show_qp(m, file, host_gate.domain)
         self._refuse_aliases(file)
-        self._count(m, file, [own, self.events])
+        self._count(m, file, [own, self.events], ClockGate(platform, "counters", linger=1))
         return m
 
     @property
@@ -157,7 +161,7 @@ class Control(wiring.Component):
             file.busy.eq(~self.run | ~fsm.ongoing("idle")),
         ]
 
-    def _show_qp(self, m: Module, file: RegisterFile) -> None:
+    def _show_qp(self, m: Module, file: RegisterFile, domain: str) -> None:
         """Reads the tables on ports of its own, so that it works in any stall."""
         qp = file[NicRegisters.QP_INDEX][: len(self.progress.index)]
         progress, reception, failure = self.progress.row, self.reception.row, self.failure.row
@@ -169,7 +173,7 @@ class Control(wiring.Component):
         count_bits = len(progress.completed)
         # Until then the RAMs hold their power-up values, which an early read must not see.
         with m.If(self.run):
-            m.d.sync += [
+            m.d[domain] += [
                 status.state.eq(progress.state),
                 status.cause.eq(progress.cause),
                 file[NicRegisters.QP_UNACKED_PSN].eq(progress.unacked.psn),
@@ -183,7 +187,7 @@ class Control(wiring.Component):
                 ),
             ]
             with m.If(failure.cause != Status.SUCCESS):
-                m.d.sync += [status.state.eq(QpState.ERROR), status.cause.eq(failure.cause)]
+                m.d[domain] += [status.state.eq(QpState.ERROR), status.cause.eq(failure.cause)]
 
     def _refuse_aliases(self, file: RegisterFile) -> None:
         """With its high bits dropped, a wrong index or code would name another QP or command."""
@@ -194,10 +198,11 @@ class Control(wiring.Component):
             if register.name.startswith("QP_") and register.access is Access.READ:
                 file.refuse_reads(register, no_such_qp)
 
-    def _count(self, m: Module, file: RegisterFile, sources: list[Any]) -> None:
+    def _count(self, m: Module, file: RegisterFile, sources: list[Any], gate: ClockGate) -> None:
         """Each amount is registered first, which keeps the wide adders off the units' paths."""
         amounts = {name: source[name] for source in sources for name, _ in source.shape()}
         for counter in COUNTERS:
             name = counter.name.lower()
             amount = Signal.like(amounts[name], name=f"more_{name}")
-            m.d.sync += [amount.eq(amounts[name]), file[counter].eq(file[counter] + amount)]
+            m.d[gate.domain] += [amount.eq(amounts[name]), file[counter].eq(file[counter] + amount)]
+        gate.build(m, wake=Cat(sources).any())

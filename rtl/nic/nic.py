@@ -7,7 +7,7 @@ completions <-+- completer <- responses -+         |                           |
               +- finisher <- memory write <- responder <- requests
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 from amaranth import Cat, Module, Signal
 from amaranth.lib import data, stream, wiring
@@ -18,6 +18,7 @@ from rtl.common.axi_reader import AxiReader
 from rtl.common.axi_writer import AxiWriter
 from rtl.common.buses import AxiRead, AxiWrite, Frames, RegisterBus
 from rtl.common.streams import Arbiter, Fifo, Stage, chain, fires
+from rtl.nic._clocks import NicClocks
 from rtl.nic._monitor import report_health
 from rtl.nic.completer import Completer
 from rtl.nic.control import Control
@@ -39,6 +40,8 @@ from rtl.spec.config import NicConfig
 from rtl.spec.work import Completion, WorkRequest
 
 __all__ = ["Nic"]
+
+_Unit = TypeVar("_Unit")
 
 
 class Nic(wiring.Component):
@@ -67,7 +70,7 @@ class Nic(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        units = _Units(m, self._config, self._clock_hz)
+        units = _Units(m, platform, self._config, self._clock_hz)
         connect(m, flipped(self.registers), units.control.bus)
         connect(m, flipped(self.doorbell), units.doorbell.i)
         connect(m, flipped(self.completions), units.completions.o)
@@ -82,9 +85,10 @@ class Nic(wiring.Component):
 class _Units:
     """Adds the units to a module, and joins them."""
 
-    def __init__(self, m: Module, config: NicConfig, clock_hz: int) -> None:
+    def __init__(self, m: Module, platform: object, config: NicConfig, clock_hz: int) -> None:
         self._m = m
-        self._records = records = Records(config)
+        self._clocks = NicClocks(m, platform)
+        self.records = records = Records(config)
         length_bits = config.mtu.bit_length()
         self.reader = AxiReader(
             config.width,
@@ -113,13 +117,18 @@ class _Units:
         self.control = self._make_control()
         for name, unit in vars(self).items():
             if hasattr(unit, "signature"):
-                m.submodules[name] = unit
+                self._clocks.add(name, unit)
 
-        self._join_tables()
+        run = self._join_tables()
         self._join_queues()
         self._join_transmit_path()
         self._join_receive_path()
         self._join_port()
+        self._clocks.build(self, run)
+
+    def _add(self, name: str, unit: _Unit) -> _Unit:
+        self._clocks.add(name, unit)
+        return unit
 
     def _make_control(self) -> Control:
         m = self._m
@@ -129,19 +138,20 @@ class _Units:
         m.d.comb += own.tx_memory_cycles.eq(link_is_idle & waits)
         sources = [own, *(unit.counts for unit in vars(self).values() if hasattr(unit, "counts"))]
         events = {name: field.shape for source in sources for name, field in source.shape()}
-        control = Control(self._records, events=data.StructLayout(events))
+        control = Control(self.records, events=data.StructLayout(events))
         m.d.comb += control.events.eq(Cat(sources))
         return control
 
     def _queue(self, name: str, source: Any, sink: Any, *, depth: int) -> None:
         """A FIFO, and a register that keeps its RAM off the sink's paths."""
         shape = sink.p.shape()
-        self._m.submodules[name] = fifo = Fifo(shape, depth=depth)
-        self._m.submodules[f"{name}_head"] = head = Stage(shape)
+        fifo = self._add(name, Fifo(shape, depth=depth))
+        head = self._add(f"{name}_head", Stage(shape))
         chain(self._m, source, fifo, head, sink)
 
-    def _join_tables(self) -> None:
-        m, records = self._m, self._records
+    def _join_tables(self) -> Signal:
+        """Gives a signal that is high once every table has been cleared after reset."""
+        m, records = self._m, self.records
         qps, regions = records.config.qps, records.config.regions
         doorbell, sender, completer = self.doorbell, self.sender, self.completer
         responder, finisher, builder = self.responder, self.finisher, self.builder
@@ -163,18 +173,19 @@ class _Units:
         # A unit reads table `x` through its port `x`, and writes it through `new_x`. Control comes
         # last, as it is the only writer that can wait.
         for name, table in tables.items():
-            m.submodules[f"{name}_table"] = table
+            self._clocks.add(f"{name}_table", table)
             for unit in (doorbell, sender, completer, responder, finisher, builder, control):
                 ports = (port for port in (name, f"new_{name}") if hasattr(unit, port))
                 table.attach(*(getattr(unit, port) for port in ports))
         tables["tail"].attach(control.send_tail, control.receive_tail)
 
-        run = Signal()  # every table has been cleared since reset
+        run = Signal()
         m.d.sync += run.eq(~Cat(table.clearing for table in tables.values()).any())
-        m.d.comb += [unit.run.eq(run) for unit in (doorbell, completer, responder, control)]
+        m.d.comb += [doorbell.run.eq(run), control.run.eq(run)]
+        return run
 
     def _join_queues(self) -> None:
-        m, pool, qps = self._m, self.pool, self._records.config.qps
+        m, pool, qps = self._m, self.pool, self.records.config.qps
         doorbell, sender, completer = self.doorbell, self.sender, self.completer
         connect(m, doorbell.store, pool.store)
         connect(m, pool.vacant, doorbell.vacant)
@@ -184,16 +195,16 @@ class _Units:
         for unit, port in zip((self.responder, completer), pool.release, strict=True):
             connect(m, unit.release, port)
 
-        m.submodules.sending = sending = ReadyQueue(qps, inputs=3)
+        sending = self._add("sending", ReadyQueue(qps, inputs=3))
         for waker, port in zip(
             (sender.again, doorbell.wake, completer.wake), sending.i, strict=True
         ):
             connect(m, waker, port)
         connect(m, sending.o, sender.ready)
-        m.submodules.replying = replying = ReadyQueue(qps, inputs=1)
+        replying = self._add("replying", ReadyQueue(qps, inputs=1))
         connect(m, self.finisher.wake, replying.i[0])
         connect(m, replying.o, self.builder.replying)
-        m.submodules.naking = naking = ReadyQueue(qps, inputs=1)
+        naking = self._add("naking", ReadyQueue(qps, inputs=1))
         connect(m, self.finisher.wake_nak, naking.i[0])
         connect(m, naking.o, self.builder.naking)
 
@@ -208,7 +219,7 @@ class _Units:
         ]
 
     def _join_transmit_path(self) -> None:
-        m, records, builder = self._m, self._records, self.builder
+        m, records, builder = self._m, self.records, self.builder
         connect(m, self.sender.read, self.reader.command)
         self._queue("outgoing", self.sender.packet, builder.packet, depth=records.in_flight)
         connect(m, builder.job, self.serializer.job)
@@ -217,7 +228,7 @@ class _Units:
         # A frame starts only when all its payload is in this buffer, so memory can leave no gap.
         fetched = self.reader.data
         payload = stream.Signature(records.beat).create()
-        m.submodules.loaded = loaded = Fifo(1, depth=records.in_flight)
+        loaded = self._add("loaded", Fifo(1, depth=records.in_flight))
         two_packets = 2 * records.config.mtu // records.config.width
         self._queue("payload", payload, self.serializer.payload, depth=two_packets)
         connect(m, loaded.o, builder.loaded)
@@ -231,13 +242,13 @@ class _Units:
         ]
 
     def _join_receive_path(self) -> None:
-        m, records, parser, responder = self._m, self._records, self.parser, self.responder
+        m, records, parser, responder = self._m, self.records, self.parser, self.responder
         connect(m, self.ingress.o, self.receive_buffer.i)
         connect(m, self.receive_buffer.o, parser.i)
-        m.submodules.requests = requests = Stage(records.incoming)
+        requests = self._add("requests", Stage(records.incoming))
         chain(m, parser.request, requests, responder.packet)
         self._queue("responses", parser.response, self.completer.response, depth=16)
-        m.submodules.extracts = extracts = Stage(records.extract)
+        extracts = self._add("extracts", Stage(records.extract))
         chain(m, responder.extract, extracts, parser.extract)
         connect(m, responder.write, self.writer.command)
         connect(m, parser.payload, self.writer.data)

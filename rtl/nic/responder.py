@@ -91,6 +91,8 @@ class Responder(wiring.Component):
         super().__init__(
             {
                 "run": In(1),
+                "idle": Out(1),  # between visits
+                "skipped_scans": In(records.qp),
                 "packet": In(stream.Signature(records.incoming)),
                 "command": In(stream.Signature(records.command)),
                 "reception": Out(Lookup(records.reception, qps)),
@@ -127,6 +129,7 @@ class Responder(wiring.Component):
         m.submodules.arbiter = arbiter = RoundRobin(self._records.config.qps)
         m.submodules.check = check = RegionCheck()
         m.d.comb += [
+            arbiter.skipped_scans.eq(self.skipped_scans),
             arbiter.packet_waits.eq(self.packet.valid),
             arbiter.packet_qp.eq(self.packet.p.qp),
             arbiter.command_waits.eq(self.command.valid),
@@ -140,7 +143,7 @@ class Responder(wiring.Component):
         outputs = (self.release, self.extract, self.write, self.effects)
         clear_valid_when_ready(m, *outputs)
 
-        with m.FSM():
+        with m.FSM() as fsm:
             with m.State("arbitrate"), m.If(self.run):
                 m.d.comb += arbiter.begin.eq(1)
                 look_up(m, arbiter.next_qp, self.reception, self.progress, self.connection)
@@ -176,6 +179,7 @@ class Responder(wiring.Component):
             with m.State("commit"):
                 self._commit(m, arbiter)
                 m.next = "arbitrate"
+        m.d.comb += self.idle.eq(fsm.ongoing("arbitrate"))
         return m
 
     def _measure(self, m: Module) -> None:

@@ -4,6 +4,7 @@ from amaranth import Cat, Module, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._clock_gate import ClockGate
 from rtl.common.replicate import replicated
 from rtl.common.streams import Fifo, chain, fires
 from rtl.nmc.lane import LANE_BITS, Lane, Operation
@@ -43,8 +44,10 @@ class Reducer(wiring.Component):
         ]
 
         lanes = [Lane() for _ in range(self._bits // LANE_BITS)]
+        gate = ClockGate(platform, "lanes", linger=0)
+        gate.build(m, wake=enable)
         for index, lane in enumerate(lanes):
-            m.submodules[f"lane{index}"] = replicated(platform, LANE_MODULE, lane)
+            m.submodules[f"lane{index}"] = gate.unwatched(replicated(platform, LANE_MODULE, lane))
             m.d.comb += [
                 lane.enable.eq(enable),
                 lane.operation.eq(self.i.p.operation),

@@ -1,6 +1,7 @@
 """A cluster of Verilated chips, for the host driver."""
 
 import ctypes
+import errno
 import os
 import types
 from collections.abc import Callable, Collection, Coroutine, Generator, Iterable
@@ -16,6 +17,7 @@ from hccl_compiler.system import System
 from sim.fabric import Impairments, link_bytes_per_cycle, switch_ports
 from sim.host.bus import Bus, BusError
 from sim.host.cluster import Bytes
+from sim.native import _fst
 from sim.native import library as c
 from sim.tools.process import usable_cores
 
@@ -25,7 +27,7 @@ PROBE_EVENT_DTYPE = np.dtype([("cycle", "<u8"), ("probe", "<u8"), ("payload", "V
 
 _ACCESS_CYCLES = 8  # fewer than any register access takes
 _ACCESS_TIMEOUT_CYCLES = 1_000_000
-_POLL_CYCLES = 950  # how often Python looks up, for interrupts, progress and Ctrl-C
+_POLL_CYCLES = 950  # how often Python looks up, for interrupts and progress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +43,8 @@ class NativeCluster:
     """A `sim.host.cluster.Cluster`. Use it in a `with` block, and drive it with `run`.
 
     Results depend on `seed`, but not on `threads`. `memory_jitter` adds up to that many cycles to
-    each AXI burst, which reorders the ports among each other.
+    each AXI burst, which reorders the ports among each other. With `open_gates` every unit is
+    evaluated in every cycle, which is slower and gives the same results.
     """
 
     def __init__(
@@ -54,18 +57,21 @@ class NativeCluster:
         memory_jitter: int = 0,
         pcap: Path | None = None,
         waves: Waves | None = None,
+        open_gates: bool = False,
     ) -> None:
         if waves and not 0 <= waves.rank < ranks:
             raise HcclError(f"cannot record waves of rank {waves.rank}: there are {ranks} ranks")
         self.system = system
         self.ranks = ranks
         self.on_progress: Callable[[], object] = lambda: None
-        self._cycle = 0
+        self._cycle = ctypes.c_uint64()
+        self._pcap, self._waves = pcap, waves
         self._library = c.library_for(system.chip, waves=waves is not None)
         self._status = (c.NodeStatus * ranks)()
         self._handle = ctypes.c_void_p()
 
         spec = _cluster_spec(system, ranks, threads or usable_cores(), seed, memory_jitter)
+        spec.open_gates = open_gates or waves is not None  # waves show the chip as exported
         ports = [c.PortSpec(**asdict(port)) for port in switch_ports(system, ranks)]
         array = (c.PortSpec * len(ports))(*ports)
         self._library.call(
@@ -85,10 +91,25 @@ class NativeCluster:
         self.close()
 
     def close(self) -> None:
-        """Frees the chips, and completes the pcap and wave files."""
+        """Frees the chips, and completes the pcap and wave files.
+
+        If one of those could not be written, it is removed, and an `OSError` names it.
+        """
         handle, self._handle = self._handle, ctypes.c_void_p()
-        if handle:
-            self._library.call("destroy", handle)
+        if not handle:
+            return
+        pcap_errno = ctypes.c_int64()
+        self._library.call("destroy", handle, ctypes.byref(pcap_errno))
+        failures: list[OSError] = []
+        if self._pcap and (number := pcap_errno.value):
+            failures.append(OSError(number, os.strerror(number), str(self._pcap)))
+        if self._waves and not _fst.is_whole(path := Path(self._waves.path)):
+            failures.append(OSError(errno.EIO, "it was cut short, as by a full disk", str(path)))
+        for failure in failures:
+            if Path(failure.filename).is_file():
+                Path(failure.filename).unlink()
+        if failures:
+            raise failures[0]
 
     def run(self, job: Coroutine[Any, Any, T]) -> T:
         """Runs one of the driver's coroutines to its end."""
@@ -102,7 +123,7 @@ class NativeCluster:
         self._call("set_link", self._port(rank, nic), up)
 
     def link_counters(self, rank: int, nic: int) -> dict[str, int]:
-        """What the switch port has seen of the frames from this NIC."""
+        """What the switch port has seen of the frames from this NIC, and the bytes sent to it."""
         counters = c.PortCounters()
         self._call("port_counters", self._port(rank, nic), ctypes.byref(counters))
         return {field[0]: getattr(counters, field[0]) for field in counters._fields_}
@@ -125,7 +146,7 @@ class NativeCluster:
 
     @property
     def cycle(self) -> int:
-        return self._cycle
+        return self._cycle.value
 
     def bus(self, rank: int) -> Bus:
         return _QueuedBus(self, rank)
@@ -141,6 +162,10 @@ class NativeCluster:
         self._call("copy", rank, address, array.ctypes.data, length, True)
         return array
 
+    def _discard(self, address: int, length: int) -> None:
+        """Frees these bytes of every rank, whose contents are then undefined."""
+        self._call("discard", address, length)
+
     async def together(self, jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return self._interleave(list(jobs))
 
@@ -149,11 +174,11 @@ class NativeCluster:
             self._advance(min(_POLL_CYCLES, cycles - done))
 
     async def interrupts(self, ranks: Collection[int], quiet_cycles: int) -> dict[int, int]:
-        start = self._cycle
+        start = self.cycle
         while True:
             raised = {r: at for r in ranks if (at := self._status[r].interrupted_at) >= 0}
             last_write = max(start, *(status.last_write for status in self._status))
-            if raised or self._cycle - last_write > quiet_cycles:
+            if raised or self.cycle - last_write > quiet_cycles:
                 return raised
             self._advance(_POLL_CYCLES)
 
@@ -175,14 +200,15 @@ class NativeCluster:
         last, deadline = 0, 0
         while pending := max(status.pending_accesses for status in self._status):
             if pending != last:
-                last, deadline = pending, self._cycle + _ACCESS_TIMEOUT_CYCLES
-            elif self._cycle > deadline:
+                last, deadline = pending, self.cycle + _ACCESS_TIMEOUT_CYCLES
+            elif self.cycle > deadline:
                 raise BusError("a chip does not answer a register access")
             self._advance(min(pending * _ACCESS_CYCLES, _POLL_CYCLES))
 
     def _advance(self, cycles: int) -> None:
-        self._call("advance", cycles)
-        self._cycle += cycles
+        end = self.cycle + cycles
+        while self.cycle < end:
+            self._call("advance", end, ctypes.byref(self._cycle))
         self._call("status", self._status)
         for rank, status in enumerate(self._status):
             if status.refused >= 0:

@@ -9,7 +9,6 @@ from pathlib import Path
 import rtl
 from rtl.spec.config import ChipConfig
 from sim.errors import SimulationError
-from sim.native import pins
 from sim.tools import verilator
 from sim.tools.cache import cached
 from sim.tools.process import announce
@@ -35,7 +34,7 @@ class TierSpec(ctypes.Structure):
 
 class ClusterSpec(ctypes.Structure):
     _fields_ = (
-        *_fields(c_uint64, "ranks threads seed memory_jitter"),
+        *_fields(c_uint64, "ranks threads seed memory_jitter open_gates"),
         *_fields(c_double, "clock_hz link_bytes_per_cycle"),
         ("tiers", TierSpec * 2),
     )
@@ -55,7 +54,7 @@ class Impairments(ctypes.Structure):
 class PortCounters(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint64, "frames wire_bytes impaired overflows unroutable"),
-        *_fields(c_uint64, "pauses_sent pauses_received peak_buffer_bytes"),
+        *_fields(c_uint64, "pauses_sent pauses_received peak_buffer_bytes wire_bytes_received"),
     )
 
 
@@ -69,8 +68,9 @@ class NodeStatus(ctypes.Structure):
 
 _ARGUMENTS = {
     "create": [c_void_p, c_void_p, c_uint64, c_void_p],
-    "destroy": [c_void_p],
-    "advance": [c_void_p, c_uint64],
+    "destroy": [c_void_p, c_void_p],
+    "discard": [c_void_p, c_uint64, c_uint64],
+    "advance": [c_void_p, c_uint64, c_void_p],
     "copy": [c_void_p, c_uint64, c_uint64, c_void_p, c_uint64, c_uint64],
     "access": [c_void_p, c_uint64, c_uint64, c_uint64, c_uint64],
     "status": [c_void_p, c_void_p],
@@ -102,7 +102,8 @@ def library_for(config: ChipConfig, *, waves: bool = False) -> Library:
     """Builds on first use. The number of ranks, the network and the program play no part in it."""
     generated = _generate(config)
     # Each library keeps to its own copy of Verilator's runtime, as several may be loaded.
-    common = ["-CFLAGS", "-fPIC -fvisibility=hidden", *(["--trace-fst"] if waves else [])]
+    common = ["-CFLAGS", "-fPIC -fvisibility=hidden"]
+    common += ["--trace-fst"] if waves else verilator.speed_arguments()
 
     def sources(folder: Path) -> dict[str, str]:
         texts = {path.name: path.read_text() for path in sorted(folder.iterdir())}
@@ -120,6 +121,7 @@ def _generate(config: ChipConfig) -> Path:
     """A folder of sources for each part. Keyed by our own sources, as elaboration takes seconds."""
 
     def generate(folder: Path) -> None:
+        from sim.native import pins
         from sim.native.shell import BLOCK_MODULES, Shell
         from sim.tools.sources import verilog_files
 
@@ -128,7 +130,7 @@ def _generate(config: ChipConfig) -> Path:
         parts = {module: shell.blocks[kind][0] for kind, module in BLOCK_MODULES.items()}
         for module, part in (parts | {_SHELL: shell}).items():
             (folder / module).mkdir()
-            for name, text in verilog_files(part, module).items():
+            for name, text in verilog_files(part, module, clock_gates=part is not shell).items():
                 (folder / module / name).write_text(text)
         (folder / _SHELL / "wiring.h").write_text(pins.header(config, shell))
         (folder / _SHELL / "wire.h").write_text(pins.wire_header())

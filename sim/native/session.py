@@ -4,10 +4,11 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Self
 
-from hccl_compiler.program import Program
+from hccl_compiler.program import Buffer, Program
 from hccl_compiler.system import System
 from sim.fabric import Impairments, link_bytes_per_cycle
 from sim.host.driver import Driver
@@ -19,6 +20,9 @@ from sim.results.result import Result
 
 Progress = Callable[[int, int], object]
 """Takes the cycles simulated so far, and the bytes that all NICs have put on the wire."""
+
+_SENT, _RECEIVED = "wire_bytes", "wire_bytes_received"
+_PROGRESS_CYCLES = 500  # between two reports, each of which reads every link's counters
 
 _Counters = dict[tuple[int, str, int], Counter[str]]
 
@@ -34,6 +38,7 @@ class RtlOptions:
     pcap: Path | None = None
     waves: Waves | None = None
     progress: Progress | None = None
+    open_gates: bool = False
 
 
 class RtlSession:
@@ -54,13 +59,14 @@ class RtlSession:
             memory_jitter=options.memory_jitter,
             pcap=options.pcap,
             waves=options.waves,
+            open_gates=options.open_gates,
         )
         self.driver = Driver(cluster, patience_cycles=options.patience_cycles)
         self._seed = seed
         self._counters: _Counters | None = {}
         cluster.impair(options.impairments)
-        if progress := options.progress:
-            cluster.on_progress = lambda: progress(cluster.cycle, sum(self._wire_bytes().values()))
+        self._progress, self._progress_due = options.progress, 0
+        cluster.on_progress = self._report_progress
 
     def __enter__(self) -> Self:
         return self
@@ -77,6 +83,12 @@ class RtlSession:
         trace: bool = False,
     ) -> Result:
         """Runs on `inputs`, or on seeded data. Without `check`, `Result.wrong` is None."""
+        return self._run(program, inputs, check=check, trace=trace, is_last=False)
+
+    def _run(
+        self, program: Program, inputs: Tensors | None, *, check: bool, trace: bool, is_last: bool
+    ) -> Result:
+        """The session's last run may free device memory that holds no output."""
         began = time.monotonic()
         cluster, driver = self.cluster, self.driver
         self._seed += 1
@@ -87,7 +99,14 @@ class RtlSession:
         wire, memory = self._wire_bytes(), self._memory_bytes()
         if trace:
             cluster.record_probes()
-        outputs, launch = cluster.run(driver.run(program, inputs))
+        cluster.run(driver.load(program))
+        driver.write_inputs(inputs)
+        launch = cluster.run(driver.launch())
+        driver.check_memory(inputs)
+        if is_last:
+            for buffer in _buffers_without_outputs(program):
+                cluster._discard(buffer.address, buffer.bytes)
+        outputs = driver.read_outputs()
         self._counters = after = cluster.run(driver.read_counters())
 
         gained = {block: _gain(before.get(block, Counter()), after[block]) for block in after}
@@ -108,11 +127,20 @@ class RtlSession:
         )
         return replace(result, wall_s=time.monotonic() - began)
 
-    def _wire_bytes(self) -> Counter[tuple[int, int]]:
-        cluster = self.cluster
-        nics = range(cluster.system.network.nics)
-        links = [(rank, nic) for rank in range(cluster.ranks) for nic in nics]
-        return Counter({link: cluster.link_counters(*link)["wire_bytes"] for link in links})
+    def _report_progress(self) -> None:
+        cycle = self.cluster.cycle
+        if self._progress and cycle >= self._progress_due:
+            self._progress_due = cycle + _PROGRESS_CYCLES
+            counts = self._wire_bytes().items()
+            self._progress(cycle, sum(count for (_, _, way), count in counts if way == _SENT))
+
+    def _wire_bytes(self) -> Counter[tuple[int, int, str]]:
+        """By rank, NIC and direction."""
+        cluster, found = self.cluster, Counter[tuple[int, int, str]]()
+        for rank, nic in product(range(cluster.ranks), range(cluster.system.network.nics)):
+            counters = cluster.link_counters(rank, nic)
+            found.update({(rank, nic, way): counters[way] for way in (_SENT, _RECEIVED)})
+        return found
 
     def _memory_bytes(self) -> Counter[tuple[int, str, int]]:
         """By rank, tier and direction."""
@@ -128,7 +156,7 @@ class RtlSession:
     def _busy_cycles(
         self,
         gained: _Counters,
-        wire: Counter[tuple[int, int]],
+        wire: Counter[tuple[int, int, str]],
         memory: Counter[tuple[int, str, int]],
     ) -> dict[str, float]:
         """For each kind of resource, the cycles of work that its busiest one did."""
@@ -136,8 +164,8 @@ class RtlSession:
         network, busy = system.network, dict[str, float]()
         for nic in range(network.nics):
             name = "scale-up links" if network.is_scale_up(nic) else "scale-out links"
-            cycles = max(wire[rank, nic] for rank in ranks) / link_bytes_per_cycle(system)
-            busy[name] = max(busy.get(name, 0), cycles)
+            most = max(wire[rank, nic, way] for rank in ranks for way in (_SENT, _RECEIVED))
+            busy[name] = max(busy.get(name, 0), most / link_bytes_per_cycle(system))
         for name, counter in (("NMC", "nmc_busy_cycles"), ("firmware", "core_busy_cycles")):
             busy[name] = max(counters[counter] for counters in gained.values())
         for name, tier in (("sram", system.memory.sram), ("hbm", system.memory.hbm)):
@@ -145,6 +173,21 @@ class RtlSession:
             most = max(combine((memory[r, name, 0], memory[r, name, 1])) for r in ranks)
             busy[name.upper()] = most * system.chip.clock_hz / (tier.gb_per_s * 1e9)
         return busy
+
+
+def _buffers_without_outputs(program: Program) -> list[Buffer]:
+    outputs = [
+        (address, address + each.collective.output_count(member) * each.collective.element_bytes)
+        for each in program.operations
+        for member, address in enumerate(each.outputs)
+    ]
+    return [
+        buffer
+        for buffer in program.buffers
+        if not any(
+            start < buffer.address + buffer.bytes and buffer.address < end for start, end in outputs
+        )
+    ]
 
 
 def _gain(before: Counter[str], after: Counter[str]) -> Counter[str]:

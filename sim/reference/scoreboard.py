@@ -5,15 +5,20 @@ import numpy as np
 from hccl_compiler.program import Program
 from sim.reference.dtypes import Tensors, bits_of
 from sim.reference.engine import run_reference
-from sim.reference.oracle import random_inputs, wrong_elements
+from sim.reference.oracle import _RandomInputs, wrong_elements
 
 __all__ = ["count_wrong", "seeded_inputs"]
 
 
 def seeded_inputs(program: Program, seed: int) -> Tensors:
     """Data that differs at every operation, rank and index."""
+    return [list(members) for members in _seeded_on_demand(program, seed)]
+
+
+def _seeded_on_demand(program: Program, seed: int) -> Tensors:
+    """The same data, but none of it is kept. It suits a reader that takes each array once."""
     return [
-        random_inputs(operation.collective, seed + (index << 32))
+        _RandomInputs(operation.collective, seed + (index << 32))
         for index, operation in enumerate(program.operations)
     ]
 

@@ -17,7 +17,9 @@ def _translate_once(rtlil: str) -> str:
     return (folder / "out.v").read_text()
 
 
-def verilog_files(design: wiring.Component, name: str) -> dict[str, str]:
+def verilog_files(
+    design: wiring.Component, name: str, *, clock_gates: bool = False
+) -> dict[str, str]:
     """The text of each Verilog file of `design`, by file name."""
-    modules = verilog.convert(design, name, translate=_translate_once)
+    modules = verilog.convert(design, name, translate=_translate_once, clock_gates=clock_gates)
     return {f"{module}.v": text for module, text in modules.items()}

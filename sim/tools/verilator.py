@@ -10,11 +10,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rtl.export.verilog import LINT_WAIVERS
+from rtl.nmc.reducer import LANE_MODULE
 from sim.tools.cache import cache_root, cached
 from sim.tools.conda import conda_programs
 from sim.tools.process import announce, run_logged, usable_cores
 
 _OLDEST_VERSION = (5, 36)  # what cocotb 2.1 needs
+_DETECTS_INPUT_CHANGES = (5, 52)
+_X86_64_V3 = {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"}
+_NO_TEMPORARIES = 'tracing_off -scope "*.$*"'
+"""Yosys's unnamed wires are most of the signals. In waves they are noise, and slow to compile."""
+_SHARED_LANES = f"""`verilator_config
+no_inline -module "{LANE_MODULE}"
+""" + "".join(
+    f'public_flat_rd -module "{LANE_MODULE}" -var "{port}"\n'
+    for port in ("enable", "operation", "a", "b", "s")
+)
+"""With -fno-dfg, keeps Verilator from specialising each of an NMC's lanes. They then share one copy
+of their code, which compiles sooner and stays in the CPU's cache."""
 _CONDA_PACKAGES = (
     "verilator=5.052",
     "ccache",
@@ -28,13 +41,19 @@ class Verilator:
     program: Path
     version: str
     env: Mapping[str, str]
-    library_flags: str = "-shared"
-    """Link flags for a library that this process can load."""
+    library_flags: str = "-shared -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
+    """Link flags for a library that this process can load. Python may have loaded the system's
+    C++ library already, and that may be older than the one that Verilator's compiler needs."""
 
 
 def _version(program: Path | str, env: Mapping[str, str]) -> str:
     result = subprocess.run([program, "--version"], capture_output=True, text=True, env=env)
     return result.stdout.strip()
+
+
+def _release(version: str) -> tuple[int, ...]:
+    number = re.match(r"Verilator (\d+)\.(\d+)", version)
+    return tuple(map(int, number.groups())) if number else ()
 
 
 @functools.cache
@@ -45,8 +64,7 @@ def find_verilator() -> Verilator:
 
     if on_path := shutil.which("verilator"):
         version = _version(on_path, env)
-        number = re.match(r"Verilator (\d+)\.(\d+)", version)
-        if number and (int(number[1]), int(number[2])) >= _OLDEST_VERSION:
+        if _release(version) >= _OLDEST_VERSION:
             return Verilator(Path(on_path), version, _with_ccache(env))
 
     programs = conda_programs("verilator", *_CONDA_PACKAGES)
@@ -55,10 +73,8 @@ def find_verilator() -> Verilator:
     env["PATH"] = f"{programs}{os.pathsep}{env.get('PATH', os.defpath)}"
     env["CXXFLAGS"] = f"-isystem {prefix / 'include'}"
     env["LDFLAGS"] = f"-L{prefix / 'lib'} -Wl,-rpath,{prefix / 'lib'}"
-    # Python may have loaded the system's C++ library already, which is older than this one.
-    flags = "-shared -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
     program = programs / "verilator"
-    return Verilator(program, _version(program, env), _with_ccache(env), flags)
+    return Verilator(program, _version(program, env), _with_ccache(env))
 
 
 def _with_ccache(env: dict[str, str]) -> dict[str, str]:
@@ -70,7 +86,26 @@ def _with_ccache(env: dict[str, str]) -> dict[str, str]:
 
 def control_file(*directives: str) -> str:
     waivers = (f"lint_off -rule {rule} // {reason}" for rule, reason in LINT_WAIVERS.items())
-    return "\n".join(["`verilator_config", *waivers, *directives, ""])
+    return "\n".join(["`verilator_config", *waivers, _NO_TEMPORARIES, *directives, ""])
+
+
+def speed_arguments() -> list[str]:
+    """For a simulator that runs long enough to repay a slower build."""
+    # A fused multiply-add rounds differently, which could change a cycle count between machines.
+    flags = " ".join(["-O2", "-ffp-contract=off", *_instruction_set()])
+    arguments = ["-MAKEFLAGS", f"OPT_FAST='{flags}' OPT_GLOBAL='{flags}'"]
+    if _release(find_verilator().version) >= _DETECTS_INPUT_CHANGES:
+        arguments.append("-fno-ico-change-detect")  # almost no logic of ours follows an input
+    return arguments
+
+
+def _instruction_set() -> list[str]:
+    """A named level, where -march=native would hide the CPU from the cache's key."""
+    try:
+        features = set(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return []
+    return ["-march=x86-64-v3"] if features >= _X86_64_V3 else []
 
 
 def hierarchy_directives(blocks: Iterable[str]) -> list[str]:
@@ -93,6 +128,8 @@ def build_archive(top: str, files: Mapping[str, str], arguments: Sequence[str]) 
 
 def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *products: str) -> Path:
     verilator = find_verilator()
+    if f"{LANE_MODULE}.v" in files:
+        files, arguments = {**files, "lanes.vlt": _SHARED_LANES}, [*arguments, "-fno-dfg"]
     sources = sorted(
         (name for name in files if not name.endswith(".h")), key=lambda n: not n.endswith(".vlt")
     )

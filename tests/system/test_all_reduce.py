@@ -123,3 +123,11 @@ def test_waves_hold_one_window_of_one_rank(tmp_path):
         assert run_program(program, options=RtlOptions(waves=waves)).wrong == 0
         sizes.append(waves.path.stat().st_size)
     assert 0 < 2 * sizes[0] < sizes[1]
+
+
+def test_a_link_is_in_use_in_either_direction():
+    """A gather's root sends only ACKs, and a scatter's receives only those."""
+    for kind in (Kind.GATHER, Kind.SCATTER):
+        result = run_program(compile_program(Collective.of_size(kind, 5, 3 << 20), SLICE))
+        assert result.bottleneck == "scale-up links"
+        assert 0.85 < result.utilisation["scale-up links"] <= 1

@@ -1,7 +1,8 @@
 // AXI4 ports on a Memory, with the behaviour of sim/testbench/memory.py: a read takes its data
 // when its address is accepted, and a write takes effect only with its response.
 //
-// Each cycle a port is served (draws on bandwidth), drives its pins, and then samples them.
+// Each cycle a port is served (draws on bandwidth), drives its pins, and then samples them. `serve`
+// returns false if the port had a beat to move, but the memory had no bandwidth for it.
 #pragma once
 
 #include <stdexcept>
@@ -68,19 +69,11 @@ private:
     std::vector<std::vector<uint8_t>> spare_;
 };
 
-class MemoryPort {
-public:
-    virtual ~MemoryPort() = default;
-    // Returns false if the port had a beat to move, but the memory had no bandwidth for it.
-    virtual bool serve(Cycle now) = 0;
-    virtual void sample(Cycle now) = 0;
-};
-
-class ReadPort final : public MemoryPort {
+class ReadPort {
 public:
     ReadPort(const ReadPins& pins, Memory& memory) : pins_{pins}, memory_{memory} {}
 
-    bool serve(Cycle now) override {
+    bool serve(Cycle now) {
         *pins_.ar.ready = !bursts_.full();
         if (holding_) return true;
         *pins_.valid = 0;
@@ -99,7 +92,7 @@ public:
         return true;
     }
 
-    void sample(Cycle now) override {
+    void sample(Cycle now) {
         if (*pins_.ready) holding_ = false;
         if (!(*pins_.ar.valid && *pins_.ar.ready)) return;
         Burst& burst = bursts_.push();
@@ -117,11 +110,11 @@ private:
     Ring<Burst, QUEUED_BURSTS> bursts_;
 };
 
-class WritePort final : public MemoryPort {
+class WritePort {
 public:
     WritePort(const WritePins& pins, Memory& memory) : pins_{pins}, memory_{memory} {}
 
-    bool serve(Cycle now) override {
+    bool serve(Cycle now) {
         const bool served = beats_.empty() || filled_ == bursts_.size() || fill(now);
         if (!responding_ && filled_ && now >= bursts_[0].due) land(now);
         *pins_.bvalid = responding_;
@@ -130,7 +123,7 @@ public:
         return served;
     }
 
-    void sample(Cycle) override {
+    void sample() {
         if (*pins_.bready) responding_ = false;
         if (*pins_.aw.valid && *pins_.aw.ready) {
             Burst& burst = bursts_.push();

@@ -26,11 +26,13 @@ struct Pins {
 
 class Chip {
 public:
-    explicit Chip(VerilatedContext& context) : shell{std::make_unique<Vtop>(&context, "chip")} {
+    Chip(VerilatedContext& context, bool open_gates)
+        : shell{std::make_unique<Vtop>(&context, "chip")}, open_gates_{open_gates} {
         const auto make = [&](auto& blocks, int count, const std::string& name) {
             using Block = std::remove_reference_t<decltype(*blocks[0])>;
             for (int index = 0; index < count; index++)
                 blocks.push_back(std::make_unique<Block>(&context, (name + std::to_string(index)).c_str()));
+            for (auto& block : blocks) block->open_gates = open_gates;
         };
         make(engines, engine_count(), "engine");
         make(nics, nic_count(), "nic");
@@ -58,7 +60,8 @@ public:
         copy_to_blocks();
         for (auto& engine : engines) engine->clk = 0, engine->eval();
         for (auto& nic : nics) nic->clk = 0, nic->eval();
-        if (!block_outputs_held()) throw std::runtime_error("a block's output follows its input");
+        if (open_gates_ && !block_outputs_held())
+            throw std::runtime_error("a block's output follows its input");
     }
 
     void rise() {
@@ -78,6 +81,7 @@ private:
     std::unique_ptr<Vtop> shell;
     std::vector<std::unique_ptr<Vmtia_engine>> engines;
     std::vector<std::unique_ptr<Vmtia_nic>> nics;
+    bool open_gates_;  // the mode that takes no short cut
 };
 
 #include "wiring.h"  // generated: defines what is only declared above

@@ -3,8 +3,12 @@
 // Chips touch each other only through the fabric, between spans no longer than its lookahead. So
 // they can run on any number of threads with the same result.
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <thread>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "fabric.h"
 #include "node.h"
@@ -12,8 +16,11 @@
 
 double sc_time_stamp() { return 0; }  // Verilator's runtime asks for it; nothing here uses $time
 
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::milliseconds LONGEST_CALL{200};
+
 struct ClusterSpec {
-    uint64_t ranks, threads, seed, memory_jitter;
+    uint64_t ranks, threads, seed, memory_jitter, open_gates;
     double clock_hz, link_bytes_per_cycle;
     TierSpec tiers[2];
 };
@@ -24,30 +31,35 @@ struct Cluster {
         for (uint64_t rank = 0; rank < spec.ranks; rank++) {
             Memory memory{spec.tiers, std::size(spec.tiers), unsigned(spec.memory_jitter),
                           spec.seed + 1 + rank};
-            nodes.push_back(std::make_unique<Node>(std::move(memory), spec.link_bytes_per_cycle));
+            nodes.push_back(
+                std::make_unique<Node>(std::move(memory), spec.link_bytes_per_cycle, spec.open_gates));
         }
     }
 
-    void advance(Cycle cycles) {
-        for (const Cycle end = now + cycles; now < end;) {
-            const Cycle span = std::clamp<double>(fabric.lookahead(), 1, end - now);
-            run_nodes(now, now + span);
-            now += span;
+    // Runs towards `end`, but returns early after a while, so that Python can act on Ctrl-C. The
+    // next call takes up the same span again, so results do not depend on when that happens.
+    void advance(Cycle end) {
+        const auto deadline = Clock::now() + LONGEST_CALL;
+        while (now < end && Clock::now() < deadline) {
+            if (span_end == now) span_end += Cycle(std::clamp<double>(fabric.lookahead(), 1, end - now));
+            run_nodes(now, span_end, deadline);
+            if (next_rank < nodes.size()) return;
+            now = span_end, next_rank = 0;
             if (pcap) capture();
             fabric.exchange(now);
         }
     }
 
-    void run_nodes(Cycle from, Cycle until) {
-        std::atomic<size_t> next{0};
+    void run_nodes(Cycle from, Cycle until, Clock::time_point deadline) {
         std::vector<std::string> failures(nodes.size());
         const auto work = [&] {
-            for (size_t rank; (rank = next++) < nodes.size();) {
+            for (size_t rank; (rank = next_rank++) < nodes.size();) {
                 try {
                     nodes[rank]->run(from, until);
                 } catch (const std::exception& failure) {
                     failures[rank] = "rank " + std::to_string(rank) + ": " + failure.what();
                 }
+                if (Clock::now() >= deadline) return;
             }
         };
         std::vector<std::thread> helpers;
@@ -71,7 +83,8 @@ struct Cluster {
     std::vector<std::unique_ptr<Node>> nodes;
     Fabric fabric;
     std::unique_ptr<Pcap> pcap;
-    Cycle now = 0;
+    Cycle now = 0, span_end = 0;
+    std::atomic<size_t> next_rank{0};  // the first that has not begun the span
 };
 
 namespace {
@@ -90,6 +103,13 @@ int64_t guarded(Action action) {
     }
 }
 
+// Pages are too small for glibc to give back by itself, and NumPy's arrays would not reuse them.
+void return_free_memory() {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -106,20 +126,29 @@ int64_t mtia_create(const ClusterSpec* spec, const PortSpec* ports, uint64_t cou
     });
 }
 
-int64_t mtia_destroy(Cluster* cluster) {
-    const std::unique_ptr<Cluster> owned{cluster};
+// Gives the errno of the first failed write to the pcap file, or 0.
+int64_t mtia_destroy(Cluster* cluster, int64_t* pcap_errno) {
     return guarded([&] {
-        if (owned->pcap) owned->pcap->flush_until(INFINITY);
+        std::unique_ptr<Cluster> owned{cluster};
+        *pcap_errno = owned->pcap ? owned->pcap->finish() : 0;
+        owned.reset();
+        return_free_memory();
     });
 }
 
-int64_t mtia_advance(Cluster* cluster, uint64_t cycles) {
-    return guarded([&] { cluster->advance(cycles); });
+int64_t mtia_advance(Cluster* cluster, uint64_t end, uint64_t* reached) {
+    return guarded([&] { cluster->advance(end), *reached = cluster->now; });
 }
 
 int64_t mtia_copy(Cluster* cluster, uint64_t rank, uint64_t address, uint8_t* host, uint64_t length,
                   uint64_t to_host) {
     return guarded([&] { cluster->nodes.at(rank)->memory.copy(address, host, length, to_host); });
+}
+
+int64_t mtia_discard(Cluster* cluster, uint64_t address, uint64_t length) {
+    for (const auto& node : cluster->nodes) node->memory.discard(address, length);
+    return_free_memory();
+    return 0;
 }
 
 int64_t mtia_access(Cluster* cluster, uint64_t rank, uint64_t address, uint64_t data, uint64_t write) {

@@ -24,7 +24,7 @@ struct Impairments {
 
 struct PortCounters {
     uint64_t frames, wire_bytes, impaired, overflows, unroutable, pauses_sent, pauses_received;
-    uint64_t peak_buffer_bytes;
+    uint64_t peak_buffer_bytes, wire_bytes_received;
 };
 
 class Fabric {
@@ -198,6 +198,7 @@ private:
         }
         const double done = now + frame.wire_bytes() / rate_;
         port.sending = true;
+        port.counters.wire_bytes_received += frame.wire_bytes();
         schedule(done, index, std::move(sent));
         frame.time = done + port.spec.cable_cycles;
         if (port.up) port.mac->arriving.push_back(std::move(frame));

@@ -79,6 +79,13 @@ public:
         }
     }
 
+    // Frees the pages that lie wholly in the range, which then read as if never written.
+    void discard(uint64_t address, uint64_t length) {
+        const uint64_t first = (address + PAGE_BYTES - 1) / PAGE_BYTES, end = (address + length) / PAGE_BYTES;
+        for (auto page = pages_.begin(); page != pages_.end();)
+            page = page->first >= first && page->first < end ? pages_.erase(page) : std::next(page);
+    }
+
     std::vector<Tier> tiers;
     Cycle last_write = 0;
 

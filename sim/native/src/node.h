@@ -16,14 +16,16 @@ class Node {
 public:
     static constexpr Cycle NEVER = ~Cycle{0};
 
-    Node(Memory own_memory, double link_bytes_per_cycle) : memory{std::move(own_memory)} {
+    Node(Memory own_memory, double link_bytes_per_cycle, bool open_gates)
+        : memory{std::move(own_memory)} {
         context_.threads(1);
         context_.traceEverOn(VM_TRACE);
         Verilated::threadContextp(&context_);
-        chip_ = std::make_unique<Chip>(context_);
+        chip_ = std::make_unique<Chip>(context_, open_gates);
         pins_ = chip_->find_pins();
-        for (auto& pins : pins_.reads) ports_.push_back(std::make_unique<ReadPort>(pins, memory));
-        for (auto& pins : pins_.writes) ports_.push_back(std::make_unique<WritePort>(pins, memory));
+        reads_.reserve(pins_.reads.size()), writes_.reserve(pins_.writes.size());
+        for (auto& pins : pins_.reads) reads_.emplace_back(pins, memory);
+        for (auto& pins : pins_.writes) writes_.emplace_back(pins, memory);
         for (auto& pins : pins_.macs) macs.emplace_back(pins, link_bytes_per_cycle);
         chip_->reset();
     }
@@ -70,16 +72,19 @@ private:
         for (Mac& mac : macs) mac.drive(now);
         // The first port to go without bandwidth is the first to be served next time.
         bool refused = false;
-        for (size_t turn = 0, index = first_port_; turn < ports_.size(); turn++) {
-            if (!ports_[index]->serve(now) && !refused) refused = true, first_port_ = index;
-            if (++index == ports_.size()) index = 0;
+        const size_t reads = reads_.size(), ports = reads + writes_.size();
+        for (size_t turn = 0, index = first_port_; turn < ports; turn++) {
+            const bool served = index < reads ? reads_[index].serve(now) : writes_[index - reads].serve(now);
+            if (!served && !refused) refused = true, first_port_ = index;
+            if (++index == ports) index = 0;
         }
     }
 
     void sample(Cycle now) {
         host.sample(pins_.host);
         for (Mac& mac : macs) mac.sample(now);
-        for (auto& port : ports_) port->sample(now);
+        for (ReadPort& port : reads_) port.sample(now);
+        for (WritePort& port : writes_) port.sample();
         interrupted_at = chip_->interrupt() ? std::min(interrupted_at, now) : NEVER;
         for (size_t index = 0; probing && index < pins_.probes.size(); index++) {
             const ProbePins& probe = pins_.probes[index];
@@ -99,7 +104,8 @@ private:
     VerilatedContext context_;
     std::unique_ptr<Chip> chip_;
     Pins pins_;
-    std::vector<std::unique_ptr<MemoryPort>> ports_;
+    std::vector<ReadPort> reads_;
+    std::vector<WritePort> writes_;
     size_t first_port_ = 0;
 #if VM_TRACE
     std::unique_ptr<VerilatedFstC> waves_;

@@ -1,8 +1,8 @@
 // A queue of fixed capacity, whose slots are filled in place and keep their allocations.
 #pragma once
 
-#include <array>
 #include <cstddef>
+#include <memory>
 
 template <typename Item, size_t Capacity>
 class Ring {
@@ -19,6 +19,7 @@ public:
     }
 
 private:
-    std::array<Item, Capacity> items_;
+    // Kept apart, so that the ports, which are visited in every cycle, lie close together.
+    std::unique_ptr<Item[]> items_{new Item[Capacity]};
     size_t head_ = 0, tail_ = 0;
 };

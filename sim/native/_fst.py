@@ -1,0 +1,24 @@
+"""Tells whether a wave file was written to its end, which Verilator's writer does not report."""
+
+from pathlib import Path
+
+_HIERARCHY_BLOCKS = {4, 6, 7}  # by gzip, by LZ4, and by LZ4 twice
+_LENGTH_BYTES = 8
+
+
+def is_whole(path: Path) -> bool:
+    """An FST file is a chain of blocks, and the one that names the signals is written last.
+
+    Each block is a type byte, and then a big-endian length that counts itself.
+    """
+    if not path.is_file():
+        return False
+    size, kinds = path.stat().st_size, set[int]()
+    with path.open("rb") as file:
+        while file.tell() < size:
+            kinds.add(file.read(1)[0])
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "big")
+            if not _LENGTH_BYTES <= length <= size:
+                return False
+            file.seek(length - _LENGTH_BYTES, 1)
+        return file.tell() == size and bool(kinds & _HIERARCHY_BLOCKS)
