@@ -15,8 +15,10 @@ from hccl_compiler import Collective, compile_program, load_system
 from hccl_compiler.program_file import save_program
 from rtl.spec.wqe import DType
 from sim.inputs.tensors import save_rows
+from sim.native.session import RtlOptions
 from sim.reproduce import EXPERIMENTS
 from sim.results.trace import write_trace
+from sim.run import RecordingError, run_program
 from sim.tools.files import WriteError, replacing
 
 
@@ -52,6 +54,7 @@ def program():
     [
         ("--output", "--trace", "64K", 100_000),
         ("--trace", "--output", "64", 1000),
+        ("--pcap", "--output", "8K", 17_000),
     ],
 )
 def test_a_run_keeps_its_figures_and_its_other_files(mtia, old, failing, saved, size, limit):
@@ -102,6 +105,13 @@ def test_the_writers_of_the_api_keep_the_old_file(old, program):
         with files_up_to(200), pytest.raises(WriteError, match=f"cannot write {old}") as raised:
             write()
         assert pickle.loads(pickle.dumps(raised.value)).errno == errno.EFBIG
+
+
+def test_a_recording_that_fails_hands_back_the_result(old, program):
+    cycles = run_program(program, options=RtlOptions(threads=1)).cycles
+    with files_up_to(1000), pytest.raises(RecordingError, match=str(old)) as raised:
+        run_program(program, options=RtlOptions(pcap=old, threads=1))
+    assert (raised.value.result.wrong, raised.value.result.cycles) == (0, cycles)
 
 
 def test_rows_are_saved_as_numpy_saves_them(tmp_path):
