@@ -50,8 +50,8 @@ def screen(
         stripes = int(problem.blocks.bytes.max(initial=0)) // parts // chunk_bytes
         if stripes * transfers > MAX_WQES:
             raise HcclError(
-                f"it needs at least {stripes * transfers:,.0f} WQEs with chunks of {chunk_bytes:,} "
-                f"bytes, and the limit is {MAX_WQES:,}"
+                f"with chunks of {chunk_bytes:,} bytes it needs at least "
+                f"{stripes * transfers:,.0f} WQEs, and the limit is {MAX_WQES:,}"
             )
     if transfers > limit:
         raise HcclError(f"it needs more than {limit:,} transfers")

@@ -25,8 +25,8 @@ from rtl.spec.wqe import Flow
 @pytest.mark.parametrize(
     ("kind", "ranks", "system", "options", "cause"),
     [
-        ("all_reduce", 4, MTIA300, {"chunk_bytes": 4}, "WQEs with chunks of 4 bytes"),
-        ("all_gather", 4096, MTIA300, {"chunk_bytes": 1024}, "WQEs with chunks of 1,024 bytes"),
+        ("all_reduce", 4, MTIA300, {"chunk_bytes": 4}, "with chunks of 4 bytes"),
+        ("all_gather", 4096, MTIA300, {"chunk_bytes": 1024}, "with chunks of 1,024 bytes"),
         ("all_gather", 4096, SLICE, {"algorithm": "direct"}, "at least 4,095 QPs on one NIC"),
         ("all_to_all", 1100, MTIA300, {"algorithm": "ring"}, "more than 50,331,648 transfers"),
         ("all_to_all", 1100, SLICE, {"algorithm": "spread"}, "at least 1,099 QPs on one NIC"),
