@@ -51,14 +51,19 @@ def throttle(m: State, now: float, kind: int, row: int, tier: int, size: int) ->
     batch of that size in each round trip, and stands idle for the rest of it.
     """
     depth = m.depths[kind, tier]
-    if depth.bytes >= depth.round_trip * depth.width:
+    if not depth.may_stall:
         return now
     batch = m.batches[kind, row]
-    if now >= batch.started_at + depth.round_trip or not batch.bytes:
-        batch.started_at, batch.bytes = now, 0
+    if now >= batch.started_at + batch.round_trip:
+        batch.started_at, batch.bytes, batch.round_trip = now, 0, 0.0
+    if batch.bytes + size > depth.bytes:  # so one flag can cost a batch a whole packet
+        batch.bytes += -batch.bytes % depth.burst_bytes
+    if batch.bytes < depth.bytes:
+        batch.round_trip = max(batch.round_trip, depth.round_trip)
     batch.bytes += size
     while batch.bytes > depth.bytes:
-        batch.started_at += depth.round_trip
+        batch.started_at += batch.round_trip
+        batch.round_trip = depth.round_trip
         batch.bytes -= depth.bytes
     return max(now, batch.started_at + (batch.bytes - size) / depth.width)
 

@@ -207,16 +207,20 @@ def _depths(system: System, latencies: NDArray[np.float64]) -> Any:
     }
     depths = table(t.Depth, (len(ports), len(latencies)))
     for kind, (size, width) in ports.items():
+        is_nic = kind in (t.NIC_READER, t.NIC_WRITER)
         # A burst's room is free again only once all of the burst has passed.
         burst_beats = _WRITE_BURST_BEATS
         if kind in (t.NIC_READER, t.NMC_READER):
             burst_beats = min(AXI_MAX_BEATS, AXI_PAGE_BYTES // width, size // width // 4)
+        round_trips = latencies + burst_beats + _PORT_PIPELINE_CYCLES
         depths[kind] = table(
             t.Depth,
             len(latencies),
             bytes=size,
             width=width,
-            round_trip=latencies + burst_beats + _PORT_PIPELINE_CYCLES,
+            burst_bytes=min(burst_beats * width, nic.mtu if is_nic else size),
+            round_trip=round_trips,
+            may_stall=size < round_trips.max() * width,
         )
     return depths
 

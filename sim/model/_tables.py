@@ -123,14 +123,17 @@ class Depth:
     """How much one kind of memory port can have outstanding in one tier."""
 
     bytes: Long
+    burst_bytes: Long  # a burst starts only when there is room for all of it
     round_trip: Cycles  # from asking for a burst until its room can be used again
     width: Long  # bytes a cycle
+    may_stall: Bool  # whether `bytes` is too little for the round trip of either tier
 
 
 class Batch:
     """What one memory port has asked for in its present round trip."""
 
     started_at: Cycles
+    round_trip: Cycles  # of the slowest tier that it uses, as answers come in order
     bytes: Long
 
 

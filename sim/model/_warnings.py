@@ -21,11 +21,10 @@ from sim.model._setup import LONGEST_TRAIN
 from sim.model._tables import HBM, SRAM, State
 
 CHECKED_CHIPS = {
-    "chip.clock_hz": (80_000_000, 4_000_000_000),
+    "chip.clock_hz": (80_000_000, 4_000_000_000),  # compared to 3 GHz; it only scales the rest
     "chip.engines": (1, 16),
     "chip.engine.subgraph_slots": (4, 64),
     "chip.nmc.width": (16, 128),
-    "chip.nmc.read_buffer_beats": (32, 4096),
     "chip.nic.qps": (16, 1024),
     "chip.nic.work_requests": (64, 24_576),
     "chip.nic.mtu": (512, 4096),
@@ -66,12 +65,11 @@ def _refusal_of_the_rtl(system: System, ranks: int) -> tuple[str, ...]:
         setup.ack_timeout_ns(system, ranks)
     except HcclError as error:
         network = system.network
-        kind = "up" if network.latency_ns(0) >= network.latency_ns(network.nics - 1) else "out"
-        kind = kind if network.scale_up_nics else "out"
-        latency = f"network.scale_{kind}_latency_ns"
+        farthest = max(range(network.nics), key=network.latency_ns)
+        field = f"network.scale_{'up' if network.is_scale_up(farthest) else 'out'}_latency_ns"
         return (
-            f"The model has not been checked with {latency} = {attrgetter(latency)(system):g} and "
-            f"network.link_gbit_per_s = {network.link_gbit_per_s:g}, as the RTL refuses {error}.",
+            f"{field} = {network.latency_ns(farthest):g} with network.link_gbit_per_s = "
+            f"{network.link_gbit_per_s:g} cannot be checked, as the RTL refuses {error}.",
         )
     return ()
 
@@ -111,17 +109,21 @@ def _ack_timeout(program: Program, m: State) -> Iterator[str]:
     """
     system, config = program.system, m.config[0]
     has_queued = m.planes["peak_ingress_bytes"].any() or config["send_rate"] < config["link_rate"]
-    senders = _most_peers(m) if has_queued else 1
-    between_acks = ACK_INTERVAL * senders * config["mtu"]
-    wait = min(between_acks, m.ports["received_bytes"].max()) / config["send_rate"]
     timeout_ns = setup.ack_timeout_ns(system, program.ranks)
-    if wait > system.cycles(timeout_ns):
-        wait_us = wait / system.chip.clock_hz * 1e6
+
+    def wait_ns(senders: int) -> float:
+        """Between two ACKs to one sender, while so many take turns at the busiest NIC."""
+        size = min(ACK_INTERVAL * senders * config["mtu"], m.ports["received_bytes"].max())
+        return size / config["send_rate"] / system.chip.clock_hz * 1e9
+
+    if wait_ns(program.ranks) <= timeout_ns:  # spares large runs the counting of peers
+        return
+    if (wait := wait_ns(_most_peers(m) if has_queued else 1)) > timeout_ns:
         yield (
             f"network.switch_buffer_bytes = {system.network.switch_buffer_bytes} gives an ACK "
             f"timeout of {timeout_ns / 1000:,.0f} us, but at chip.clock_hz = "
-            f"{system.chip.clock_hz} a sender may wait {wait_us:,.0f} us for an ACK. The RTL would "
-            "then resend packets, and take longer than this."
+            f"{system.chip.clock_hz} a sender may wait {wait / 1000:,.0f} us for an ACK. The RTL "
+            "would then resend packets, and take longer than this."
         )
 
 

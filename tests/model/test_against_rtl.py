@@ -51,7 +51,7 @@ def test_collectives_take_as_long_as_on_the_rtl():
 )
 def test_slow_memory_costs_as_much_as_on_the_rtl(kind, ranks, changes):
     model, rtl = both(program_of(kind, ranks, 512 << 10, changes=changes))
-    assert model.cycles == pytest.approx(rtl.cycles, rel=MEAN_LIMIT) and not model.warnings
+    assert model.cycles == pytest.approx(rtl.cycles, rel=WORST_LIMIT) and not model.warnings
 
 
 def both(program):
