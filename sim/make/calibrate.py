@@ -6,6 +6,7 @@ from dataclasses import asdict, fields
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import approx_fprime, least_squares
 
 from hccl_compiler.program import Program
 from hccl_compiler.system import SLICE
@@ -13,6 +14,7 @@ from sim.model.costs import COSTS_FILE, Costs
 from sim.model.engine import simulate
 from sim.model.microbenchmarks import microbenchmarks
 from sim.native.session import RtlSession
+from sim.results._text import render_table
 from sim.results.result import Result
 from sim.tools.files import replacing
 
@@ -20,10 +22,11 @@ _Vector = NDArray[np.float64]
 _Errors = Callable[[_Vector], _Vector]
 
 _NAMES = [field.name for field in fields(Costs)]
-_FIRST_GUESS = 20.0
-_ROUNDS, _STEPS = 3, 12
-_PROBES = (0, -1, 1, -3, 3, -6, 6, -12, 12)
-_DAMPING = 1e-2
+_FIRST_GUESS = 20.0  # for a new constant
+_ROUNDS = 2
+_SLOPE_CYCLES = 2.0  # timelines are in whole cycles, so a smaller step would find no slope
+_TOLERANCE = 1e-4
+_PROBES = (0, -1, 1, -3, 3, -6, 6, -12, 12)  # cycles; of equally good ones, the first is kept
 
 
 def measure(programs: Mapping[str, Program]) -> dict[str, Result]:
@@ -53,46 +56,42 @@ def fit(measured: Mapping[str, Result]) -> Costs:
         runs = (simulate(r.program, trace=True, costs=costs_of(values)) for r in measured.values())
         return np.concatenate([_moments(run.result) for run in runs]) - wanted
 
-    values = np.full(len(_NAMES), _FIRST_GUESS)
+    # There are many local minima, so the search starts from the best that is known.
+    known = json.loads(COSTS_FILE.read_text())
+    values = np.array([known.get(name, _FIRST_GUESS) for name in _NAMES], float)
     for _ in range(_ROUNDS):
         values = _probe(errors, _descend(errors, values))
     return costs_of(values.round(1))
 
 
-def _best(errors: _Errors, trials: list[_Vector]) -> _Vector:
-    """Of equals, the first. No cost is negative."""
-    allowed = [np.maximum(trial, 0) for trial in trials]
-    return min(allowed, key=lambda trial: float(np.linalg.norm(errors(trial))))
-
-
 def _descend(errors: _Errors, values: _Vector) -> _Vector:
-    """Gauss-Newton. Times are piecewise linear in the costs, so it settles in a few steps."""
-    unit = np.eye(len(values))
-    for _ in range(_STEPS):
-        error = errors(values)
-        slopes = np.stack([(errors(values + 2 * each) - error) / 2 for each in unit], axis=1)
-        slopes[:, (values == 0) & (error @ slopes > 0)] = 0
-        step = np.linalg.solve(slopes.T @ slopes + _DAMPING * unit, -error @ slopes)
-        before, values = values, _best(errors, [values + step * part for part in (0, 1, 0.5, 0.2)])
-        if np.array_equal(before, values):
-            break
-    return values
+    """Finds the nearest minimum at which no cost is negative."""
+    return least_squares(
+        errors,
+        values,
+        jac=lambda at: approx_fprime(at, errors, _SLOPE_CYCLES),  # pyright: ignore[reportArgumentType]
+        bounds=(0, np.inf),
+        xtol=_TOLERANCE,
+        ftol=_TOLERANCE,
+    ).x
 
 
 def _probe(errors: _Errors, values: _Vector) -> _Vector:
     """Tries each cost further off, as times jump where a cost changes the order of events."""
-    for each in np.eye(len(values)):
-        values = _best(errors, [values + offset * each for offset in _PROBES])
+    for direction in np.eye(len(values)):
+        trials = [np.maximum(values + offset * direction, 0) for offset in _PROBES]
+        values = min(trials, key=lambda trial: float(np.linalg.norm(errors(trial))))
     return values
 
 
 def main() -> None:
     measured = measure(microbenchmarks(SLICE))
     costs = fit(measured)
-    print(f"{'microbenchmark':<32}{'RTL':>8}{'model':>8}{'error':>8}")
+    rows = []
     for name, result in measured.items():
         ours, theirs = simulate(result.program, costs=costs).result.cycles or 0, result.cycles or 1
-        print(f"{name:<32}{theirs:>8}{ours:>8}{ours / theirs - 1:>8.1%}")
+        rows.append((name, theirs, ours, f"{ours / theirs - 1:+.1%}"))
+    print(render_table(("microbenchmark", "RTL", "model", "error"), rows, right=(1, 2, 3)))
     text = json.dumps(asdict(costs), indent=2)
     with replacing(COSTS_FILE) as draft:
         draft.write_text(text + "\n")
