@@ -46,6 +46,10 @@ _DTYPE_ALIASES = {
     "half": DType.FP16,
     "float16": DType.FP16,
     "int": DType.INT32,
+    "f8e4m3": DType.FP8_E4M3,
+    "f8e5m2": DType.FP8_E5M2,
+    "float8_e4m3fn": DType.FP8_E4M3,
+    "float8_e5m2": DType.FP8_E5M2,
 }
 _OPS = {op.name.lower(): op for op in (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX)}
 

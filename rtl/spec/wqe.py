@@ -89,6 +89,8 @@ class DType(enum.IntEnum, shape=8):
     FP16 = 2
     INT32 = 3
     UINT8 = 4
+    FP8_E4M3 = 5  # the two formats of the OCP's 8-bit floating point
+    FP8_E5M2 = 6
 
 
 ELEMENT_BYTES: dict[DType, int] = {
@@ -97,9 +99,11 @@ ELEMENT_BYTES: dict[DType, int] = {
     DType.FP16: 2,
     DType.INT32: 4,
     DType.UINT8: 1,
+    DType.FP8_E4M3: 1,
+    DType.FP8_E5M2: 1,
 }
 
-MOVE_ONLY_DTYPES = (DType.UINT8,)
+MOVE_ONLY_DTYPES = (DType.UINT8, DType.FP8_E4M3, DType.FP8_E5M2)
 """The types that sum, min and max refuse. The NMC must handle all the others."""
 
 CANONICAL_NAN: dict[DType, int] = {DType.FP32: 0x7FC0_0000, DType.BF16: 0x7FC0, DType.FP16: 0x7E00}

@@ -24,7 +24,13 @@ Size = Annotated[
     str | None, option("BYTES", "As in nccl-tests: 4M is binary, 4MB decimal. [default: 1M]")
 ]
 DType = Annotated[
-    str | None, option("TYPE", "fp32, bf16, fp16 or int32. [default: fp32]", "--dtype", "-d")
+    str | None,
+    option(
+        "TYPE",
+        "fp32, bf16, fp16, int32; or to move: fp8_e4m3, fp8_e5m2, uint8. [default: fp32]",
+        "--dtype",
+        "-d",
+    ),
 ]
 Op = Annotated[str | None, option("OP", "sum, min or max. [default: sum]", "--op")]
 Root = Annotated[int | None, option("RANK", "For broadcast, reduce, gather and scatter.")]

@@ -12,12 +12,16 @@ from numpy.typing import NDArray
 from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
-from rtl.spec.wqe import DType
+from rtl.spec.wqe import ELEMENT_BYTES, DType
 from sim.reference.dtypes import NUMPY_DTYPE
 from sim.tools.files import write_whole
 
-_STORED_AS = NUMPY_DTYPE | {DType.BF16: np.dtype(np.uint16)}
-_RAW_BF16 = np.dtype("V2")  # what np.save makes of an ml_dtypes array
+# A .npy file cannot name the types of ml_dtypes, so those are stored as their bits.
+_STORED_AS = NUMPY_DTYPE | {
+    dtype: np.dtype(f"u{ELEMENT_BYTES[dtype]}")
+    for dtype in (DType.BF16, DType.FP8_E4M3, DType.FP8_E5M2)
+}
+_RAW_BITS = (np.dtype("V1"), np.dtype("V2"))  # what np.save makes of most of those types
 
 
 def load_rows(path: Path, dtype: DType | None = None) -> tuple[NDArray[Any], DType]:
@@ -42,22 +46,24 @@ def load_rows(path: Path, dtype: DType | None = None) -> tuple[NDArray[Any], DTy
             f"{path} has shape {rows.shape}; it needs (ranks, count), with 1 to {MAX_RANKS} ranks"
         )
 
-    if rows.dtype == _RAW_BF16:
-        rows = rows.view(np.uint16)
+    if rows.dtype in _RAW_BITS:
+        if rows.itemsize == 1 and dtype is None:
+            raise HcclError(f"{path} holds 8-bit words; if they are fp8, say which with --dtype")
+        rows = rows.view(f"u{rows.itemsize}")
     native = rows.dtype.newbyteorder("=")
     found = next((kind for kind, stored in _STORED_AS.items() if stored == native), None)
     if found is None:
         raise HcclError(
             f"{path} holds {rows.dtype}; convert it to float32, float16 or int32, "
-            "or to bf16 stored as uint16"
+            "or to bf16 stored as uint16, or fp8 stored as uint8"
         )
     if found is DType.BF16 and dtype is None:
         raise HcclError(f"{path} holds 16-bit words; if they are bf16, say so with --dtype bf16")
-    if dtype is not None and dtype is not found:
+    if dtype is not None and _STORED_AS[dtype] != native:
         raise HcclError(
             f"{path} holds {native}, but {dtype.name.lower()} is stored as {_STORED_AS[dtype]}"
         )
-    return rows, found
+    return rows, found if dtype is None else dtype
 
 
 def inputs_from_rows(collective: Collective, rows: NDArray[Any]) -> list[NDArray[Any]]:

@@ -15,7 +15,13 @@ from sim.results.base import BaseResult
 
 MAX_POINTS = 1000
 
-_TYPE_NAMES = {DType.FP32: "float", DType.BF16: "bfloat16", DType.FP16: "half"}
+_TYPE_NAMES = {
+    DType.FP32: "float",
+    DType.BF16: "bfloat16",
+    DType.FP16: "half",
+    DType.FP8_E4M3: "f8e4m3",
+    DType.FP8_E5M2: "f8e5m2",
+}
 # These are nccl-tests' own widths. Rows are printed as they are measured, so they cannot adapt.
 _LEAD = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
 _PLACEMENT = "  {:>7}  {:>6}  {:>6}  {:>6}"

@@ -15,7 +15,7 @@ from hccl_compiler.collective import REDUCING
 from hccl_compiler.system import FPGA, MTIA300, SLICE
 from hccl_compiler.system_file import override_system
 from hccl_compiler.verifier import verify
-from rtl.spec.wqe import MAX_LENGTH, DType, Opcode, ReduceOp
+from rtl.spec.wqe import MAX_LENGTH, MOVE_ONLY_DTYPES, DType, Opcode, ReduceOp
 from tests.compiler.support import KIND_AND_ALGORITHM, assert_right, collective, racks_of
 
 
@@ -24,7 +24,7 @@ def cases(draw, kind):
     ranks = draw(st.integers(1, 8) | st.integers(1, 40))
     group = draw(st.just(range(ranks)) | st.permutations(range(ranks + 3)))[:ranks]
     count = draw(st.sampled_from([0, 1, ranks - 1, ranks + 1, 1023, 1025]) | st.integers(0, 3000))
-    dtypes = [dtype for dtype in DType if dtype != DType.UINT8 or kind not in REDUCING]
+    dtypes = [dtype for dtype in DType if dtype not in MOVE_ONLY_DTYPES or kind not in REDUCING]
     request = collective(
         kind,
         group,

@@ -103,7 +103,7 @@ def test_random_inputs_follow_the_seed_and_differ_between_members(dtype):
     collective = all_reduce(2, 1001, dtype)
     first, second = random_inputs(collective, 7)
     assert first.dtype == NUMPY_DTYPE[dtype]
-    assert np.array_equal(first, random_inputs(collective, 7)[0])
+    assert np.array_equal(bits_of(first), bits_of(random_inputs(collective, 7)[0]))
     assert np.mean(bits_of(first) == bits_of(second)) < 0.02
     assert np.mean(first == random_inputs(collective, 8)[0]) < 0.02
     if dtype in FLOATS:

@@ -55,8 +55,8 @@ def elaborate_with(monkeypatch):
     [
         ("Opcode.NEW", {"NOP = 8": "NEW = 9", "Opcode.NOP:": "Opcode.NEW: Trait.READS,"}),
         ("Opcode.NEW", {"NOP = 8": "NEW = 9", "Opcode.NOP:": "Opcode.NEW: Trait.NETWORK,"}),
-        ("DType.NEW", {"UINT8 = 4": "NEW = 5", "DType.UINT8:": "DType.NEW: 1,"}),
-        ("DType.NEW", {"UINT8 = 4": "NEW = 5"}),
+        ("DType.NEW", {"UINT8 = 4": "NEW = 200", "DType.UINT8:": "DType.NEW: 1,"}),
+        ("DType.NEW", {"UINT8 = 4": "NEW = 200"}),
         ("ReduceOp.NEW", {"COPY = 3": "NEW = 4"}),
         ("Compare.NEW", {"LT = 3": "NEW = 4"}),
     ],
