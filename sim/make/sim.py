@@ -22,7 +22,8 @@ from sim.results.result import Result
 from sim.run import require_room
 from sim.testbench.cluster import build_cluster
 from sim.testbench.launcher import BenchFailure, run_testbench
-from sim.tools.files import replacing, require_writable
+from sim.tools import _fst
+from sim.tools.files import WriteError, replacing, require_writable
 
 LINE_RATE_GB_PER_S = 94
 _MOST_RANKS = 16
@@ -90,6 +91,9 @@ def simulate(
                 cycles=found["cycles"],
             )
             print(f"\n{result.summary()}\n{_links(compiled, found['rates'], asserted)}")
+        if waves and draft and not _fst.is_whole(draft):
+            print(verdict)
+            raise WriteError(waves, _fst.CUT_SHORT)
     print(f"{'waves':<15}{waves}\n{verdict}" if waves else verdict)
     raise typer.Exit(verdict != "PASS")
 

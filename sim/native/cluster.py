@@ -17,8 +17,8 @@ from hccl_compiler.system import System
 from sim.fabric import Impairments, link_bytes_per_cycle, switch_ports
 from sim.host.bus import Bus, BusError
 from sim.host.cluster import Bytes
-from sim.native import _fst
 from sim.native import library as c
+from sim.tools import _fst
 from sim.tools.process import usable_cores
 
 T = TypeVar("T")
@@ -104,7 +104,7 @@ class NativeCluster:
         if self._pcap and (number := pcap_errno.value):
             failures.append(OSError(number, os.strerror(number), str(self._pcap)))
         if self._waves and not _fst.is_whole(path := Path(self._waves.path)):
-            failures.append(OSError(errno.EIO, "it was cut short, as by a full disk", str(path)))
+            failures.append(OSError(errno.EIO, _fst.CUT_SHORT, str(path)))
         for failure in failures:
             if Path(failure.filename).is_file():
                 Path(failure.filename).unlink()

@@ -4,8 +4,6 @@ import errno
 import json
 import os
 import pickle
-import resource
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -20,17 +18,7 @@ from sim.reproduce import EXPERIMENTS
 from sim.results.trace import write_trace
 from sim.run import RecordingError, run_program
 from sim.tools.files import WriteError, replacing
-
-
-@contextmanager
-def files_up_to(size):
-    """As `ulimit -f` does. Python ignores the signal, so a write fails as on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+from tests.full_disk import files_up_to
 
 
 @pytest.fixture

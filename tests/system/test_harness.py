@@ -3,9 +3,7 @@
 import os
 import signal
 import subprocess
-from contextlib import contextmanager
 from pathlib import Path
-from resource import RLIMIT_FSIZE, getrlimit, setrlimit
 
 import pytest
 from elftools.elf.elffile import ELFFile
@@ -17,16 +15,7 @@ from sim.native.library import library_for
 from sim.reference.scoreboard import seeded_inputs
 from sim.tools import verilator
 from sim.tools.process import run_logged
-
-
-@contextmanager
-def files_of_at_most(size):
-    before = getrlimit(RLIMIT_FSIZE)
-    setrlimit(RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        setrlimit(RLIMIT_FSIZE, before)
+from tests.full_disk import files_up_to
 
 
 @pytest.mark.parametrize("recording", ["pcap", "waves"])
@@ -41,7 +30,7 @@ def test_a_recording_that_does_not_fit_leaves_the_old_file_and_the_figures(tmp_p
     assert len(old) == max(path.stat().st_size for path in paths.values())
 
     with pytest.raises(OSError, match=paths[recording].name) as raised:
-        with files_of_at_most(len(old) - 1000):
+        with files_up_to(len(old) - 1000):
             run_program(program, options=options)
     assert (raised.value.result.cycles, raised.value.result.wrong) == (whole.cycles, 0)
     assert len(raised.value.failures) == 1

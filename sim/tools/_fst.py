@@ -5,6 +5,8 @@ from pathlib import Path
 _HIERARCHY_BLOCKS = {4, 6, 7}  # by gzip, by LZ4, and by LZ4 twice
 _LENGTH_BYTES = 8
 
+CUT_SHORT = "it was cut short, as by a full disk"
+
 
 def is_whole(path: Path) -> bool:
     """An FST file is a chain of blocks, and the one that names the signals is written last.
