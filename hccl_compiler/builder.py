@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hccl_compiler._kinds import parse_dtype, parse_op
 from hccl_compiler.allocator import Allocator, Tier
-from hccl_compiler.collective import Collective, parse_dtype, parse_op
+from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
 from hccl_compiler.image import code_bytes
 from hccl_compiler.program import (

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from hccl_compiler._kinds import ROOTED
 from hccl_compiler._printable import printable
-from hccl_compiler.collective import REDUCING, ROOTED, Kind
+from hccl_compiler.collective import REDUCING, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Buffer, Operation, Program
 from rtl.spec.wqe import SENDING_OPCODES, Compare, DType, Flow, Opcode, ReduceOp
@@ -49,10 +50,10 @@ def traffic(program: Program) -> Traffic:
 
 def listing(program: Program, *, ranks: Iterable[int] = (0,), limit: int | None = 40) -> str:
     """A summary, and then the WQEs of `ranks`: at most `limit` for each subgraph."""
-    return "\n".join(listing_lines(program, ranks=ranks, limit=limit))
+    return "\n".join(_listing_lines(program, ranks=ranks, limit=limit))
 
 
-def listing_lines(
+def _listing_lines(
     program: Program, *, ranks: Iterable[int] = (0,), limit: int | None = 40
 ) -> Iterator[str]:
     """The listing a line at a time, for one that is too long to hold."""

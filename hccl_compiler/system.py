@@ -14,7 +14,7 @@ _RATE = (0.001, 1e9)
 """In GB/s for a memory, and in Gb/s for a link."""
 _MAX_ADDRESS = 1 << 63
 _MAX_SWITCH_BUFFER_BYTES = 1 << 50
-MAX_RACK_SIZE = 10**9
+_MAX_RACK_SIZE = 10**9
 _MAX_NAME_CHARACTERS = 1000
 
 
@@ -81,7 +81,7 @@ class Network:
         _require_range(
             "network.switch_buffer_bytes", self.switch_buffer_bytes, 1, _MAX_SWITCH_BUFFER_BYTES
         )
-        _require_range("network.rack_size", self.rack_size, 1, MAX_RACK_SIZE)
+        _require_range("network.rack_size", self.rack_size, 1, _MAX_RACK_SIZE)
         if min(self.scale_up_nics, self.scale_out_nics) < 0 or self.nics == 0:
             raise ValueError("network needs at least one scale-up or scale-out NIC")
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sim import _moved
 
 if TYPE_CHECKING:
+    from hccl_compiler._files import WriteError
     from sim.errors import SimulationError
     from sim.fabric import Impairments
     from sim.host.diagnosis import DeviceFault
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from sim.results.trace import write_trace
     from sim.run import ENGINES, RecordingError, run_program
     from sim.timing import load_any_system, time_collective
-    from sim.tools.files import WriteError
     from sim.tools.process import ToolError
 
 __all__ = [
@@ -54,7 +54,7 @@ _HOMES = {
     "SimulationError": "sim.errors",
     "ToolError": "sim.tools.process",
     "Waves": "sim.native.cluster",
-    "WriteError": "sim.tools.files",
+    "WriteError": "hccl_compiler._files",
     "load_any_system": "sim.timing",
     "run_program": "sim.run",
     "time_collective": "sim.timing",

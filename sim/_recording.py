@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hccl_compiler._files import WriteError, is_stream, require_writable
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from sim.errors import SimulationError
 from sim.native.session import RtlOptions, RtlSession
 from sim.results.result import Result
-from sim.tools.files import WriteError, deferring, is_stream, replacing, require_writable
+from sim.tools._deferred import deferring
+from sim.tools.files import replacing
 
 
 class RecordingError(WriteError):

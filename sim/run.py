@@ -4,17 +4,17 @@ import os
 import time
 from dataclasses import replace
 
+from hccl_compiler._files import WriteError
+from hccl_compiler._names import choose_name
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from sim._engines import ENGINES, requested, require_limits, require_support
 from sim._recording import RecordingError, recorded_session
-from sim.inputs.names import choose_name
 from sim.native.session import RtlOptions
 from sim.reference.dtypes import Tensors
 from sim.reference.engine import run_reference
 from sim.reference.scoreboard import _seeded_on_demand, count_wrong
 from sim.results.result import Result
-from sim.tools.files import WriteError
 
 __all__ = ["ENGINES", "RecordingError", "require_room", "run_program"]
 

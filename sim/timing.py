@@ -3,15 +3,15 @@
 from dataclasses import replace
 from os import PathLike
 
+from hccl_compiler._names import choose_name
 from hccl_compiler._printable import quoted
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.compiler import compile_program
 from hccl_compiler.errors import HcclError
-from hccl_compiler.system import MAX_RACK_SIZE, System
+from hccl_compiler.system import _MAX_RACK_SIZE, System
 from hccl_compiler.system_file import load_system, override_system
 from sim.baseline.collectives import estimate
 from sim.baseline.system import H100, GpuSystem
-from sim.inputs.names import choose_name
 from sim.results.base import BaseResult
 from sim.run import ENGINES, run_program
 
@@ -23,18 +23,11 @@ def names_baseline(name: object) -> bool:
     return isinstance(name, str) and name.lower() == H100.name
 
 
-def choose_engine(engine: str | None, system: str | None) -> str:
-    """The engine that the user named, or else the default for the system of that name."""
-    if engine is None:
-        return "model" if names_baseline(system) else "rtl"
-    return choose_name("engine", engine, ENGINES)
-
-
 def load_any_system(name_or_path: str | PathLike[str], rack_size: int | None = None) -> AnySystem:
     """What `load_system` gives, or the baseline for "h100"."""
-    if rack_size is not None and not 1 <= rack_size <= MAX_RACK_SIZE:
+    if rack_size is not None and not 1 <= rack_size <= _MAX_RACK_SIZE:
         raise HcclError(
-            f"--rack-size must be positive and at most {MAX_RACK_SIZE:,}, not {quoted(rack_size)}"
+            f"--rack-size must be positive and at most {_MAX_RACK_SIZE:,}, not {quoted(rack_size)}"
         )
     if names_baseline(name_or_path):
         return H100 if rack_size is None else replace(H100, rack_size=rack_size)

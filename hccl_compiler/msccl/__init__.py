@@ -4,8 +4,9 @@ from dataclasses import replace
 from os import PathLike
 
 from hccl_compiler import verifier
+from hccl_compiler._kinds import ROOTED, parse_kind
 from hccl_compiler.allocator import Tier
-from hccl_compiler.collective import ROOTED, Collective, Kind, parse_kind
+from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.msccl._algorithm import Algorithm, read_algorithm
 from hccl_compiler.msccl._collective import chunks_in_block, kind_of, root_of

@@ -6,8 +6,9 @@ What is found here is only a claim. The verifier then proves it, or refuses the 
 import re
 from collections.abc import Callable
 
+from hccl_compiler._kinds import ROOTED, UNDIVIDED
 from hccl_compiler._names import plain
-from hccl_compiler.collective import ROOTED, UNDIVIDED, Kind
+from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.msccl._algorithm import KINDS, Algorithm, Step
 

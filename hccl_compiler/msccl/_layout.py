@@ -1,8 +1,9 @@
 """Where an algorithm's input, output and scratch chunks lie in memory."""
 
+from hccl_compiler._kinds import UNDIVIDED
 from hccl_compiler.allocator import Tier
 from hccl_compiler.builder import ProgramBuilder
-from hccl_compiler.collective import UNDIVIDED, Collective, Kind
+from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.msccl._algorithm import Algorithm, Place, Step
 from hccl_compiler.msccl._collective import chunks_in_block

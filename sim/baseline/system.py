@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from hccl_compiler.errors import HcclError
-from hccl_compiler.system import MAX_RACK_SIZE
+from hccl_compiler.system import _MAX_RACK_SIZE
 
 __all__ = ["FITTED_FILE", "H100", "Fitted", "GpuSystem", "load_fitted"]
 
@@ -62,8 +62,8 @@ class GpuSystem:
                 value = getattr(section, name)
                 if isinstance(value, int | float) and not 0 < value < float("inf"):
                     raise HcclError(f"{name} must be positive, not {value}")
-        if self.rack_size > MAX_RACK_SIZE:
-            raise HcclError(f"rack_size is at most {MAX_RACK_SIZE:,}, not {self.rack_size}")
+        if self.rack_size > _MAX_RACK_SIZE:
+            raise HcclError(f"rack_size is at most {_MAX_RACK_SIZE:,}, not {self.rack_size}")
         if self.collective_units >= self.compute_units:
             raise HcclError("collective_units must be fewer than compute_units")
 

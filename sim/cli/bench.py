@@ -57,11 +57,12 @@ def bench(
     context: typer.Context = None,  # pyright: ignore[reportArgumentType] - Typer does not know an optional one
 ) -> None:
     """Time a collective over a range of sizes, as nccl-tests does."""
+    from hccl_compiler._files import WriteError
     from sim.cli.progress import progress_of
     from sim.jobs._bench import BenchJob
     from sim.jobs.request import Request
     from sim.results import table
-    from sim.tools.files import WriteError, deferring
+    from sim.tools._deferred import deferring
 
     nccl_flags = flags_given(context)
     if memory in ("0", "1"):  # nccl-tests' --memory is the long form of -M
@@ -97,7 +98,7 @@ def bench(
 
     # Beside JSON the rows are progress, and they keep the figures if a later size fails.
     stream = sys.stderr if json else sys.stdout
-    notes = table.comment_lines("Note", job.notes)
+    notes = table._comment_lines("Note", job.notes)
     for line in notes if json else table.header_lines(job.title, notes):
         print(line, file=stream, flush=True)
     rows: list[table.Row] = []
@@ -106,7 +107,7 @@ def bench(
         print(table.row_line(row), file=stream, flush=True)
         if reader_left() and not plot:
             break
-    print(json_module.dumps(table.as_json(rows)) if json else "\n".join(table.footer_lines(rows)))
+    print(json_module.dumps(table._as_json(rows)) if json else "\n".join(table.footer_lines(rows)))
 
     unsaved: list[WriteError] = []
     with deferring(unsaved):

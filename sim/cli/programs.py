@@ -65,12 +65,12 @@ def show(
 ) -> None:
     """List a program: its buffers, the bytes on each network tier, and its WQEs."""
     from hccl_compiler.program_file import load_program
-    from hccl_compiler.show import listing_lines
+    from hccl_compiler.show import _listing_lines
 
     # Not verified, as a program that fails the verifier is one that people need to read.
     program = load_program(path, verify=False)
     limit = {"limit": None} if everything else {}
-    for line in listing_lines(program, ranks=rank or (0,), **limit):
+    for line in _listing_lines(program, ranks=rank or (0,), **limit):
         print(line)
         if reader_left():
             break

@@ -43,9 +43,10 @@ def replay(
     """Time each collective of a workload, on one system or several."""
     from hccl_compiler.errors import HcclError
     from sim.cli.progress import progress_through
+    from sim.jobs.request import choose_engine
     from sim.results.plots import require_plot_path
-    from sim.timing import choose_engine, load_any_system
-    from sim.tools.files import deferring
+    from sim.timing import load_any_system
+    from sim.tools._deferred import deferring
     from sim.workloads import load_workload, report
     from sim.workloads._comparison import Comparison
 

@@ -32,9 +32,9 @@ def reproduce(
     json: o.Json = False,
 ) -> None:
     """Measure Meta's published results, and show them beside ours."""
+    from hccl_compiler._names import choose_name
     from hccl_compiler._printable import printable
     from sim.cli.progress import progress_through
-    from sim.inputs.names import choose_name
     from sim.reproduce import EXPERIMENTS, Settings, as_text
     from sim.reproduce._report import warnings_of
     from sim.reproduce._run import run_experiments

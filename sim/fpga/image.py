@@ -17,8 +17,8 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
 
     All ranks need the same `generation`. A new one makes them ignore packets of an earlier set-up.
     """
-    if not 0 <= generation < setup.GENERATIONS:
-        raise HcclError(f"a generation is from 0 to {setup.GENERATIONS - 1}, not {generation}")
+    if not 0 <= generation < setup._GENERATIONS:
+        raise HcclError(f"a generation is from 0 to {setup._GENERATIONS - 1}, not {generation}")
     code = image(program, rank)
     contents = {code.address: code.data} | {
         buffer.address: buffer.initial.ljust(buffer.bytes, b"\0")

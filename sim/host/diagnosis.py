@@ -85,7 +85,7 @@ def explain(
     return DeviceFault("\n  ".join(lines), faults, stalls)
 
 
-def other_ends(program: Program, faults: Mapping[int, Fault]) -> set[int]:
+def _other_ends(program: Program, faults: Mapping[int, Fault]) -> set[int]:
     """The ranks that have yet to report their end of a QP that a NAK has failed at both ends."""
     peers = {
         _peer(program, rank, fault.nic, fault.qp)

@@ -19,7 +19,7 @@ from sim.errors import SimulationError
 from sim.host import control, engine, nic, setup
 from sim.host.bus import Block, BusError
 from sim.host.cluster import Cluster
-from sim.host.diagnosis import diagnose, other_ends
+from sim.host.diagnosis import _other_ends, diagnose
 from sim.reference.dtypes import NUMPY_DTYPE, Tensors
 
 __all__ = ["Driver", "Launch", "MemoryDamage", "Tensors"]
@@ -254,7 +254,7 @@ class Driver:
 
     async def _fail(self, faults: dict[int, control.Fault], unfinished: set[int]) -> NoReturn:
         """When a QP fails at both ends, the one that reports later may know the cause."""
-        if peers := other_ends(self._loaded, faults) & unfinished & self._chips.running:
+        if peers := _other_ends(self._loaded, faults) & unfinished & self._chips.running:
             raised = await self.cluster.interrupts(peers, self.patience_cycles)
             faults = faults | await self._collect_faults(raised)
         error = await diagnose(self.cluster, self._loaded, faults, unfinished)
@@ -270,7 +270,7 @@ class Driver:
         chips.connected = False
         abort = relocate(CONTROL_BASE, control.abort())
         plans = {r: setup.disconnection_writes(self._loaded, r) + abort for r in self._ranks}
-        deadline = cluster.cycle + setup.drain_cycles(self._loaded, self.patience_cycles)
+        deadline = cluster.cycle + setup._drain_cycles(self._loaded, self.patience_cycles)
         while not await self._try_to_drain(plans):
             if cluster.cycle > deadline:
                 raise SimulationError("work of the aborted run is still outstanding")

@@ -16,9 +16,9 @@ RETRIES = 7
 _TIMEOUT_UNIT_NS = 4096
 _TIMEOUT_CODES = range(3, 32)  # from 33 us
 _WATCHDOG_LIMIT = (1 << 32) - 1
-GENERATIONS = 1 << 24
+_GENERATIONS = 1 << 24
 """As many as there are PSNs: each generation starts at a PSN of its own."""
-# GENERATIONS over the golden ratio, which puts nearby generations far apart. Being odd, it repeats
+# _GENERATIONS over the golden ratio, which puts nearby generations far apart. Being odd, it repeats
 # no PSN.
 _PSN_STRIDE = 0x9E_3779
 
@@ -68,7 +68,7 @@ def watchdog_cycles(program: Program, patience: int) -> int:
     return 0 if waits_for_outside else min(cycles, _WATCHDOG_LIMIT)
 
 
-def drain_cycles(program: Program, patience: int) -> int:
+def _drain_cycles(program: Program, patience: int) -> int:
     """After an abort, what has issued still runs to its end: at worst every byte, on one NMC."""
     system = program.system
     memory = _drain_gb_per_s(system) * 1e9 / system.chip.clock_hz
@@ -115,7 +115,7 @@ def region_writes(program: Program, *, withdraw: bool = False) -> list[RegisterW
 
 def connection_writes(program: Program, rank: int, generation: int = 0) -> list[RegisterWrite]:
     """All ranks use one `generation`, and a new one each time, so stale packets are refused."""
-    psn = generation * _PSN_STRIDE % GENERATIONS
+    psn = generation * _PSN_STRIDE % _GENERATIONS
     writes: list[RegisterWrite] = []
     for _, peer, nic, qp, peer_qp in connections_of(program, rank).tolist():
         connect = nic_driver.connect_qp(

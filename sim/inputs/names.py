@@ -1,15 +1,14 @@
 """The names that users give to collectives, types, reductions and algorithms."""
 
+from hccl_compiler._kinds import ROOTED, parse_dtype, parse_kind, parse_op
 from hccl_compiler._names import T, choose, choose_name
 from hccl_compiler.algorithms import BUILT_IN
-from hccl_compiler.collective import ROOTED, parse_dtype, parse_kind, parse_op
 
 __all__ = [
     "DEFAULT_RANKS",
     "ROOTED",
     "T",
     "choose",
-    "choose_name",
     "parse_algorithm",
     "parse_dtype",
     "parse_kind",

@@ -3,7 +3,8 @@
 import re
 from fractions import Fraction
 
-from hccl_compiler.collective import UNDIVIDED, Collective, Kind, count_for_size, seeded_splits
+from hccl_compiler._kinds import UNDIVIDED, count_for_size, seeded_splits
+from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
 
 __all__ = ["bus_factor", "count_for_size", "format_size", "parse_size", "seeded_splits", "size_of"]

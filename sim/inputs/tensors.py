@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hccl_compiler._files import write_whole
 from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import ELEMENT_BYTES, DType
 from sim.reference.dtypes import NUMPY_DTYPE
-from sim.tools.files import write_whole
 
 # A .npy file cannot name the types of ml_dtypes, so those are stored as their bits.
 _STORED_AS = NUMPY_DTYPE | {

@@ -8,8 +8,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from hccl_compiler._kinds import ROOTED, parse_kind
 from hccl_compiler._names import plain
-from hccl_compiler.collective import REDUCING, ROOTED, Kind, parse_kind
+from hccl_compiler.collective import REDUCING, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import MOVE_ONLY_DTYPES, DType
@@ -18,13 +19,13 @@ from sim.fabric import Impairments
 from sim.inputs.names import DEFAULT_RANKS, choose
 from sim.jobs._nccl_flags import MAX_VALUE, NCCL_FLAGS
 from sim.jobs._run import Watcher, unwatched
-from sim.jobs.request import Request, parse_size_option
+from sim.jobs.request import Request, _parse_size_option, choose_engine
 from sim.native.session import RtlOptions
 from sim.results import table
 from sim.results.base import BaseResult
 from sim.results.plots import plot_bandwidth, require_plot_path
 from sim.run import require_room, run_program
-from sim.timing import choose_engine, link_ceiling, load_any_system
+from sim.timing import link_ceiling, load_any_system
 from sim.tools.files import require_distinct
 
 MAX_ROWS = 10_000
@@ -89,7 +90,7 @@ class BenchJob:
         for option, text in (("-b", self.first), ("-e", self.last), ("-i", self.step)):
             if decimal := re.fullmatch(r"(.*[KMGT])B", (text or "").strip(), re.IGNORECASE):
                 notes.append(
-                    f"{option} {text} is decimal here, {parse_size_option(option, decimal[0]):,} "
+                    f"{option} {text} is decimal here, {_parse_size_option(option, decimal[0]):,} "
                     f"bytes; nccl-tests reads it as binary, which is written {decimal[1]}"
                 )
         if self.request.ranks is None and self._ranks == 1:
@@ -111,7 +112,7 @@ class BenchJob:
             return
         series: dict[str, list[tuple[int, float]]] = {}
         for row in rows:
-            variant = f"{table.variant_of(row)}, " if len(self._variants) > 1 else ""
+            variant = f"{table._variant_of(row)}, " if len(self._variants) > 1 else ""
             for name, result in (("out of place", row.out_of_place), ("in place", row.in_place)):
                 if result:
                     series.setdefault(variant + name, []).append((result.bytes, result.busbw or 0))
@@ -147,10 +148,10 @@ class BenchJob:
     @cached_property
     def _sizes(self) -> list[int]:
         return table.sweep_sizes(
-            parse_size_option("-b", self.first),
-            parse_size_option("-e", self.last or self.first),
+            _parse_size_option("-b", self.first),
+            _parse_size_option("-e", self.last or self.first),
             factor=self.factor,
-            step=parse_size_option("-i", self.step),
+            step=_parse_size_option("-i", self.step),
         )
 
     @cached_property

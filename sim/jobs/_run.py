@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hccl_compiler import verifier
+from hccl_compiler._files import WriteError, is_stream, require_writable
 from hccl_compiler.compiler import explain_choice
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
@@ -15,21 +16,14 @@ from hccl_compiler.show import listing
 from sim._engines import require_support
 from sim.fabric import Impairments
 from sim.inputs.tensors import inputs_from_rows, save_rows
-from sim.jobs.request import Request, only_collective
+from sim.jobs.request import Request, choose_engine, only_collective
 from sim.native.cluster import Waves
 from sim.native.session import Progress, RtlOptions
 from sim.results.base import BaseResult
 from sim.results.trace import write_trace
 from sim.run import RecordingError, require_room, run_program
-from sim.timing import choose_engine
-from sim.tools.files import (
-    WriteError,
-    deferring,
-    is_stream,
-    raise_deferred,
-    require_distinct,
-    require_writable,
-)
+from sim.tools._deferred import deferring, raise_deferred
+from sim.tools.files import require_distinct
 
 Watcher = Callable[[Program], AbstractContextManager[Progress | None]]
 """Shows the progress of a program's run."""

@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from hccl_compiler._matrix import Splits, read_splits
+from hccl_compiler._names import choose_name
 from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import REDUCING, Collective, Kind
 from hccl_compiler.compiler import compile_program
@@ -22,9 +23,8 @@ from sim.inputs.names import DEFAULT_RANKS, ROOTED, choose, parse_dtype, parse_k
 from sim.inputs.sizes import format_size, parse_size
 from sim.inputs.tensors import load_rows
 from sim.results.base import BaseResult
-from sim.timing import choose_engine, load_any_system, names_baseline, time_collective
-
-__all__ = ["Request", "choose_engine", "only_collective", "parse_size_option"]
+from sim.run import ENGINES
+from sim.timing import load_any_system, names_baseline, time_collective
 
 _MAX_BYTES = 1 << 48  # beyond any memory, which is the limit in practice
 _DEFAULT_SIZE = "1M"
@@ -105,7 +105,7 @@ class Request:
 
     @property
     def chunk_bytes(self) -> int | None:
-        return None if self.chunk is None else parse_size_option("--chunk", self.chunk)
+        return None if self.chunk is None else _parse_size_option("--chunk", self.chunk)
 
     def make_system(self) -> System:
         system = load_any_system("slice" if self.system is None else self.system, self.rack_size)
@@ -212,7 +212,7 @@ class Request:
         return choose("memory", "hbm" if self.memory is None else self.memory, _TIERS)
 
     def _size(self) -> int:
-        return parse_size_option("--size", _DEFAULT_SIZE if self.size is None else self.size)
+        return _parse_size_option("--size", _DEFAULT_SIZE if self.size is None else self.size)
 
     def _refuse(self, names: Iterable[str], beside: str) -> None:
         for name in names:
@@ -221,7 +221,7 @@ class Request:
                 raise HcclError(f"--{name.replace('_', '-')} has no meaning with {beside}")
 
 
-def parse_size_option(option: str, text: str) -> int:
+def _parse_size_option(option: str, text: str) -> int:
     """`parse_size`, with a limit, and with errors that name `option`."""
     try:
         size = parse_size(text)
@@ -247,3 +247,10 @@ def _count_of(kind: Kind, rows: NDArray[Any]) -> int:
     if length % members:
         raise HcclError(f"{kind} cannot share rows of {length} elements among {members} ranks")
     return length // members
+
+
+def choose_engine(engine: str | None, system: str | None) -> str:
+    """The engine that the user named, or else the default for the system of that name."""
+    if engine is None:
+        return "model" if names_baseline(system) else "rtl"
+    return choose_name("engine", engine, ENGINES)

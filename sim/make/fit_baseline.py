@@ -12,6 +12,7 @@ import typer
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
+from hccl_compiler._files import require_writable
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from sim.baseline._coverage import COVERAGE_FILE, SIZE_SLACK, Covered
@@ -20,7 +21,7 @@ from sim.baseline.logs import Measurement, read_logs
 from sim.baseline.system import FITTED_FILE, Fitted, GpuSystem
 from sim.cli import main
 from sim.results._text import render_table
-from sim.tools.files import replacing, require_writable
+from sim.tools.files import replacing
 
 LARGE_BYTES = (1 << 30) - (1 << 20)
 """1 GiB, less what nccl-tests may round away."""

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from hccl_compiler._files import WriteError, require_writable
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
@@ -23,7 +24,7 @@ from sim.run import require_room
 from sim.testbench.cluster import build_cluster
 from sim.testbench.launcher import BenchFailure, run_testbench
 from sim.tools import _fst
-from sim.tools.files import WriteError, replacing, require_writable
+from sim.tools.files import replacing
 
 LINE_RATE_GB_PER_S = 94
 _MOST_RANKS = 16

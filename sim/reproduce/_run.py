@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
+from hccl_compiler._files import WriteError, require_writable
+from hccl_compiler._names import choose_name
 from hccl_compiler.errors import HcclError
-from sim.inputs.names import choose_name
 from sim.reproduce._experiments import EXPERIMENTS, PLOTTED
 from sim.reproduce._report import Row, Settings
-from sim.tools.files import WriteError, deferring, require_writable
+from sim.tools._deferred import deferring
 
 
 def run_experiments(

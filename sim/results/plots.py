@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from hccl_compiler._files import require_writable
 from hccl_compiler._printable import printable
 from hccl_compiler.errors import HcclError
 from sim.inputs.sizes import format_size
-from sim.tools.files import replacing, require_writable
+from sim.tools.files import replacing
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MARKERS = "osD^vPX"

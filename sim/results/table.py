@@ -61,7 +61,7 @@ def sweep_sizes(first: int, last: int, *, factor: int | None, step: int) -> list
     return sizes
 
 
-def comment_lines(label: str, sentences: Iterable[str]) -> list[str]:
+def _comment_lines(label: str, sentences: Iterable[str]) -> list[str]:
     """Readers of nccl-tests' output skip the lines that start with #."""
     return [f"# {label}: {printable(sentence)}" for sentence in sentences]
 
@@ -93,14 +93,14 @@ def row_line(row: Row) -> str:
     return line
 
 
-def variant_of(row: Row) -> str:
+def _variant_of(row: Row) -> str:
     """What tells rows of one size apart, for the legend of a plot."""
     name, op, root = _type_op_and_root(row.collective)
     return name + ("" if op == "none" else f" {op}") + ("" if root < 0 else f" root {root}")
 
 
 def footer_lines(rows: Sequence[Row]) -> Iterator[str]:
-    yield from comment_lines("Warning", _warnings(rows))
+    yield from _comment_lines("Warning", _warnings(rows))
     wrong = [result.wrong for row in rows for result in row.results]
     if None not in wrong:
         total = sum(filter(None, wrong))
@@ -114,7 +114,7 @@ def average_busbw(rows: Sequence[Row]) -> float | None:
     return fmean(known) if known else None
 
 
-def as_json(rows: Sequence[Row]) -> dict[str, Any]:
+def _as_json(rows: Sequence[Row]) -> dict[str, Any]:
     runs: list[dict[str, Any]] = []
     for row in rows:
         _, op, root = _type_op_and_root(row.collective)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hccl_compiler._files import write_whole
 from hccl_compiler.program import Program
 from rtl.spec.wqe import NETWORK_OPCODES, Opcode
-from sim.tools.files import write_whole
 
 Timeline = tuple[NDArray[np.int64], NDArray[np.int64]]
 """For each of a program's WQEs, the cycles from the launch to its issue and to its completion."""

@@ -14,20 +14,14 @@ from pydantic import (
     field_validator,
 )
 
+from hccl_compiler._names import choose_name
 from hccl_compiler._printable import quoted
 from hccl_compiler._toml import TomlFile
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import DType
-from sim.inputs.names import (
-    DEFAULT_RANKS,
-    choose,
-    choose_name,
-    parse_algorithm,
-    parse_dtype,
-    parse_kind,
-)
+from sim.inputs.names import DEFAULT_RANKS, choose, parse_algorithm, parse_dtype, parse_kind
 from sim.inputs.sizes import parse_size
 from sim.results.table import sweep_sizes
 from sim.timing import TIMED_ENGINES

@@ -4,8 +4,9 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+from hccl_compiler._files import WriteError
 from sim.sweep._point import MEASURED, Row
-from sim.tools.files import WriteError, replacing
+from sim.tools.files import replacing
 
 _UNCHECKED = (
     "Some points come from an earlier version, which recorded no warnings; "

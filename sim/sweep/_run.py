@@ -9,12 +9,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from hccl_compiler._files import WriteError, require_writable
 from hccl_compiler.errors import HcclError
 from sim.sweep._journal import Journal
 from sim.sweep._outputs import MAX_PLOTS, group_for_plots, plot_name, write_plot, write_table
 from sim.sweep._point import MEASURED, Point, Row, keys_of
 from sim.sweep._workers import in_processes, on_dask
-from sim.tools.files import WriteError, deferring, require_writable
+from sim.tools._deferred import deferring
 
 _JOURNAL = "points.jsonl"
 _TABLE = "results.csv"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from sim.tools.cache import COMPLETE_MARK, cache_root
+from sim.tools.cache import _COMPLETE_MARK, cache_root
 
 _SECONDS_A_DAY = 24 * 60 * 60
 # MTIA_CACHE may name a folder that holds a user's files too, so only these names are ours.
@@ -34,7 +34,7 @@ def cache_entries() -> list[Entry]:
     entries: list[Entry] = []
     for folder in sorted(cache_root().glob("*/")):
         keyed = _KEYED.fullmatch(folder.name)
-        mark = folder / COMPLETE_MARK
+        mark = folder / _COMPLETE_MARK
         is_ours = mark.exists() or _lock_of(folder).exists()
         if folder.is_symlink() or not ((keyed and is_ours) or folder.name in _COMPILER_CACHES):
             continue
@@ -57,7 +57,7 @@ def cache_entries() -> list[Entry]:
 
 def remove(entry: Entry) -> bool:
     """Leaves an entry alone, and says so, if another process is building it or has just done so."""
-    mark = entry.folder / COMPLETE_MARK
+    mark = entry.folder / _COMPLETE_MARK
     try:
         with FileLock(_lock_of(entry.folder), blocking=False):
             if entry.abandoned and mark.exists():

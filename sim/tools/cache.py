@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-COMPLETE_MARK = ".complete"
+_COMPLETE_MARK = ".complete"
 """A file in each entry whose build has ended. Its time is that of the entry's last use."""
 
 
@@ -33,7 +33,7 @@ def cached(name: str, key: Iterable[str | bytes], build: Callable[[Path], object
     interrupted one starts again.
     """
     folder = cache_root() / f"{name}-{digest(key)}"
-    complete = folder / COMPLETE_MARK
+    complete = folder / _COMPLETE_MARK
     if not complete.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):

@@ -1,25 +1,13 @@
 """Writes files whole or not at all."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from hccl_compiler import _files
-from hccl_compiler._files import WriteError, is_stream, require_writable, write_whole
 from hccl_compiler.errors import HcclError
 from sim.errors import SimulationError
-
-__all__ = [
-    "WriteError",
-    "deferring",
-    "is_stream",
-    "raise_deferred",
-    "replacing",
-    "require_distinct",
-    "require_writable",
-    "write_whole",
-]
 
 
 def require_distinct(
@@ -39,20 +27,3 @@ def replacing(path: Path, *, keep_on_fault: bool = False) -> AbstractContextMana
     A failure to write raises `WriteError`, which is an `HcclError` that names `path`.
     """
     return _files.replacing(path, keep_on=(SimulationError,) if keep_on_fault else ())
-
-
-@contextmanager
-def deferring(failures: list[WriteError]) -> Iterator[None]:
-    """Adds the block's failure to write to `failures`, so that other outputs are still saved."""
-    try:
-        yield
-    except WriteError as failure:
-        failures.append(failure)
-
-
-def raise_deferred(failures: Sequence[WriteError]) -> None:
-    """Raises the first of `failures`, if there is one, with a note for each of the others."""
-    if failures:
-        for other in failures[1:]:
-            failures[0].add_note(str(other))
-        raise failures[0]

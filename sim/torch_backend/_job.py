@@ -14,12 +14,13 @@ from typing import Any
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from hccl_compiler._files import require_writable
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system_file import load_system
 from sim.errors import SimulationError
 from sim.inputs.names import choose
 from sim.run import ENGINES
-from sim.tools.files import replacing, require_writable
+from sim.tools.files import replacing
 from sim.torch_backend._calls import Call, agree
 from sim.torch_backend._post import Meeting, Post
 from sim.torch_backend._report import Tally, format_report, make_report

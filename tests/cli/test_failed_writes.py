@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from hccl_compiler import Collective, compile_program, load_system
+from hccl_compiler._files import WriteError
 from hccl_compiler.program_file import save_program
 from rtl.spec.wqe import DType
 from sim.inputs.tensors import save_rows
@@ -17,7 +18,7 @@ from sim.native.session import RtlOptions
 from sim.reproduce import EXPERIMENTS
 from sim.results.trace import write_trace
 from sim.run import RecordingError, run_program
-from sim.tools.files import WriteError, replacing
+from sim.tools.files import replacing
 from tests.full_disk import files_up_to
 
 
