@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rtl.export.verilog import LINT_WAIVERS
 from rtl.nmc.reducer import LANE_MODULE
+from sim.tools._fst import header_against_aborts
 from sim.tools.cache import cache_root, cached
 from sim.tools.conda import conda_programs
 from sim.tools.process import announce, run_logged, usable_cores
@@ -130,6 +131,9 @@ def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *pro
     verilator = find_verilator()
     if f"{LANE_MODULE}.v" in files:
         files, arguments = {**files, "lanes.vlt": _SHARED_LANES}, [*arguments, "-fno-dfg"]
+    if "--trace-fst" in arguments:
+        runtime_flags = f"OPT_GLOBAL='-O1 -include {header_against_aborts()}'"
+        arguments = [*arguments, "-MAKEFLAGS", runtime_flags]
     sources = sorted(
         (name for name in files if not name.endswith(".h")), key=lambda n: not n.endswith(".vlt")
     )
