@@ -18,7 +18,9 @@ from sim.tools.process import announce, run_logged, usable_cores
 
 _OLDEST_VERSION = (5, 36)  # what cocotb 2.1 needs
 _DETECTS_INPUT_CHANGES = (5, 52)
-_X86_64_V3 = {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"}
+_X86_EXTENSIONS = ("avx2", "bmi2", "popcnt", "movbe")
+_OWN_RUNTIME = "-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
+"""Python may have loaded a C++ library already, and an older one than the compiler needs."""
 _NO_TEMPORARIES = 'tracing_off -scope "*.$*"'
 """Yosys's unnamed wires are most of the signals. In waves they are noise, and slow to compile."""
 _SHARED_LANES = f"""`verilator_config
@@ -42,9 +44,8 @@ class Verilator:
     program: Path
     version: str
     env: Mapping[str, str]
-    library_flags: str = "-shared -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
-    """Link flags for a library that this process can load. Python may have loaded the system's
-    C++ library already, and that may be older than the one that Verilator's compiler needs."""
+    library_flags: str = "-shared"
+    """Link flags for a library that this process can load."""
 
 
 def _version(program: Path | str, env: Mapping[str, str]) -> str:
@@ -63,19 +64,29 @@ def find_verilator() -> Verilator:
     # An outer make's flags and variables must not reach the make that Verilator runs.
     env = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL")}
 
-    if on_path := shutil.which("verilator"):
-        version = _version(on_path, env)
-        if _release(version) >= _OLDEST_VERSION:
-            return Verilator(Path(on_path), version, _with_ccache(env))
+    on_path = shutil.which("verilator")
+    if on_path and _release(_version(on_path, env)) >= _OLDEST_VERSION:
+        program = Path(on_path)
+    else:
+        program = conda_programs("verilator", *_CONDA_PACKAGES) / "verilator"
 
-    programs = conda_programs("verilator", *_CONDA_PACKAGES)
-    prefix = programs.parent
-    env.pop("VERILATOR_ROOT", None)
-    env["PATH"] = f"{programs}{os.pathsep}{env.get('PATH', os.defpath)}"
-    env["CXXFLAGS"] = f"-isystem {prefix / 'include'}"
-    env["LDFLAGS"] = f"-L{prefix / 'lib'} -Wl,-rpath,{prefix / 'lib'}"
-    program = programs / "verilator"
-    return Verilator(program, _version(program, env), _with_ccache(env))
+    prefix = program.resolve().parent.parent
+    from_conda = (prefix / "conda-meta").is_dir()
+    if from_conda:  # it builds with the compiler and the libraries beside it
+        env.pop("VERILATOR_ROOT", None)
+        env["PATH"] = f"{prefix / 'bin'}{os.pathsep}{env.get('PATH', os.defpath)}"
+        env["CXXFLAGS"] = f"-isystem {prefix / 'include'}"
+        env["LDFLAGS"] = f"-L{prefix / 'lib'} -Wl,-rpath,{prefix / 'lib'}"
+    flags = f"-shared {_OWN_RUNTIME}" if from_conda or _has_static_runtime() else "-shared"
+    return Verilator(program, _version(program, env), _with_ccache(env), flags)
+
+
+def _has_static_runtime() -> bool:
+    """Some distributions put the static C++ library in a package that few people install."""
+    if not (compiler := shutil.which("c++")):
+        return False
+    found = subprocess.run([compiler, "-print-file-name=libstdc++.a"], capture_output=True)
+    return found.stdout.startswith(b"/")
 
 
 def _with_ccache(env: dict[str, str]) -> dict[str, str]:
@@ -101,12 +112,12 @@ def speed_arguments() -> list[str]:
 
 
 def _instruction_set() -> list[str]:
-    """A named level, where -march=native would hide the CPU from the cache's key."""
+    """Named extensions, where -march=native would hide the CPU from the cache's key."""
     try:
-        features = set(Path("/proc/cpuinfo").read_text().split())
+        features = Path("/proc/cpuinfo").read_text().split()
     except OSError:
         return []
-    return ["-march=x86-64-v3"] if features >= _X86_64_V3 else []
+    return [f"-m{name}" for name in _X86_EXTENSIONS if name in features]
 
 
 def hierarchy_directives(blocks: Iterable[str]) -> list[str]:

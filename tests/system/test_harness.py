@@ -49,17 +49,20 @@ def test_seeded_data_is_the_same_whether_it_is_kept_or_drawn_again():
     ]
 
 
-def test_the_library_needs_no_cpp_runtime_whichever_verilator_built_it(monkeypatch):
+def test_the_library_needs_no_cpp_runtime_when_verilator_is_on_path(monkeypatch):
     """Python may have loaded an older one than the compiler's, as with conda's on PATH."""
     installed = verilator.find_verilator()
     monkeypatch.setenv("PATH", installed.env["PATH"])
-    assert verilator.find_verilator.__wrapped__().library_flags == installed.library_flags
+    on_path = verilator.find_verilator.__wrapped__()
+    assert on_path.library_flags == installed.library_flags
+    assert on_path.env.get("LDFLAGS") == installed.env.get("LDFLAGS")
 
     with Path(library_for(SLICE.chip)._library._name).open("rb") as file:
         tags = ELFFile(file).get_section_by_name(".dynamic").iter_tags("DT_NEEDED")
         needed = [tag.needed for tag in tags]
     assert needed
-    assert not any("stdc++" in name for name in needed)
+    if installed.library_flags != "-shared":  # a system's own compiler may lack the static one
+        assert not any("stdc++" in name for name in needed)
 
 
 def test_an_interrupted_tool_takes_its_children_with_it(tmp_path):
