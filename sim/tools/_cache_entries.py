@@ -11,9 +11,9 @@ from filelock import FileLock, Timeout
 from sim.tools.cache import _COMPLETE_MARK, cache_root
 
 _SECONDS_A_DAY = 24 * 60 * 60
-# MTIA_CACHE may name a folder that holds a user's files too, so only these names are ours.
+# MTIA_CACHE may name a folder that holds a user's files too, so a folder is ours only if it has
+# such a name, and our mark or lock.
 _KEYED = re.compile(r"(.+)-[0-9a-f]{20}")
-_COMPILER_CACHES = ("ccache", "zig")
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ def cache_entries() -> list[Entry]:
     for folder in sorted(cache_root().glob("*/")):
         keyed = _KEYED.fullmatch(folder.name)
         mark = folder / _COMPLETE_MARK
-        is_ours = mark.exists() or _lock_of(folder).exists()
-        if folder.is_symlink() or not ((keyed and is_ours) or folder.name in _COMPILER_CACHES):
+        if not keyed or folder.is_symlink() or not (mark.exists() or _lock_of(folder).exists()):
             continue
         try:
             files = [path.lstat() for path in (folder, *folder.rglob("*"))]
@@ -46,10 +45,10 @@ def cache_entries() -> list[Entry]:
         entries.append(
             Entry(
                 folder=folder,
-                kind=keyed[1] if keyed else folder.name,
+                kind=keyed[1],
                 bytes=sum({each.st_ino: each.st_size for each in files}.values()),
                 idle_days=max(time.time() - used, 0) / _SECONDS_A_DAY,
-                abandoned=bool(keyed) and not mark.exists(),
+                abandoned=not mark.exists(),
             )
         )
     return entries

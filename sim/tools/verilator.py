@@ -12,7 +12,7 @@ from pathlib import Path
 from rtl.export.verilog import LINT_WAIVERS
 from rtl.nmc.reducer import LANE_MODULE
 from sim.tools._fst import header_against_aborts
-from sim.tools.cache import cache_root, cached
+from sim.tools.cache import cached
 from sim.tools.conda import conda_programs
 from sim.tools.process import announce, run_logged, usable_cores
 
@@ -93,7 +93,7 @@ def _with_ccache(env: dict[str, str]) -> dict[str, str]:
     """Spares each build the compiling of Verilator's own library, which is the same for all."""
     if not shutil.which("ccache", path=env.get("PATH")):
         return env
-    return {"OBJCACHE": "ccache", "CCACHE_DIR": str(cache_root() / "ccache")} | env
+    return {"OBJCACHE": "ccache", "CCACHE_DIR": str(cached("ccache", [], lambda _: None))} | env
 
 
 def control_file(*directives: str) -> str:
@@ -162,7 +162,9 @@ def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *pro
         for name, text in files.items():
             (folder / name).write_text(text)
         jobs = ["-j", str(usable_cores())]
-        if usable_cores() <= 2:  # one big file is then quicker, as each reads the same headers
+        # On few cores one big file is quicker, as each would read the same headers. But half of a
+        # traced build is set-up code, which only as files of its own escapes the optimiser.
+        if usable_cores() <= 2 and "--trace-fst" not in arguments:
             jobs += ["-MAKEFLAGS", "VM_PARALLEL_BUILDS=0"]
         run_logged(
             [verilator.program, *jobs, *command], log=folder / "build.log", env=verilator.env

@@ -41,7 +41,7 @@ def test_clearing_keeps_what_is_in_use_and_what_is_not_ours(mtia, root):
     assert cached("nic", ["b"], pytest.fail) == used_again
     interrupted("abandoned")
     interrupted("building")
-    theirs = [root / "thesis", root / f"photos-{'0' * 20}"]
+    theirs = [root / "ccache", root / f"photos-{'0' * 20}"]
     for folder in theirs:
         folder.mkdir()
 
