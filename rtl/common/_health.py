@@ -1,7 +1,7 @@
 """What a NIC tells the control block directly, because no completion may carry it."""
 
 from amaranth.lib import wiring
-from amaranth.lib.wiring import Out
+from amaranth.lib.wiring import In, Out
 
 from rtl.spec.work import Status
 
@@ -14,7 +14,8 @@ class Health(wiring.Signature):
     host gives that QP a command, and then `status` is SUCCESS again.
 
     `writing` is high while memory has yet to answer a write of received data, which may still fail.
+    Data that arrives while `ending` is high does not count, or a peer could hold up a run's end.
     """
 
     def __init__(self) -> None:
-        super().__init__({"status": Out(Status), "qp": Out(16), "writing": Out(1)})
+        super().__init__({"status": Out(Status), "qp": Out(16), "writing": Out(1), "ending": In(1)})

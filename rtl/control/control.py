@@ -101,6 +101,7 @@ class Control(wiring.Component):
         timed_out = self._watch(m, running)
         walked = Signal()
         m.d.sync += walked.eq(walking & (walked | walker.done))
+        m.d.comb += [nic.ending.eq(walked) for nic in self.nics]
         naming_left = Signal(range(self._naming_cycles + 1), reset_less=True)
 
         def end(how: RunState) -> None:

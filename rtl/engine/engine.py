@@ -29,7 +29,8 @@ class MessageEngine(wiring.Component):
         m.submodules.sequencer = sequencer = Sequencer(self._config)
         nmc = Nmc(self._config.nmc)
         # A beat takes 8 cycles from memory to the lanes, and 17 from there to the write port.
-        gate = ClockGate(platform, "nmc", linger=32)
+        # Each queued reduction of no bytes can add one more.
+        gate = ClockGate(platform, "nmc", linger=32 + self._config.nmc.queue_depth)
         m.submodules.nmc = gate(nmc)
         gate.build(m, wake=nmc.busy)
         for name, member in self.signature.members.items():

@@ -87,6 +87,7 @@ class NicClocks:
             ~run,
             outstanding.any(),
             troubled,
+            units.completer.response.valid,  # repeated ACKs can outlast the last request
             units.control.bus.request_valid,
             units.control.requester_command.valid,
             units.control.responder_command.valid,

@@ -78,7 +78,7 @@ class Nic(wiring.Component):
         connect(m, flipped(self.write), units.writer.axi)
         connect(m, flipped(self.tx), units.egress.tx)
         connect(m, flipped(self.rx), units.ingress.rx)
-        report_health(m, self.health, units.completer, units.finisher)
+        report_health(m, self.health, units)
         return m
 
 

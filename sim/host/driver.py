@@ -268,8 +268,7 @@ class Driver:
         """Returns only when nothing of the old run can still write to memory."""
         cluster, chips = self.cluster, self._chips
         chips.connected = False
-        abort = relocate(CONTROL_BASE, control.abort())
-        plans = {r: setup.disconnection_writes(self._loaded, r) + abort for r in self._ranks}
+        plans = {rank: setup.disconnection_writes(self._loaded, rank) for rank in self._ranks}
         deadline = cluster.cycle + setup._drain_cycles(self._loaded, self.patience_cycles)
         while not await self._try_to_drain(plans):
             if cluster.cycle > deadline:
@@ -281,6 +280,8 @@ class Driver:
         blocks = [Block(self.cluster.bus(rank), CONTROL_BASE) for rank in self._ranks]
         try:
             await self._apply(plans)
+            # Only once no QP command was refused, as an abort releases the requests that it held.
+            await self._apply(dict.fromkeys(self._ranks, relocate(CONTROL_BASE, control.abort())))
             reads = (block.read(ControlRegisters.DRAINING) for block in blocks)
             return not any(await self.cluster.together(reads))
         except BusError:

@@ -107,3 +107,15 @@ def test_with_a_late_receiver_a_fault_and_a_recovery(both_ways):
 def test_on_full_chips_whose_nics_and_engines_mostly_rest(both_ways):
     totals = both_ways([collective(MTIA300, 2, 2048), collective(MTIA300, 2, 400_001)])
     assert totals["engine.polls"] > 0
+
+
+def test_when_repeated_acks_outlast_the_last_request(both_ways):
+    builder = ProgramBuilder(override_system(SLICE, NEAR), 2)
+    data = builder.buffer("data", 4096, initial=b"")
+    end, _ = builder.connect(0, 1)
+    sender, region = builder.subgraph(0), builder.region(data)
+    for _ in range(48):
+        sender.write(end, data.address, data.address, 4, region)
+    bad = Impairments(loss=0.1, duplication=0.9, reordering=0.5)
+    totals = both_ways([builder.build()] * 6, impairments=bad)
+    assert totals["nic.rx_stray_responses"] > 0

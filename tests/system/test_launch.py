@@ -2,7 +2,7 @@
 
 import pytest
 
-from hccl_compiler import Collective, Kind, compile_program
+from hccl_compiler import Collective, Kind, ProgramBuilder, compile_program
 from hccl_compiler.system import SLICE
 from sim.native.session import RtlSession
 from sim.reference.scoreboard import count_wrong, seeded_inputs
@@ -62,3 +62,17 @@ def test_a_loaded_program_can_be_launched_again(triggered):
             driver.write_inputs(inputs)
             cluster.run(driver.launch())
             assert count_wrong(program, inputs, driver.read_outputs()) == 0
+
+
+def test_a_peer_that_goes_on_writing_does_not_hold_up_the_end_of_a_run():
+    builder = ProgramBuilder(SLICE, 2)
+    data = builder.buffer("data", 2 << 20, initial=b"")
+    own = builder.buffer("own", 1 << 20, initial=b"")
+    end, _ = builder.connect(0, 1)
+    builder.subgraph(0).write(end, data.address, data.address, data.bytes, builder.region(data))
+    builder.subgraph(1).copy(own.address, own.address + (1 << 19), 1 << 19)
+    with RtlSession(SLICE, 2) as session:
+        _, launch = session.cluster.run(session.driver.run(builder.build()))
+    sender, receiver = (launch.interrupts[rank] - launch.started for rank in (0, 1))
+    assert 4096 < receiver < 6500  # the copy, and then at most one write's latency
+    assert sender > 40_000
