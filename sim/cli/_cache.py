@@ -9,6 +9,7 @@ import typer
 from sim.cli import options as o
 
 _STALE_DAYS = 14
+_MAX_DAYS = 36_500
 
 
 def cache(
@@ -18,7 +19,10 @@ def cache(
     days: Annotated[
         int,
         o.option(
-            "N", f"What is unused for N days is stale. [default: {_STALE_DAYS}]", min=0, max=36_500
+            "N",
+            f"What is unused for N days is stale. [default: {_STALE_DAYS}]",
+            min=0,
+            max=_MAX_DAYS,
         ),
     ] = _STALE_DAYS,
     json: o.Json = False,
