@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from hccl_compiler._printable import quoted
@@ -21,7 +21,11 @@ def plain(name: str) -> str:
 def suggestion(text: str, names: Iterable[str]) -> str:
     """The words " (did you mean NAME?)" for the name nearest to `text`, or none if none is near."""
     close = difflib.get_close_matches(text[:_LONGEST_COMPARED].lower(), list(names), n=1)
-    return f" (did you mean {close[0]}?)" if close else ""
+    return did_you_mean(close)
+
+
+def did_you_mean(names: Sequence[str]) -> str:
+    return f" (did you mean {' or '.join(names)}?)" if names else ""
 
 
 def choose(what: str, text: str, choices: Mapping[str, T], aliases: Mapping[str, T] = {}) -> T:

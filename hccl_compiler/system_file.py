@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, cr
 from pydantic_core import ErrorDetails
 
 from hccl_compiler import _toml
-from hccl_compiler._names import suggestion
+from hccl_compiler._names import did_you_mean, suggestion
 from hccl_compiler._printable import quoted
 from hccl_compiler._toml import Key, TomlFile, leaves
 from hccl_compiler.errors import HcclError
@@ -155,7 +155,7 @@ def _hint(key: Key, value: object) -> str:
         return " (the preset is named at the top of the file, before any [table])"
     known = list(_keys(System, ""))
     if elsewhere := [name for name in known if name.rpartition(".")[2] == key[-1]]:
-        return f" (did you mean {' or '.join(elsewhere)}?)"
+        return did_you_mean(elsewhere)
     return suggestion(".".join(key), [*known, "base"])
 
 
