@@ -34,7 +34,7 @@ def test_rack_size_sets_the_gpus_in_a_node(mtia):
         ("run all_reduce --algorithm ring", "its own algorithm"),
         ("run all_reduce --memory sram", "--memory"),
         ("run all_reduce --output out.npy", "--output"),
-        ("run all_reduce --rack-size 0", "rack_size"),
+        ("run all_reduce --rack-size 0", "--rack-size"),
         ("compile all_reduce -o a.hccl", "no programs"),
         ("bench all_reduce --plot plot.bmp", ".png"),
         ("bench all_reduce --plot nowhere/plot.png", "cannot write"),
