@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from hccl_compiler._names import choose_name
+from hccl_compiler._tabulate import render_table
 from hccl_compiler.algorithms import BUILT_IN, algorithms_for
 from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import Collective, Kind
@@ -109,22 +110,34 @@ def explain_choice(
     _addresses(assembly, collective, "", "hbm", source)
     found = tune_all(pose(collective, system), chunk_bytes, assembly.allocator.spare("hbm"))
     best = best_of(found)
-    lines = [
-        f"auto picks {best.algorithm.name} for {collective.kind} on {collective.members} ranks "
-        f"of {system.name}. The cost model expects:",
-        f"  {'algorithm':<17}{'time (us)':>12}  {'bound by':<10}"
-        f"{'engines':>7}{'lanes':>7}{'waves':>7}{'chunk (B)':>12}{'WQEs':>12}",
-    ]
     tunings = [tuning for tuning in found.values() if isinstance(tuning, Tuning)]
-    for tuning in sorted(tunings, key=lambda tuning: (tuning is not best, tuning.score)):
-        lines.append(
-            f"  {tuning.algorithm.name:<17}{tuning.estimate.time / 1000:>12,.1f}  "
-            f"{tuning.estimate.limit:<10}{engines_used(tuning.lanes):>7}"
-            f"{len(tuning.lanes):>7}{tuning.waves:>7}"
-            f"{tuning.chunk_bytes:>12,}{tuning.wqes:>12,}"
+    rows = [
+        (
+            *(tuning.algorithm.name, f"{tuning.estimate.time / 1000:,.1f}", tuning.estimate.limit),
+            *(engines_used(tuning.lanes), len(tuning.lanes), tuning.waves),
+            *(f"{tuning.chunk_bytes:,}", f"{tuning.wqes:,}"),
         )
-    lines += [f"  {name:<17}left out: {why}" for name, why in found.items() if isinstance(why, str)]
-    return "\n".join(lines)
+        for tuning in sorted(tunings, key=lambda tuning: (tuning is not best, tuning.score))
+    ]
+    header = (
+        "algorithm",
+        "time (us)",
+        "bound by",
+        "engines",
+        "lanes",
+        "waves",
+        "chunk (B)",
+        "WQEs",
+    )
+    lines = render_table(header, rows, right=(1, 3, 4, 5, 6, 7)).splitlines()
+    lines += [f"{name} is left out: {why}" for name, why in found.items() if isinstance(why, str)]
+    return "\n  ".join(
+        [
+            f"auto picks {best.algorithm.name} for {collective.kind} on {collective.members} ranks "
+            f"of {system.name}. The cost model expects:",
+            *lines,
+        ]
+    )
 
 
 def _check(collective: Collective, memory: str, chunk_bytes: int | None) -> None:

@@ -9,13 +9,13 @@ from amaranth.lib.wiring import In, Out
 from rtl.chip.chiplet import Chiplet, expose, nic_ports
 from rtl.chip.host_port import HostPort, RegisterRouter
 from rtl.chip.network import Network, chiplet_nics
-from rtl.common.buses import AxiLite, AxiRead, memory_ports
+from rtl.common.buses import AxiLite, AxiRead, _memory_ports
 from rtl.common.replicate import replicated
 from rtl.common.streams import chain
 from rtl.control.control import Control
 from rtl.engine.engine import MessageEngine
 from rtl.engine.sequencer import SHARED_MEMBERS
-from rtl.nmc.nmc import operand_ports
+from rtl.nmc.nmc import _operand_ports
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 from rtl.spec.registers import CONTROL_BASE, engine_base, nic_base
 
@@ -24,8 +24,8 @@ ENGINE_MODULE = "mtia_engine"
 
 def engine_ports(config: ChipConfig) -> wiring.Signature:
     """What one message engine shows outside the chip."""
-    members = SHARED_MEMBERS | operand_ports(config.nmc)
-    shown = [*memory_ports(wiring.Signature(members)), "issued", "completed"]
+    members = SHARED_MEMBERS | _operand_ports(config.nmc)
+    shown = [*_memory_ports(wiring.Signature(members)), "issued", "completed"]
     return wiring.Signature({name: members[name] for name in shown})
 
 

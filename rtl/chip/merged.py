@@ -7,7 +7,7 @@ from amaranth.lib.wiring import In, Out
 from rtl.chip.chip import Chip
 from rtl.chip.chiplet import expose
 from rtl.chip.memory_port import MemoryPort
-from rtl.common.buses import Axi, AxiLite, AxiRead, Frames, memory_ports
+from rtl.common.buses import Axi, AxiLite, AxiRead, Frames, _memory_ports
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 
 
@@ -41,7 +41,7 @@ class MergedChip(wiring.Component):
 
         readers, writers = [], []
         for block in (chip, *chip.nic, *chip.engine):
-            for name, bus in memory_ports(block.signature).items():
+            for name, bus in _memory_ports(block.signature).items():
                 (readers if isinstance(bus, AxiRead) else writers).append(getattr(block, name))
         m.submodules.memory_port = port = MemoryPort(
             self._width,

@@ -56,7 +56,7 @@ class Axi(wiring.Signature):
         super().__init__({"read": Out(AxiRead(width)), "write": Out(AxiWrite(width))})
 
 
-def memory_ports(signature: wiring.Signature) -> dict[str, AxiRead | AxiWrite]:
+def _memory_ports(signature: wiring.Signature) -> dict[str, AxiRead | AxiWrite]:
     """The memory ports that are direct members of `signature`, by name and in order.
 
     Whatever serves or merges a block's ports finds them here, and so keeps no list of its own.

@@ -19,7 +19,7 @@ from rtl.spec.control_registers import (
     ControlRegisters,
     FaultReport,
     RunState,
-    fault_naming_cycles,
+    _fault_naming_cycles,
 )
 from rtl.spec.packet import PACKET_ENTRY_BYTES
 from rtl.spec.work import Status
@@ -46,7 +46,7 @@ class Control(wiring.Component):
         self._file = RegisterFile(ControlRegisters)
         self._reader = RunReader()
         self._walker = Walker(config)
-        self._naming_cycles = fault_naming_cycles(config.nic)
+        self._naming_cycles = _fault_naming_cycles(config.nic)
         super().__init__(
             {
                 "registers": In(RegisterBus()),

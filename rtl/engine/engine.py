@@ -6,7 +6,7 @@ from amaranth.lib import wiring
 from rtl.common._clock_gate import ClockGate
 from rtl.common.streams import chain
 from rtl.engine.sequencer import SHARED_MEMBERS, Sequencer
-from rtl.nmc.nmc import Nmc, operand_ports
+from rtl.nmc.nmc import Nmc, _operand_ports
 from rtl.spec.config import ChipConfig
 
 __all__ = ["MessageEngine"]
@@ -22,7 +22,7 @@ class MessageEngine(wiring.Component):
 
     def __init__(self, config: ChipConfig) -> None:
         self._config = config
-        super().__init__(SHARED_MEMBERS | operand_ports(config.nmc))
+        super().__init__(SHARED_MEMBERS | _operand_ports(config.nmc))
 
     def elaborate(self, platform: object) -> Module:
         m = Module()

@@ -42,7 +42,7 @@ class _WriteContext(data.Struct):
     has_data: 1
 
 
-def operand_ports(config: NmcConfig) -> dict[str, wiring.Member]:
+def _operand_ports(config: NmcConfig) -> dict[str, wiring.Member]:
     """The NMC's memory ports, for S = A (op) B."""
     width = config.width
     return {"a": Out(AxiRead(width)), "b": Out(AxiRead(width)), "s": Out(AxiWrite(width))}
@@ -66,7 +66,7 @@ class Nmc(wiring.Component):
             {
                 "work": In(stream.Signature(Reduction)),
                 "done": Out(stream.Signature(Outcome)),
-                **operand_ports(config),
+                **_operand_ports(config),
                 "busy": Out(1),
                 "starved": Out(1),
                 "blocked": Out(1),

@@ -12,7 +12,7 @@ ABORT_WAIT_CYCLES = 1 << 15
 """How long a write to ABORT holds the bus while engines drain."""
 
 
-def fault_naming_cycles(config: NicConfig) -> int:
+def _fault_naming_cycles(config: NicConfig) -> int:
     """How long the interrupt waits, after a QP has failed, for an engine to name a WQE.
 
     It covers the firmware, and the NIC's scan of its QPs for requests to flush.

@@ -9,6 +9,8 @@ __all__ = [
     "ELEMENT_BYTES",
     "FLAG_BYTES",
     "MAX_LENGTH",
+    "MOVE_ONLY_DTYPES",
+    "TRAITS",
     "WQE_BYTES",
     "WQE_DTYPE",
     "Compare",
@@ -16,7 +18,9 @@ __all__ = [
     "Flow",
     "Opcode",
     "ReduceOp",
+    "Trait",
     "Wqe",
+    "opcodes_with",
 ]
 
 MAX_LENGTH = 1 << 31

@@ -29,7 +29,7 @@ def cache(
 ) -> None:
     """Show the cached tools and simulators, or clear those that are stale."""
     from hccl_compiler._printable import printable
-    from sim.results._text import render_table
+    from hccl_compiler._tabulate import render_table
     from sim.tools._cache_entries import cache_entries, remove
     from sim.tools.cache import cache_root
 

@@ -50,14 +50,14 @@ def _timeout_code(system: System, ranks: int) -> int:
     )
 
 
-def ack_timeout_ns(system: System, ranks: int) -> int:
+def _ack_timeout_ns(system: System, ranks: int) -> int:
     """The timeout that `connection_writes` gives every QP."""
     return _TIMEOUT_UNIT_NS << _timeout_code(system, ranks)
 
 
 def patience_cycles(system: System, ranks: int) -> int:
     """Longer than a NIC goes on retrying, so that a dead link is reported as just that."""
-    return system.cycles(ack_timeout_ns(system, ranks) * (RETRIES + 1) * 1.5)
+    return system.cycles(_ack_timeout_ns(system, ranks) * (RETRIES + 1) * 1.5)
 
 
 def watchdog_cycles(program: Program, patience: int) -> int:

@@ -14,6 +14,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import track
 
+from hccl_compiler._tabulate import render_table
 from hccl_compiler.collective import Collective
 from hccl_compiler.compiler import compile_program
 from hccl_compiler.errors import HcclError
@@ -27,7 +28,6 @@ from sim.jobs.request import Request
 from sim.make._variants import Trial, edge_trials, random_trials
 from sim.model.engine import run_model
 from sim.native.session import RtlSession
-from sim.results._text import render_table
 from sim.tools.files import replacing
 
 MEAN_LIMIT, WORST_LIMIT = 0.04, 0.10

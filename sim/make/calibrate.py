@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import approx_fprime, least_squares
 
+from hccl_compiler._tabulate import render_table
 from hccl_compiler.program import Program
 from hccl_compiler.system import SLICE
 from sim.model.costs import COSTS_FILE, Costs
 from sim.model.engine import simulate
 from sim.model.microbenchmarks import microbenchmarks
 from sim.native.session import RtlSession
-from sim.results._text import render_table
 from sim.results.result import Result
 from sim.tools.files import replacing
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from hccl_compiler._files import require_writable
+from hccl_compiler._tabulate import render_table
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from sim.baseline._coverage import COVERAGE_FILE, SIZE_SLACK, Covered
@@ -20,7 +21,6 @@ from sim.baseline.collectives import estimate
 from sim.baseline.logs import Measurement, read_logs
 from sim.baseline.system import FITTED_FILE, Fitted, GpuSystem
 from sim.cli import main
-from sim.results._text import render_table
 from sim.tools.files import replacing
 
 LARGE_BYTES = (1 << 30) - (1 << 20)

@@ -5,11 +5,11 @@ import resource
 import sys
 import time
 
+from hccl_compiler._tabulate import render_table
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.compiler import compile_program
 from hccl_compiler.system import MTIA300
 from sim.model.engine import simulate
-from sim.results._text import render_table
 from sim.tools.process import announce
 
 _LIMIT_SECONDS = {128: 5, 4096: 120}

@@ -4,6 +4,7 @@ import json
 
 import typer
 
+from hccl_compiler._tabulate import render_table
 from hccl_compiler.system import SLICE
 from hccl_compiler.system_file import load_system
 from rtl.chip.chip import ENGINE_MODULE
@@ -33,11 +34,7 @@ flatten
 opt_clean -purge
 write_json netlist.json
 """
-_COLUMNS = ("Count", "LUTs", "as RAM", "Flip-flops", "RAMB36", "LUT levels")
-
-
-def _show(block: str, *cells: object) -> None:
-    print(f"{block:<22}" + "".join(f"{cell!s:>12}" for cell in cells))
+_COLUMNS = ("Block", "Count", "LUTs", "as RAM", "Flip-flops", "RAMB36", "LUT levels")
 
 
 def _figures(used: Resources) -> list[str]:
@@ -55,14 +52,14 @@ def synthesize(system: str = "slice") -> None:
         ("NIC", NIC_MODULE, chosen.chip.nics),
         ("Control and the rest", "mtia", 1),
     )
-    _show("Block", *_COLUMNS)
-    total = Resources()
+    total, rows = Resources(), list[tuple[object, ...]]()
     for title, name, count in blocks:
         cells = list(modules[name]["cells"].values())
         used = resources(cells)
         total += used * count
-        _show(title, count, *_figures(used), lut_levels(cells))
-    _show(chosen.name, "", *_figures(total))
+        rows.append((title, count, *_figures(used), lut_levels(cells)))
+    rows.append((chosen.name, "", *_figures(total), ""))
+    print(render_table(_COLUMNS, rows, right=range(1, len(_COLUMNS))))
     if chosen == SLICE and total.luts > _SLICE_LUT_BUDGET:
         raise ToolError(f"slice is over its budget of {_SLICE_LUT_BUDGET:,} LUTs")
 

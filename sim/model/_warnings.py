@@ -62,7 +62,7 @@ def _refusal_of_the_rtl(system: System, ranks: int) -> tuple[str, ...]:
     """The driver refuses a NIC that PFC cannot keep lossless, and a wait that no timer covers."""
     try:
         setup.port_writes(system, 0)
-        setup.ack_timeout_ns(system, ranks)
+        setup._ack_timeout_ns(system, ranks)
     except HcclError as error:
         network = system.network
         farthest = max(range(network.nics), key=network.latency_ns)
@@ -109,7 +109,7 @@ def _ack_timeout(program: Program, m: State) -> Iterator[str]:
     """
     system, config = program.system, m.config[0]
     has_queued = m.planes["peak_ingress_bytes"].any() or config["send_rate"] < config["link_rate"]
-    timeout_ns = setup.ack_timeout_ns(system, program.ranks)
+    timeout_ns = setup._ack_timeout_ns(system, program.ranks)
 
     def wait_ns(senders: int) -> float:
         """Between two ACKs to one sender, while so many take turns at the busiest NIC."""

@@ -103,7 +103,7 @@ def library_for(config: ChipConfig, *, waves: bool = False) -> Library:
     generated = _generate(config)
     # Each library keeps to its own copy of Verilator's runtime, as several may be loaded.
     common = ["-CFLAGS", "-fPIC -fvisibility=hidden"]
-    common += ["--trace-fst"] if waves else verilator.speed_arguments()
+    common += ["--trace-fst"] if waves else verilator._speed_arguments()
 
     def sources(folder: Path) -> dict[str, str]:
         texts = {path.name: path.read_text() for path in sorted(folder.iterdir())}
@@ -133,7 +133,7 @@ def _generate(config: ChipConfig) -> Path:
             for name, text in verilog_files(part, module, clock_gates=part is not shell).items():
                 (folder / module / name).write_text(text)
         (folder / _SHELL / "wiring.h").write_text(pins.header(config, shell))
-        (folder / _SHELL / "wire.h").write_text(pins.wire_header())
+        (folder / _SHELL / "wire.h").write_text(pins._wire_header())
 
     here = Path(__file__).parent
     paths = [*sorted(Path(rtl.__file__).parent.rglob("*")), here / "shell.py", here / "pins.py"]

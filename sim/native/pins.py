@@ -7,7 +7,7 @@ from amaranth.lib import wiring
 
 from rtl.chip.chip import chip_ports, engine_ports
 from rtl.chip.chiplet import nic_ports
-from rtl.common.buses import AxiRead, memory_ports
+from rtl.common.buses import AxiRead, _memory_ports
 from rtl.export.ports import standard_ports
 from rtl.spec import wire
 from rtl.spec.config import ChipConfig
@@ -50,7 +50,7 @@ def header(config: ChipConfig, shell: Any) -> str:
     )
 
 
-def wire_header() -> str:
+def _wire_header() -> str:
     """wire.h: the sizes that the MAC and the switch need."""
     sizes = {"MIN_FRAME_BYTES": wire.MIN_FRAME_BYTES, "FRAMING_BYTES": wire.FRAMING_BYTES}
     return "#pragma once\n" + "".join(f"constexpr size_t {k} = {v};\n" for k, v in sizes.items())
@@ -73,7 +73,7 @@ def _find_pins(config: ChipConfig) -> Iterator[str]:
 
 
 def _memory_pins(block: str, ports: wiring.Signature) -> Iterator[str]:
-    for name, bus in memory_ports(ports).items():
+    for name, bus in _memory_ports(ports).items():
         yield (_read if isinstance(bus, AxiRead) else _write)(block, name, bus.width)
 
 

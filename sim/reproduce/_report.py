@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sim.results._text import render_table
+from hccl_compiler._tabulate import render_table
 
 _PAGE_WIDTH = 100
 

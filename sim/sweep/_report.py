@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hccl_compiler._printable import printable
-from sim.results._text import render_table
+from hccl_compiler._tabulate import render_table
 from sim.results._warnings import warning_lines
 from sim.sweep._point import Point, Row
 from sim.sweep._run import Outcome

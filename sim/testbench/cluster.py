@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from hccl_compiler.system import System
 from rtl.chip.chip import Chip, chip_ports, engine_ports
 from rtl.chip.chiplet import nic_ports
-from rtl.common.buses import AxiRead, memory_ports
+from rtl.common.buses import AxiRead, _memory_ports
 from rtl.common.replicate import replicated
-from rtl.nmc.nmc import operand_ports
+from rtl.nmc.nmc import _operand_ports
 from rtl.spec.config import ChipConfig
 from sim.fabric import link_bytes_per_cycle, switch_ports
 from sim.host.cluster import Bytes
@@ -139,8 +139,8 @@ def _attach_memory(memory: Memory, chip: str, config: ChipConfig) -> None:
     blocks = {chip: chip_ports(config)}
     blocks |= {f"{chip}_engine{index}": engine_ports(config) for index in range(config.engines)}
     blocks |= {f"{chip}_nic{index}": nic_ports(config) for index in range(config.nics)}
-    ports = [(block, *port) for block in blocks for port in memory_ports(blocks[block]).items()]
+    ports = [(block, *port) for block in blocks for port in _memory_ports(blocks[block]).items()]
     # When bandwidth is short, earlier ports win. The NMCs go last, as they can use all of it.
-    for block, name, bus in sorted(ports, key=lambda port: port[1] in operand_ports(config.nmc)):
+    for block, name, bus in sorted(ports, key=lambda port: port[1] in _operand_ports(config.nmc)):
         attach = memory.attach_read if isinstance(bus, AxiRead) else memory.attach_write
         attach(f"{block}_{name}")

@@ -101,7 +101,7 @@ def control_file(*directives: str) -> str:
     return "\n".join(["`verilator_config", *waivers, _NO_TEMPORARIES, *directives, ""])
 
 
-def speed_arguments() -> list[str]:
+def _speed_arguments() -> list[str]:
     """For a simulator that runs long enough to repay a slower build."""
     # A fused multiply-add rounds differently, which could change a cycle count between machines.
     flags = " ".join(["-O2", "-ffp-contract=off", *_instruction_set()])

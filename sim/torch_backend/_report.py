@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hccl_compiler._printable import printable
+from hccl_compiler._tabulate import render_table
 from hccl_compiler.collective import Collective
 from hccl_compiler.system import System
 from sim.inputs.sizes import size_of
-from sim.results._text import render_table
 
 
 class Tally:

@@ -7,10 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from hccl_compiler._printable import printable
+from hccl_compiler._tabulate import render_table
 from hccl_compiler.system import MTIA300
 from sim.baseline.system import H100
 from sim.inputs.sizes import size_of
-from sim.results._text import render_table
 from sim.results._warnings import warning_lines
 from sim.workloads._replay import Replay
 from sim.workloads._workload import sentence

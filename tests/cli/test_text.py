@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from hccl_compiler import Collective, compile_program, load_system
+from hccl_compiler._tabulate import render_table
 from hccl_compiler.program_file import save_program
 from sim.cli import progress
-from sim.results._text import render_table
 
 NAME = "[red]a:smile:\x1b[2J\rb[/x]"
 SHOWN = r"[red]a:smile:\x1b[2J\rb[/x]"

@@ -4,10 +4,6 @@ import io
 from collections.abc import Container, Iterable, Sequence
 from itertools import zip_longest
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 from hccl_compiler._printable import printable
 
 _ANY_WIDTH = 1 << 20
@@ -20,6 +16,11 @@ def render_table(
 
     A cell is never read as markup, and a line is never wrapped or cut.
     """
+    # Most runs that import this module print no table, and rich is slow to import.
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     columns = (
         Column(Text(printable(name)), justify="right" if index in right else "left")
         for index, name in enumerate(header)
