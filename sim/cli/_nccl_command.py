@@ -1,6 +1,7 @@
 """Lets a command take what is left of a command line of nccl-tests."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ EPILOG = (
     "and their long forms. Each is accepted, or says what to use instead."
 )
 _LAUNCHERS = {"mpirun", "mpiexec", "srun"}
+_ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
 
 
 class NcclTestsCommand(TyperCommand):
     """Takes `NCCL_FLAGS` out of the arguments before Typer reads them, for `flags_given`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args and _ASSIGNMENT.match(args[0]):
+            ctx.fail("leave out the environment variables, as NCCL's settings have no effect here")
         if args and Path(args[0]).name in _LAUNCHERS:
             ctx.fail(
                 "leave out the launcher and its options, and give the number of ranks as --ranks, "

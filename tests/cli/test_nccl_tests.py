@@ -64,6 +64,7 @@ def test_options_that_change_nothing_are_accepted_and_say_so(mtia):
         ("reduce -r -1 -g 4096 -o all", "the limit is 10,000"),
         ("hypercube_perf", "use all_gather"),
         ("mpirun -np 8 --bind-to none all_reduce_perf -g 1", "as --ranks"),
+        ("NCCL_DEBUG=INFO ./all_reduce_perf -b 8", "leave out the environment variables"),
     ],
 )
 def test_what_cannot_be_honoured_says_what_to_use(mtia, arguments, instead):
