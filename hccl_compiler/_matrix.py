@@ -16,7 +16,7 @@ from os import PathLike
 from typing import NamedTuple
 
 from hccl_compiler._matrix_rows import MAX_DIGITS, Cell, Row, split_rows
-from hccl_compiler._numbers import Notation, is_number
+from hccl_compiler._numbers import Notation, is_number, rounding_doubt
 from hccl_compiler._printable import quoted
 from hccl_compiler._table import LineError, names_a_total
 from hccl_compiler.errors import HcclError
@@ -63,6 +63,8 @@ class _Matrix:
         self._require_square()
         self._check_order_of_labels()
         self._warn_of_lookalikes()
+        if doubt := rounding_doubt(cell for row in self._body for cell in row.cells):
+            self.guesses.append(doubt)
 
     @property
     def _width(self) -> int:

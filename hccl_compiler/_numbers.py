@@ -19,6 +19,19 @@ _GROUPED = re.compile(
     r"[1-9][0-9]{0,2}(?P<group>[.,'_ \u2019\u2009\u202f])[0-9]{3}(?:(?P=group)[0-9]{3})*"
     r"(?:(?!(?P=group))[.,][0-9]+)?"
 )
+_SHORTENED = re.compile(r"[1-9][.,](?P<decimals>[0-9]+[1-9])[eE]\+(?P<power>[0-9]{2})")
+
+
+def rounding_doubt(cells: Iterable[object]) -> str | None:
+    """Names the first cell that seems to have lost digits.
+
+    Excel may save 1048576 as 1.05E+06, and pandas prints 16777216.0 as 1.677722e+07.
+    """
+    for cell in cells:
+        match = isinstance(cell, str) and _SHORTENED.fullmatch(cell)
+        if match and int(match["power"]) > len(match["decimals"]):
+            return f"{quoted(cell)} may have been rounded when it was saved; write all its digits"
+    return None
 
 
 def is_number(cell: str) -> bool:

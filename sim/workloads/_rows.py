@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from hccl_compiler._matrix import Splits, read_splits
-from hccl_compiler._numbers import Notation
+from hccl_compiler._numbers import Notation, rounding_doubt
 from hccl_compiler._printable import quoted
 from hccl_compiler._table import LineError
 from hccl_compiler.collective import REDUCING, Collective, Kind
@@ -122,7 +122,11 @@ class _Reader:
 
     @property
     def warnings(self) -> list[str]:
-        return [warning for matrix in self._matrices.values() for warning in matrix.warnings]
+        found = [warning for matrix in self._matrices.values() for warning in matrix.warnings]
+        cells = (row.cells.get(name) for row in self.rows for name in _WHOLE_COLUMNS)
+        if doubt := rounding_doubt(cells):
+            found.append(f"The number {doubt}.")
+        return found
 
     def steps(self, seed: int) -> tuple[Step, ...]:
         self._require_within_limits()
