@@ -47,6 +47,7 @@ def replay(
     from sim.results.plots import require_plot_path
     from sim.timing import load_any_system
     from sim.tools._deferred import deferring
+    from sim.tools.files import require_distinct
     from sim.workloads import load_workload, report
     from sim.workloads._comparison import Comparison
 
@@ -58,6 +59,8 @@ def replay(
     comparison = Comparison(systems, choose_engine(engine, None))
     if plot:
         require_plot_path(plot)
+        for option, source in [("workload", workload), *(("system", name) for name in names)]:
+            require_distinct(written={"plot": plot}, read={option: source})
 
     def show() -> None:
         if runs := comparison.runs:

@@ -71,6 +71,7 @@ def test_the_iteration_shows_its_spread_beside_the_published_total(mtia):
         ("dlrm --rack-size 4 --rack-size 8", "once for each"),
         ("dlrm --rack-size 9223372036854775808", "--rack-size must be positive and at most"),
         ("dlrm --system h100 --rack-size 9223372036854775808", "--rack-size must be"),
+        ("w.svg --plot w.svg", "would overwrite"),
         ("dlrm --plot nowhere/x.png", "cannot write nowhere/x.png"),
         ("huge.csv", "weights on mtia300"),
     ],
