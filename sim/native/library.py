@@ -106,14 +106,17 @@ def library_for(config: ChipConfig, *, waves: bool = False) -> Library:
     common += ["--trace-fst"] if waves else verilator._speed_arguments()
 
     def sources(folder: Path) -> dict[str, str]:
-        texts = {path.name: path.read_text() for path in sorted(folder.iterdir())}
-        return texts | {"control.vlt": verilator.control_file()}
+        return {path.name: path.read_text() for path in sorted(folder.iterdir())}
 
     arguments = [*common, "-LDFLAGS", verilator.find_verilator().library_flags]
     for module in _BLOCKS:
-        archive = verilator.build_archive(module, sources(generated / module), common)
+        files = sources(generated / module)
+        directives, lane_arguments = verilator._lane_sharing(files)
+        files["control.vlt"] = verilator.control_file(*directives)
+        archive = verilator.build_archive(module, files, [*common, *lane_arguments])
         arguments += ["-CFLAGS", f"-I{archive.parent}", str(archive)]
-    files = sources(generated / _SHELL) | sources(_CPP_SOURCES)
+    files = sources(generated / _SHELL) | {"control.vlt": verilator.control_file()}
+    files |= sources(_CPP_SOURCES)
     return Library(verilator.build(_SHELL, files, arguments, output="cluster.so"))
 
 

@@ -44,12 +44,15 @@ def build_testbench(
     ports = ["clk", "rst", *(port.name for port in standard_ports(design))]
     # Opening every signal to cocotb would make the simulation several times slower.
     directives = [f'public_flat_rw -module "{name}" -var "{port}"' for port in ports]
-    control = verilator.control_file(*directives, *verilator.hierarchy_directives(hierarchical))
-    return build_verilog_testbench(
-        name,
-        verilog_files(design, name) | {"control.vlt": control},
-        [*(["--trace-fst"] if waves else []), *(["--hierarchical"] if hierarchical else [])],
-    )
+    directives += verilator.hierarchy_directives(hierarchical)
+    files = verilog_files(design, name)
+    lane_directives, arguments = verilator._lane_sharing(files)
+    arguments += [
+        *(["--trace-fst"] if waves else []),
+        *(["--hierarchical"] if hierarchical else []),
+    ]
+    files["control.vlt"] = verilator.control_file(*directives, *lane_directives)
+    return build_verilog_testbench(name, files, arguments)
 
 
 def build_verilog_testbench(

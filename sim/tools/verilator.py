@@ -23,14 +23,6 @@ _OWN_RUNTIME = "-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
 """Python may have loaded a C++ library already, and an older one than the compiler needs."""
 _NO_TEMPORARIES = 'tracing_off -scope "*.$*"'
 """Yosys's unnamed wires are most of the signals. In waves they are noise, and slow to compile."""
-_SHARED_LANES = f"""`verilator_config
-no_inline -module "{LANE_MODULE}"
-""" + "".join(
-    f'public_flat_rd -module "{LANE_MODULE}" -var "{port}"\n'
-    for port in ("enable", "operation", "a", "b", "s")
-)
-"""With -fno-dfg, keeps Verilator from specialising each of an NMC's lanes. They then share one copy
-of their code, which compiles sooner and stays in the CPU's cache."""
 _CONDA_PACKAGES = (
     "verilator=5.052",
     "ccache",
@@ -120,6 +112,24 @@ def _instruction_set() -> list[str]:
     return [f"-m{name}" for name in _X86_EXTENSIONS if name in features]
 
 
+def _lane_sharing(files: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """The directives and arguments that make an NMC's lanes share one copy of their code.
+
+    Verilator would otherwise specialise each lane, which takes longer to compile and overflows
+    the CPU's instruction cache.
+    """
+    if f"{LANE_MODULE}.v" not in files:
+        return [], []
+    ports = ("enable", "operation", "a", "b", "s")
+    directives = [
+        f'no_inline -module "{LANE_MODULE}"',
+        *(f'public_flat_rd -module "{LANE_MODULE}" -var "{port}"' for port in ports),
+        # Without its dataflow pass, Verilator sees a loop where one field of a word feeds another.
+        "lint_off -rule UNOPTFLAT",
+    ]
+    return directives, ["-fno-dfg"]
+
+
 def hierarchy_directives(blocks: Iterable[str]) -> list[str]:
     """Has each of these modules compiled once, however many instances it has."""
     directives = [f'hier_block -module "{block}"' for block in blocks]
@@ -140,8 +150,6 @@ def build_archive(top: str, files: Mapping[str, str], arguments: Sequence[str]) 
 
 def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *products: str) -> Path:
     verilator = find_verilator()
-    if f"{LANE_MODULE}.v" in files:
-        files, arguments = {**files, "lanes.vlt": _SHARED_LANES}, [*arguments, "-fno-dfg"]
     if "--trace-fst" in arguments:
         runtime_flags = f"OPT_GLOBAL='-O1 -include {header_against_aborts()}'"
         arguments = [*arguments, "-MAKEFLAGS", runtime_flags]
