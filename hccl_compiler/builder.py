@@ -21,7 +21,7 @@ from hccl_compiler.program import (
 )
 from hccl_compiler.system import MAX_RANKS, System
 from rtl.spec.config import MAX_WINDOW
-from rtl.spec.wqe import WQE_DTYPE, Compare, DType, Opcode, ReduceOp
+from rtl.spec.wqe import LAUNCH_FLAG_BYTES, WQE_DTYPE, Compare, DType, Mode, Opcode, ReduceOp
 
 _FIELD_LIMITS = {name: 1 << 8 * WQE_DTYPE[name].itemsize for name in WQE_DTYPE.names or ()}
 
@@ -92,6 +92,27 @@ class SubgraphBuilder:
             **fields,
         )
 
+    def write_and_signal(
+        self,
+        end: QueuePair,
+        source: int,
+        target: int,
+        length: int,
+        region: Region,
+        flag: int,
+        flag_region: Region,
+        *,
+        mode: int = 0,
+        **fields: int,
+    ) -> int:
+        """A WRITE, which may be empty, that then raises the launch flag at `flag` at the peer."""
+        addresses = {"source": source, "target": target, "operand": flag}
+        keys = {"rkey": region.rkey, "value": flag_region.rkey}
+        mode |= Mode.SIGNAL.value
+        return self._network(
+            Opcode.WRITE, end, length=length, mode=mode, **addresses, **keys, **fields
+        )
+
     def reduce(
         self,
         target: int,
@@ -100,8 +121,13 @@ class SubgraphBuilder:
         length: int,
         dtype: DType | str = DType.FP32,
         op: ReduceOp | str = ReduceOp.SUM,
+        *,
+        stride: int | None = None,
         **fields: int,
     ) -> int:
+        """With `count=`, all operands but `source` lie `stride` bytes apart, from `operand` on."""
+        if stride is not None:
+            fields["value"] = stride
         dtype, op = parse_dtype(dtype), parse_op(op)
         addresses = {"target": target, "source": source, "operand": operand}
         return self.add(Opcode.REDUCE, length=length, dtype=dtype, op=op, **addresses, **fields)
@@ -114,6 +140,14 @@ class SubgraphBuilder:
 
     def wait(self, source: int, value: int, compare: Compare = Compare.GE, **fields: int) -> int:
         return self.add(Opcode.WAIT, source=source, value=value, compare=compare, **fields)
+
+    def signal(self, flag: int, **fields: int) -> int:
+        """A SET that raises a launch flag on this rank."""
+        return self.add(Opcode.SET, target=flag, mode=Mode.SIGNAL, **fields)
+
+    def wait_for_signals(self, flag: int, count: int = 1, **fields: int) -> int:
+        """A WAIT until this launch has raised `count` launch flags, the first at `flag`."""
+        return self.add(Opcode.WAIT, source=flag, count=count, mode=Mode.SIGNAL, **fields)
 
     def nop(self, **fields: int) -> int:
         return self.add(Opcode.NOP, **fields)
@@ -135,6 +169,7 @@ class ProgramBuilder:
         self._ranks = ranks
         self._allocator = Allocator(system)
         self._operations: list[Operation] = []
+        self._launch_counter: int | None = None
         self._connections: list[tuple[int, ...]] = []
         self._qps_used: Counter[tuple[int, int]] = Counter()
         self._subgraphs: list[tuple[tuple[int, int, int, int], SubgraphBuilder]] = []
@@ -150,6 +185,19 @@ class ProgramBuilder:
     ) -> Buffer:
         """`size` bytes on every rank, `offset` bytes past a page. `initial=b""` clears them."""
         return self._allocator.buffer(name, size, memory, initial=initial, offset=offset)
+
+    def launch_flags(self, name: str, count: int, *, memory: Tier = "sram") -> Buffer:
+        """A buffer of `count` launch flags, each of `LAUNCH_FLAG_BYTES`."""
+        return self.buffer(name, count * LAUNCH_FLAG_BYTES, memory=memory, initial=b"")
+
+    def launch_counter(self) -> int:
+        """Numbers the program's launches, and claims that it can be launched again and again.
+
+        Gives the address of a launch flag, which each rank must `signal` once in every launch.
+        """
+        if self._launch_counter is None:
+            self._launch_counter = self.launch_flags("launches", 1).address
+        return self._launch_counter
 
     def region(self, buffer: Buffer) -> Region:
         """Lets peers write to `buffer`."""
@@ -233,6 +281,7 @@ class ProgramBuilder:
             buffers=tuple(self._allocator.buffers),
             regions=tuple(self._allocator.regions),
             code_address=self._allocator.code(code_bytes(subgraphs)),
+            launch_counter=self._launch_counter,
         )
 
 

@@ -7,7 +7,13 @@ from numpy.typing import NDArray
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
-from rtl.spec.packet import DESCRIPTOR_DTYPE, PACKET_ENTRY_BYTES, PACKET_HEADER_DTYPE, PACKET_MAGIC
+from rtl.spec.packet import (
+    COUNTED_PACKET_MAGIC,
+    DESCRIPTOR_DTYPE,
+    PACKET_ENTRY_BYTES,
+    PACKET_HEADER_DTYPE,
+    PACKET_MAGIC,
+)
 from rtl.spec.wqe import WQE_BYTES
 
 __all__ = ["Image", "code_bytes", "image"]
@@ -42,7 +48,7 @@ def image(program: Program, rank: int) -> Image:
     for name in ("count", "window", "engine"):
         descriptors[name] = subgraphs[name]
     packets = b"".join(
-        _packet(descriptors[start : start + size])
+        _packet(descriptors[start : start + size], None if start else program.launch_counter)
         for start, size in zip(starts, sizes, strict=True)
     )
     wqes = program.wqes[first : first + int(subgraphs["count"].sum())]
@@ -61,9 +67,10 @@ def code_bytes(subgraphs: NDArray[np.void]) -> int:
     return _whole_wqes(int(np.bincount(subgraphs["rank"], each).max(initial=0)))
 
 
-def _packet(descriptors: NDArray[np.void]) -> bytes:
+def _packet(descriptors: NDArray[np.void], launch_counter: int | None) -> bytes:
     header = np.zeros(1, PACKET_HEADER_DTYPE)
-    header["magic"] = PACKET_MAGIC
+    header["magic"] = PACKET_MAGIC if launch_counter is None else COUNTED_PACKET_MAGIC
+    header["spare"] = launch_counter or 0
     header["subgraphs"] = len(descriptors)
     return header.tobytes() + descriptors.tobytes()
 

@@ -40,8 +40,9 @@ class Buffer:
     address: int
     bytes: int
     initial: builtins.bytes | None = None  # the field above hides the plain name
-    """If given, the host stores this at the start of the buffer, and zeros in the rest, before
-    each launch. Otherwise what it holds outside the inputs is undefined."""
+    """If given, the host stores this at the start of the buffer, and zeros in the rest, when it
+    loads the program; and before each launch, unless the program has a launch counter. Otherwise
+    what it holds outside the inputs is undefined."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,3 +88,9 @@ class Program:
     regions: tuple[Region, ...]
     code_address: int
     """Where each rank's work packets and WQEs are loaded, clear of every buffer."""
+    launch_counter: int | None = None
+    """The address of the launch flag in which each rank keeps the number of its last launch.
+
+    A program that has one claims that it can be launched again and again, each rank in its own
+    time, with no host write in between but the inputs, the triggers and their signals.
+    """

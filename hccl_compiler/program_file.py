@@ -31,7 +31,8 @@ from hccl_compiler.program import (
 from hccl_compiler.system import MAX_RANKS, System
 from rtl.spec.wqe import WQE_DTYPE
 
-VERSION = 1
+VERSION = 2
+_OLDEST_VERSION = 1  # it lacks only keys of the header, whose defaults mean what it did
 
 _MAGIC = b"\x89HCCL\r\n\x1a"  # as in PNG, a transfer in text mode changes it
 _PREAMBLE = struct.Struct("<8sIIQQQ")  # magic, version, header bytes, and the rows of each table
@@ -49,6 +50,7 @@ class _Header:
     buffers: tuple[Buffer, ...]
     regions: tuple[Region, ...]
     code_address: int
+    launch_counter: int | None = None
 
 
 def save_program(program: Program, path: str | PathLike[str]) -> None:
@@ -115,7 +117,7 @@ def _read(file: BinaryIO) -> Program:
     if len(preamble) < _PREAMBLE.size:
         raise HcclError(f"the file is cut short, at {len(preamble)} bytes")
     _, version, header_bytes, *rows = _PREAMBLE.unpack(preamble)
-    if version != VERSION:
+    if not _OLDEST_VERSION <= version <= VERSION:
         advice = "it is newer, so upgrade open-mtia" if version > VERSION else "it is corrupt"
         raise HcclError(f"its format is version {version}, not {VERSION}: {advice}")
     _check_sizes(header_bytes, rows)
@@ -152,6 +154,8 @@ def _check_structure(program: Program) -> None:
     """Enough that a program can be listed. The verifier checks the rest."""
     if not 1 <= program.ranks <= MAX_RANKS:
         raise HcclError(f"a program has 1 to {MAX_RANKS} ranks, not {program.ranks}")
+    if not 0 <= (program.launch_counter or 0) < 1 << 63:
+        raise HcclError(f"its launch counter is at {program.launch_counter}, which is no address")
     subgraphs, connections = program.subgraphs, program.connections
     ends: NDArray[np.uint64] = np.cumsum(subgraphs["count"], dtype=np.uint64)
     total = ends[-1:].sum()

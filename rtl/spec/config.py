@@ -19,6 +19,9 @@ __all__ = [
 MAX_WINDOW = 256
 """The most WQEs that one subgraph may have in flight."""
 
+MAX_OPERANDS = 32
+"""The most operands that any chip's REDUCE may have."""
+
 CONTROL_WIDTH = 8
 """Bytes a beat on the memory ports that carry descriptors and flags, never payload."""
 
@@ -41,11 +44,14 @@ class NmcConfig:
     """Reads in flight for each operand. Full rate needs more than the memory latency in cycles."""
     queue_depth: int = 16
     """REDUCE WQEs that the NMC accepts before the oldest has completed."""
+    operands: int = field(default=MAX_OPERANDS, repr=False)
+    """The most that one REDUCE may have. With 2, every addition rounds, as on the real chip."""
 
     def __post_init__(self) -> None:
         _require_power_of_two("nmc.width", self.width, 8, 128)
         _require_power_of_two("nmc.read_buffer_beats", self.read_buffer_beats, 32, 4096)
         _require_power_of_two("nmc.queue_depth", self.queue_depth, 2, 64)
+        _require_range("nmc.operands", self.operands, 2, MAX_OPERANDS)
 
 
 @dataclass(frozen=True, kw_only=True)

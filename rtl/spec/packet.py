@@ -4,6 +4,8 @@ A launch names a run of packets that lie back to back. Each is a header, then on
 each subgraph. A packet starts when every subgraph of the one before has completed. Its subgraphs
 start in order, each once its engine has a free slot and `window` free credits, and give both back
 when they complete.
+
+The first header may name a launch counter, from which the run takes its launch number.
 """
 
 from amaranth.lib import data
@@ -11,6 +13,7 @@ from amaranth.lib import data
 from rtl.spec.layout import numpy_dtype, size_in_bytes
 
 __all__ = [
+    "COUNTED_PACKET_MAGIC",
     "DESCRIPTOR_DTYPE",
     "PACKET_ENTRY_BYTES",
     "PACKET_HEADER_DTYPE",
@@ -20,6 +23,8 @@ __all__ = [
 ]
 
 PACKET_MAGIC = int.from_bytes(b"WPK1", "little")
+COUNTED_PACKET_MAGIC = int.from_bytes(b"WPK2", "little")
+"""Of a first packet whose `spare` is the address of the launch counter."""
 
 
 class PacketHeader(data.Struct):

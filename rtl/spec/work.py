@@ -1,5 +1,7 @@
 """What an engine posts to a NIC or to its NMC, and the completions that come back."""
 
+from typing import Any
+
 from amaranth.lib import data, enum
 
 from rtl.spec.wqe import DType, ReduceOp
@@ -101,3 +103,21 @@ class Reduction(data.Struct):
     a: 64
     b: 64
     s: 64
+
+
+def _extended(layout: Any, **fields: Any) -> data.StructLayout:
+    """`layout`, with more fields above its own. Zero in all of them means what `layout` does."""
+    return data.StructLayout(data.Layout.cast(layout).members | fields)
+
+
+# The blocks of a chip pass these. A block that is used alone does so only if it is built with
+# `extended=True`, because a wider input would float in an existing wrapper.
+
+ExtendedWorkRequest = _extended(WorkRequest, signals=1, flag_address=64, flag_rkey=32)
+"""A WRITE that `signals` is followed by a WRITE of the 4 bytes of `immediate`, little-endian, to
+`flag_address`. If its `length` is 0, only that second one is sent. The two have one completion."""
+
+ExtendedRoutedRequest = data.StructLayout({"request": ExtendedWorkRequest, "nic": 8})
+
+ExtendedReduction = _extended(Reduction, count=6, place=5, stride=32)
+"""With a `count` of 3 or more, operand `place` is at `a`, and the rest `stride` apart from `b`."""

@@ -8,6 +8,7 @@ __all__ = [
     "CANONICAL_NAN",
     "ELEMENT_BYTES",
     "FLAG_BYTES",
+    "LAUNCH_FLAG_BYTES",
     "MAX_LENGTH",
     "MOVE_ONLY_DTYPES",
     "TRAITS",
@@ -16,6 +17,7 @@ __all__ = [
     "Compare",
     "DType",
     "Flow",
+    "Mode",
     "Opcode",
     "ReduceOp",
     "Trait",
@@ -28,6 +30,19 @@ MAX_LENGTH = 1 << 31
 
 FLAG_BYTES = 4
 """SET and WAIT work on aligned, unsigned words of this size."""
+
+LAUNCH_FLAG_BYTES = 2 * FLAG_BYTES
+"""An aligned pair of words. Odd launches raise it by storing their number in the first, and even
+launches in the second."""
+
+MAX_AWAITED_FLAGS = 128
+"""The most launch flags of one WAIT."""
+
+FLAG_PAGE_BYTES = 4096
+"""The launch flags of one WAIT lie within an aligned block of this size, so one burst reads all."""
+
+ALTERNATE_ALIGNMENT = 64
+"""`Wqe.alternate` is a multiple of this."""
 
 
 class Opcode(enum.IntEnum, shape=8):
@@ -87,6 +102,31 @@ class Flow(enum.IntFlag, shape=8):
     RX_SYNC = 4  # issue only after all earlier RECVs have completed
 
 
+class Mode(enum.IntFlag, shape=8):
+    """Ties a WQE to the number of the launch, which only a run with a launch counter has."""
+
+    SIGNAL = 1  # a WRITE or a SET raises a launch flag, and a WAIT waits for `count` of them
+    ALTERNATE_SOURCE = 2  # in an even launch, `alternate` is added to this address
+    ALTERNATE_OPERAND = 4
+    ALTERNATE_TARGET = 8
+
+
+ALTERNATES = {
+    "source": Mode.ALTERNATE_SOURCE,
+    "operand": Mode.ALTERNATE_OPERAND,
+    "target": Mode.ALTERNATE_TARGET,
+}
+"""By the field that each moves."""
+
+MODES: dict[Opcode, Mode] = {
+    Opcode.WRITE: Mode.SIGNAL | Mode.ALTERNATE_SOURCE | Mode.ALTERNATE_TARGET,
+    Opcode.REDUCE: Mode.ALTERNATE_SOURCE | Mode.ALTERNATE_OPERAND | Mode.ALTERNATE_TARGET,
+    Opcode.SET: Mode.SIGNAL,
+    Opcode.WAIT: Mode.SIGNAL,
+}
+"""The modes that each opcode may have. Any other makes a WQE bad."""
+
+
 class DType(enum.IntEnum, shape=8):
     FP32 = 0
     BF16 = 1
@@ -142,11 +182,15 @@ class Wqe(data.Struct):
     qp: 16
     spare0: 16
     source: 64
-    operand: 64
+    operand: 64  # in a WRITE that signals, the launch flag at the peer
     target: 64
-    value: 32
+    value: 32  # in a WRITE that signals, the flag's key; in a REDUCE, the operands' stride
     rkey: 32
-    spare1: 64
+    spare1: 8
+    mode: Mode
+    count: 8  # a WAIT's launch flags, or a REDUCE's operands, of which 0 means two
+    place: 8  # where `source` stands among those operands
+    alternate: 32  # bytes
     spare2: 64
 
 

@@ -1,11 +1,11 @@
 """The model's constants, which `make calibrate` measures on the RTL."""
 
 import functools
-import json
 from dataclasses import dataclass
-from pathlib import Path
 
-COSTS_FILE = Path(__file__).with_name("costs.json")
+from hccl_compiler._calibration import CALIBRATION_FILE, calibrated_cycles
+
+COSTS_FILE = CALIBRATION_FILE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,4 +54,4 @@ class Costs:
 
 @functools.cache
 def measured_costs() -> Costs:
-    return Costs(**json.loads(COSTS_FILE.read_text()))
+    return Costs(**calibrated_cycles())
