@@ -14,7 +14,7 @@ from rtl.common.streams import Fifo, Stage, chain, fires
 from rtl.nmc.lane import Operation
 from rtl.nmc.reducer import Reducer
 from rtl.spec.config import NmcConfig
-from rtl.spec.work import Outcome, Reduction, Status, Tag
+from rtl.spec.work import ExtendedReduction, Outcome, Reduction, Status, Tag
 from rtl.spec.wqe import ReduceOp
 
 __all__ = ["Nmc"]
@@ -60,11 +60,11 @@ class Nmc(wiring.Component):
     for the write port; `starved`, a reduction waits for read data.
     """
 
-    def __init__(self, config: NmcConfig) -> None:
+    def __init__(self, config: NmcConfig, *, extended: bool = False) -> None:
         self._config = config
         super().__init__(
             {
-                "work": In(stream.Signature(Reduction)),
+                "work": In(stream.Signature(ExtendedReduction if extended else Reduction)),
                 "done": Out(stream.Signature(Outcome)),
                 **_operand_ports(config),
                 "busy": Out(1),
