@@ -11,7 +11,6 @@ from rtl.nic._round_robin import RoundRobin
 from rtl.nic.headers import PSN_BITS, Nak, Response
 from rtl.nic.pool import Fetch
 from rtl.nic.records import (
-    PACKET_INDEX_BITS,
     TIME_BITS,
     WINDOW,
     Connection,
@@ -79,12 +78,11 @@ class _Facts(data.Struct):
     advances: 1
     deadline: TIME_BITS
 
-    last: PACKET_INDEX_BITS  # the oldest request's last packet
-    verb: Verb
+    verb: Verb  # of the oldest request
     tag: Tag
     length: 32
 
-    excess: signed(PSN_BITS + 1)  # packets covered beyond that one
+    excess: signed(PSN_BITS + 1)  # packets covered beyond that request's last
     unsendable: 1  # the oldest request includes a packet that cannot be sent
 
 
@@ -121,6 +119,8 @@ class Completer(wiring.Component):
             }
         )
         self._facts = Signal(_Facts, reset_less=True, name="facts")
+        # The distance to the oldest request's last packet, which is its flag if it signals.
+        self._last = Signal(records.index_bits, reset_less=True, name="last")
         self._successor = Signal(records.entry, reset_less=True, name="successor")
         self._step = Signal(_Step, name="step")
         self._status = Signal(Status, name="status")
@@ -210,7 +210,7 @@ class Completer(wiring.Component):
     def _read_request(self, m: Module) -> None:
         facts, request = self._facts, self.fetch.request
         m.d.sync += [
-            facts.last.eq(request.last_index - self.progress.row.unacked.index),
+            self._last.eq(request.last_index - self.progress.row.unacked.index),
             facts.verb.eq(request.verb),
             facts.tag.eq(request.tag),
             facts.length.eq(request.length),
@@ -222,8 +222,8 @@ class Completer(wiring.Component):
         faulted = self.sent.row.fault != Fault.NONE
         m.d.sync += [
             # This is covered - (last + 1) in one adder, since ~x is -x - 1.
-            facts.excess.eq(facts.covered + ~Cat(facts.last, 0).as_signed()),
-            facts.unsendable.eq(faulted & ~facts.empty & (facts.in_flight <= facts.last)),
+            facts.excess.eq(facts.covered + ~Cat(self._last, 0).as_signed()),
+            facts.unsendable.eq(faulted & ~facts.empty & (facts.in_flight <= self._last)),
         ]
 
     def _decide(self, m: Module, visit: Any) -> None:
@@ -328,7 +328,7 @@ class Completer(wiring.Component):
 
         with m.Switch(step):
             with m.Case(_Step.RETIRE):
-                m.d.comb += new.unacked.psn.eq(old.unacked.psn + facts.last + 1)
+                m.d.comb += new.unacked.psn.eq(old.unacked.psn + self._last + 1)
             with m.Case(_Step.ADVANCE):
                 m.d.comb += [
                     new.unacked.psn.eq(self.response.p.next_psn),

@@ -8,7 +8,17 @@ from amaranth.lib.wiring import In, Out
 
 from rtl.nic import headers
 from rtl.nic.headers import ETHERNET_BYTES, ICRC_BYTES, IPV4_BYTES, ROCE_FRAME, Nak, Response
-from rtl.nic.records import Connection, Fault, Port, Records, Reply, Sent, counts, psn_distance
+from rtl.nic.records import (
+    FLAG_BYTES,
+    Connection,
+    Fault,
+    Port,
+    Records,
+    Reply,
+    Sent,
+    counts,
+    psn_distance,
+)
 from rtl.nic.table import Lookup, look_up, update
 from rtl.spec.nic_registers import QpState
 
@@ -197,6 +207,10 @@ class HeaderBuilder(wiring.Component):
                     m.d.sync += extensions.write.immediate.eq(packet.immediate)
             with m.Elif(kind.immediate):
                 m.d.sync += extensions.plain.immediate.eq(packet.immediate)
+            if self._records.extended:
+                # A flag lies where the immediate of an empty WRITE would, so it needs no payload.
+                with m.If(packet.is_flag):
+                    m.d.sync += bth.opcode.eq(headers.WRITE_ONLY)
 
     def _update_sent(self, m: Module, fsm: Any) -> None:
         """Decides whether the frame is still wanted, and notes in `Sent` that it leaves."""
@@ -254,6 +268,9 @@ class HeaderBuilder(wiring.Component):
                 new.next_psn.eq(packet.psn + 1),
                 self.counts.tx_payload_bytes.eq(packet.size),
             ]
+            if self._records.extended:
+                with m.If(packet.is_flag):
+                    m.d.comb += self.counts.tx_payload_bytes.eq(FLAG_BYTES)
 
     def _count_reply(self, m: Module) -> None:
         syndrome = self._reply.syndrome

@@ -125,6 +125,7 @@ PFC_FRAME = network_layout(
     ethernet=ETHERNET, opcode=16, reserved=8, enabled=8, times_from_last=data.ArrayLayout(16, 8)
 )
 
+WRITE_ONLY = 0x0A
 ACKNOWLEDGE = 0x11
 
 

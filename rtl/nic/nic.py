@@ -37,7 +37,7 @@ from rtl.nic.serializer import Serializer
 from rtl.nic.table import ReadyQueue, Table
 from rtl.nic.timers import Timebase
 from rtl.spec.config import NicConfig
-from rtl.spec.work import Completion, WorkRequest
+from rtl.spec.work import Completion
 
 __all__ = ["Nic"]
 
@@ -48,17 +48,18 @@ class Nic(wiring.Component):
     """A RoCEv2 NIC. docs/nic.md has its contract.
 
     Every work request gets exactly one completion. No output is combinational from an input.
+    If it is `extended`, its doorbell takes an `ExtendedWorkRequest`, so a WRITE may signal.
     """
 
-    def __init__(self, config: NicConfig, *, clock_hz: int) -> None:
+    def __init__(self, config: NicConfig, *, clock_hz: int, extended: bool = False) -> None:
         if clock_hz < 1_000_000:
             raise ValueError(f"clock_hz must be at least 1,000,000, not {clock_hz}")
-        self._config = config
+        self._records = Records(config, extended=extended)
         self._clock_hz = clock_hz
         super().__init__(
             {
                 "registers": In(RegisterBus()),
-                "doorbell": In(stream.Signature(WorkRequest)),
+                "doorbell": In(stream.Signature(self._records.posted)),
                 "completions": Out(stream.Signature(Completion)),
                 "read": Out(AxiRead(config.width)),
                 "write": Out(AxiWrite(config.width)),
@@ -70,7 +71,7 @@ class Nic(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        units = _Units(m, platform, self._config, self._clock_hz)
+        units = _Units(m, platform, self._records, self._clock_hz)
         connect(m, flipped(self.registers), units.control.bus)
         connect(m, flipped(self.doorbell), units.doorbell.i)
         connect(m, flipped(self.completions), units.completions.o)
@@ -85,10 +86,11 @@ class Nic(wiring.Component):
 class _Units:
     """Adds the units to a module, and joins them."""
 
-    def __init__(self, m: Module, platform: object, config: NicConfig, clock_hz: int) -> None:
+    def __init__(self, m: Module, platform: object, records: Records, clock_hz: int) -> None:
         self._m = m
         self._clocks = NicClocks(m, platform)
-        self.records = records = Records(config)
+        self.records = records
+        config = records.config
         length_bits = config.mtu.bit_length()
         self.reader = AxiReader(
             config.width,

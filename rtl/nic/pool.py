@@ -16,7 +16,7 @@ from rtl.nic.records import (
     counts,
 )
 from rtl.nic.table import Lookup, look_up, update
-from rtl.spec.work import Completion, Status, Verb, WorkRequest
+from rtl.spec.work import Completion, Status, Verb
 from rtl.spec.wqe import MAX_LENGTH
 
 
@@ -117,7 +117,7 @@ class Doorbell(wiring.Component):
         super().__init__(
             {
                 "run": In(1),
-                "i": In(stream.Signature(WorkRequest)),
+                "i": In(stream.Signature(records.posted)),
                 "vacant": In(stream.Signature(records.entry)),
                 "store": Out(update(records.request, records.entries)),
                 "tail": Out(Lookup(records.tail, records.queues)),
@@ -131,7 +131,7 @@ class Doorbell(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        request = Signal(WorkRequest, reset_less=True)
+        request = Signal(self._records.posted, reset_less=True)
         qp = request.qp[: len(self.wake.p)]
         receive = Signal()
         last_byte = Signal(32, reset_less=True)
@@ -142,6 +142,10 @@ class Doorbell(wiring.Component):
             self.new_tail.p.index.eq(Cat(qp, receive)),
         ]
         self._describe(m, request, fault, last_index)
+        bad_verb = request.verb > Verb.RECV
+        if self._records.extended:
+            bad_verb |= request.signals & (request.verb != Verb.WRITE)
+            self._add_flag(m, request, fault, last_index, is_empty=last_byte[-1])
         clear_valid_when_ready(m, self.wake)
 
         with m.FSM():
@@ -159,7 +163,7 @@ class Doorbell(wiring.Component):
                     m.next = "measure"
             with m.State("measure"):
                 m.d.sync += [last_byte.eq(request.length - 1), fault.eq(Fault.NONE)]
-                with m.If(request.verb > Verb.RECV):
+                with m.If(bad_verb):
                     m.d.sync += fault.eq(Fault.VERB)
                 with m.Elif(request.length > MAX_LENGTH):
                     m.d.sync += fault.eq(Fault.LENGTH)
@@ -198,4 +202,16 @@ class Doorbell(wiring.Component):
             refusal.status.eq(Status.LOCAL_QP_ERROR),
             refusal.verb.eq(request.verb),
             refusal.qp.eq(request.qp),
+        ]
+
+    def _add_flag(
+        self, m: Module, request: Any, fault: Any, last_index: Any, *, is_empty: Any
+    ) -> None:
+        """The flag is one more packet, or takes the place of the one that an empty WRITE has."""
+        entry = self.store.p.row
+        m.d.comb += [
+            entry.signals.eq(request.signals & (fault == Fault.NONE)),
+            entry.flag_address.eq(request.flag_address),
+            entry.flag_rkey.eq(request.flag_rkey),
+            entry.last_index.eq(last_index + (entry.signals & ~is_empty)),
         ]

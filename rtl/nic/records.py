@@ -17,11 +17,12 @@ from rtl.nic._released import alias
 from rtl.nic.headers import MAX_HEADER_BYTES, PSN_BITS, RETH, SYNDROME, Kind
 from rtl.spec.config import NicConfig
 from rtl.spec.nic_registers import MIN_MTU, QpPolicy, QpState
-from rtl.spec.work import Status, Tag, Verb
+from rtl.spec.work import ExtendedWorkRequest, Status, Tag, Verb, WorkRequest
 from rtl.spec.wqe import MAX_LENGTH
 
 MIN_MTU_BITS = MIN_MTU.bit_length() - 1
 PACKET_INDEX_BITS = (MAX_LENGTH // MIN_MTU - 1).bit_length()
+FLAG_BYTES = 4  # what a WRITE that signals sends after its data
 TIME_BITS = 35  # holds the longest ACK timeout, and a sign
 
 WINDOW = 4096
@@ -95,10 +96,15 @@ class Failure(data.Struct):
 
 
 class Records:
-    """The layouts whose widths depend on the configuration."""
+    """The layouts whose widths depend on the configuration.
 
-    def __init__(self, config: NicConfig) -> None:
+    If they are `extended`, a WRITE may signal. Its flag is then one more packet of its request,
+    which only `Sender` and `HeaderBuilder` tell from the others.
+    """
+
+    def __init__(self, config: NicConfig, *, extended: bool = False) -> None:
         self.config = config
+        self.extended = extended
         self.queues = 2 * config.qps
         """The send queues, then the receive queues."""
         self.entries = config.work_requests + self.queues
@@ -109,24 +115,28 @@ class Records:
         self.entry = entry = range(self.entries)
         self.size = size = range(2 * config.mtu)
         self.header_size = header_size = range(MAX_HEADER_BYTES + 1)
+        self.index_bits = PACKET_INDEX_BITS + extended  # the longest message may have a flag too
         count = range(config.work_requests + 1)
 
+        self.posted = ExtendedWorkRequest if extended else WorkRequest
+        """A work request at the doorbell."""
         self.request = _struct(
             verb=Verb,
             fault=Fault,
             tag=Tag,
             length=32,
-            last_index=PACKET_INDEX_BITS,
+            last_index=self.index_bits,
             local_address=64,
             remote_address=64,
             rkey=32,
             immediate=32,
             next=entry,
+            **({"signals": 1, "flag_address": 64, "flag_rkey": 32} if extended else {}),
         )
         """A work request in the pool. `last_index` numbers its last packet, counting from 0."""
         self.tail = _struct(entry=entry, posted=count)
         """The end of a queue. Written by `Doorbell`. `posted` wraps, as `completed` does."""
-        self.place = _struct(entry=entry, index=PACKET_INDEX_BITS, psn=PSN_BITS)
+        self.place = _struct(entry=entry, index=self.index_bits, psn=PSN_BITS)
         """A packet in a send queue: which request, and which of its packets."""
         self.cursor = _struct(place=self.place, epoch=EPOCH_BITS)
         """The next packet to read from memory. Written by `Sender`."""
@@ -168,6 +178,7 @@ class Records:
             fault=Fault,
             reth=RETH,
             immediate=32,
+            **({"is_flag": 1} if extended else {}),  # `immediate` is its payload
         )
         """A request packet on its way to the wire."""
         self.incoming = _struct(

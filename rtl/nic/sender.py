@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from amaranth import Module, Mux, Signal, signed
+from amaranth import Const, Module, Mux, Signal, signed
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from rtl.nic.headers import PSN_BITS, header_bytes
+from rtl.nic.headers import PSN_BITS, RETH, Kind, header_bytes, swap_bytes
 from rtl.nic.pool import Fetch
 from rtl.nic.records import (
+    FLAG_BYTES,
     MIN_MTU_BITS,
     WINDOW,
     Connection,
@@ -25,6 +26,38 @@ ACK_INTERVAL = 16
 """Within a message, one packet in this many asks for an ACK, so that the window keeps moving."""
 
 
+class _Flag:
+    """What a visit knows about the flag of its request, if that is a WRITE that signals."""
+
+    def __init__(self, records: Records) -> None:
+        self.next_index = Signal(records.index_bits, reset_less=True, name="next_index")
+        self.follows = Signal(name="flag_follows")  # this visit starts the last packet of data
+        self._is_due = Signal(name="flag_is_due")  # this visit starts the flag
+        self._reth = Signal(RETH, reset_less=True, name="flag_reth")
+
+    def find(self, m: Module, request: Any, place: Any) -> None:
+        m.d.sync += [
+            self.follows.eq(request.signals & (self.next_index == request.last_index)),
+            self._is_due.eq(request.signals & (place.index == request.last_index)),
+            self._reth.address.eq(request.flag_address),
+            self._reth.rkey.eq(request.flag_rkey),
+            self._reth.length.eq(FLAG_BYTES),
+        ]
+
+    def substitute(self, m: Module, packet: Any, read: Any) -> None:
+        """If the flag is due, turns the packet that starts into it, and reads no memory."""
+        m.d.sync += packet.is_flag.eq(self._is_due)
+        with m.If(self._is_due):
+            m.d.sync += [
+                packet.kind.eq(Kind.const({"write": 1, "first": 1, "last": 1, "immediate": 1})),
+                packet.size.eq(0),
+                packet.has_payload.eq(0),
+                packet.reth.eq(self._reth),
+                packet.immediate.eq(swap_bytes(packet.immediate)),  # headers are big-endian
+                read.valid.eq(0),
+            ]
+
+
 class Sender(wiring.Component):
     """Visits the QPs on `ready`, and starts one packet of each: a description, and a memory read.
 
@@ -33,6 +66,9 @@ class Sender(wiring.Component):
     has changed, or if ACKs have overtaken its cursor. That check also keeps it from entries that
     have been freed. It must have the pool's first port, so that no entry can be reused between
     the check and the fetch.
+
+    A QP whose next packet is the flag of the data that it has just started is visited again at
+    once, so that no other QP's packet comes between the two.
     """
 
     def __init__(self, records: Records, *, read_command: Any) -> None:
@@ -72,14 +108,15 @@ class Sender(wiring.Component):
             self.again.p.eq(packet.qp),
         ]
         clear_valid_when_ready(m, self.again, self.packet, self.read)
+        lookups = (self.cursor, self.progress, self.connection, self.tail)
+        outputs_free = ~(self.again.valid | self.packet.valid | self.read.valid)
+        flag = _Flag(self._records) if self._records.extended else None
 
         with m.FSM():
             with m.State("arbitrate"):
-                m.d.comb += self.ready.ready.eq(
-                    ~(self.again.valid | self.packet.valid | self.read.valid)
-                )
+                m.d.comb += self.ready.ready.eq(outputs_free)
                 with m.If(self.ready.ready & self.ready.valid):
-                    look_up(m, self.ready.p, self.cursor, self.progress, self.connection, self.tail)
+                    look_up(m, self.ready.p, *lookups)
                     m.d.sync += packet.qp.eq(self.ready.p)
                     m.next = "look up"
             with m.State("look up"):
@@ -104,6 +141,8 @@ class Sender(wiring.Component):
                     may_send.eq(may_send & (place.entry != self.tail.row.entry)),
                     offset.eq(place.index << self.connection.row.mtu_shift << MIN_MTU_BITS),
                 ]
+                if flag:
+                    m.d.sync += flag.next_index.eq(place.index + 1)
                 m.next = "wait"
             with m.State("wait"):
                 m.next = "describe"
@@ -113,14 +152,24 @@ class Sender(wiring.Component):
             with m.State("describe"):
                 self._describe(m, packet, place, offset)
                 m.d.sync += successor.eq(self.fetch.request.next)
+                if flag:
+                    flag.find(m, self.fetch.request, place)
                 m.next = "start"
             with m.State("start"):
-                self._start(m, packet, place, successor)
+                self._start(m, packet, place, successor, flag.follows if flag else Const(0))
                 m.next = "arbitrate"
+                if flag:
+                    flag.substitute(m, packet, self.read)
+                    with m.If(flag.follows):
+                        m.next = "stay"
+            if flag:
+                with m.State("stay"), m.If(outputs_free):
+                    look_up(m, packet.qp, *lookups)
+                    m.next = "look up"
         return m
 
     def _describe(self, m: Module, packet: Any, place: Any, offset: Any) -> None:
-        """Loads the packet as if it were its message's last, which is not known yet."""
+        """Loads the packet as if it were its request's last, which is not known yet."""
         request = self.fetch.request
         remainder = request.length[: len(packet.size)] & ~(-MIN_MTU << self._mtu_shift)
         m.d.sync += [
@@ -140,16 +189,18 @@ class Sender(wiring.Component):
             self.read.p.address.eq(request.local_address + offset),
         ]
 
-    def _start(self, m: Module, packet: Any, place: Any, successor: Any) -> None:
+    def _start(self, m: Module, packet: Any, place: Any, successor: Any, flag_follows: Any) -> None:
+        ends_request = packet.kind.last
         kind = Signal.like(packet.kind)
         following = self.new_cursor.p.row.place
         m.d.comb += [
             kind.eq(packet.kind),
-            kind.immediate.eq(packet.kind.immediate & packet.kind.last),
+            kind.last.eq(ends_request | flag_follows),
+            kind.immediate.eq(packet.kind.immediate & ends_request),
             self.new_cursor.valid.eq(1),
             following.psn.eq(place.psn + 1),
-            following.index.eq(Mux(kind.last, 0, place.index + 1)),
-            following.entry.eq(Mux(kind.last, successor, place.entry)),
+            following.index.eq(Mux(ends_request, 0, place.index + 1)),
+            following.entry.eq(Mux(ends_request, successor, place.entry)),
         ]
         size = Signal.like(packet.size)
         is_short = ~packet.has_payload | kind.last & packet.size.any()
@@ -159,11 +210,11 @@ class Sender(wiring.Component):
             self.packet.valid.eq(1),
             packet.kind.eq(kind),
             packet.size.eq(size),
-            packet.ack_request.eq(kind.last | interval_ends),
+            packet.ack_request.eq(ends_request | interval_ends & ~flag_follows),
             self.read.valid.eq(packet.has_payload),
             self.read.p.length.eq(size),
             self.read.p.lane.eq(header_bytes(kind)),  # modulo the width
-            self.again.valid.eq(~kind.last | (successor != self.tail.row.entry)),
+            self.again.valid.eq(Mux(ends_request, successor != self.tail.row.entry, ~flag_follows)),
         ]
 
     @property
