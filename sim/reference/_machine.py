@@ -11,6 +11,7 @@ from hccl_compiler.program import Program
 from rtl.spec.config import MAX_WINDOW
 from rtl.spec.wqe import (
     FLAG_BYTES,
+    LAUNCH_FLAG_BYTES,
     NETWORK_OPCODES,
     RECV_TAKING_OPCODES,
     REMOTE_WRITE_OPCODES,
@@ -21,10 +22,10 @@ from rtl.spec.wqe import (
     ReduceOp,
 )
 from sim.errors import SimulationError
-from sim.reference._decode import Fields, why_bad
+from sim.reference._decode import COLUMNS, Fields, why_bad
 from sim.reference._schedule import Schedule
 from sim.reference._state import QueuePair, Rank, Subgraph, Work
-from sim.reference.arithmetic import reduce_bytes
+from sim.reference.arithmetic import reduce_many
 from sim.reference.memory import OutOfBoundsError, RankMemory
 
 _FENCE = int(Flow.FENCE)
@@ -35,6 +36,7 @@ _HOLDS: dict[int, Callable[[int, int], bool]] = {
     Compare.LT: operator.lt,
 }
 _STALLS_SHOWN = 8
+_LAUNCHES = 1 << 8 * FLAG_BYTES
 
 
 class ProgramFaultError(SimulationError):
@@ -44,25 +46,33 @@ class ProgramFaultError(SimulationError):
 class Machine:
     """Issuing a WQE, reading its data, writing that, and completing are separate steps."""
 
-    def __init__(self, program: Program, memories: Sequence[RankMemory], seed: int | None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        memories: Sequence[RankMemory],
+        schedule: Schedule,
+        on_end: Callable[[int], None] = lambda rank: None,
+    ) -> None:
         self._program = program
         self._chip = program.system.chip
-        self._schedule = Schedule(seed)
-        self._ranks = [Rank(memory) for memory in memories]
+        self._schedule = schedule
+        self._on_end = on_end
+        self._ranks = [Rank(number, memory) for number, memory in enumerate(memories)]
         self._regions = {region.rkey: region for region in program.regions}
         self._qps = _connect(program)
         columns = ["rank", "packet", "engine", "window", "count", "first"]
         for row in program.subgraphs[columns].tolist():
-            subgraph = Subgraph(len(self._ranks[row[0]].waiting), *row)
+            subgraph = Subgraph(len(self._ranks[row[0]].subgraphs), *row)
             if subgraph.engine >= self._chip.engines or not 1 <= subgraph.window <= MAX_WINDOW:
                 raise ProgramFaultError(f"{subgraph}: bad engine or window in its descriptor")
-            self._ranks[subgraph.rank].waiting.append(subgraph)
-        for rank in self._ranks:
-            self._schedule.later(rank, self._dispatch, rank)
+            self._ranks[subgraph.rank].subgraphs.append(subgraph)
 
-    def run(self) -> None:
-        """Run until nothing more can happen."""
-        self._schedule.run()
+    def launch(self, number: int) -> None:
+        """Start a rank that is idle. It moves as the schedule runs, and then calls `on_end`."""
+        rank = self._ranks[number]
+        rank.launch = (self._last_launch(rank) + 1) % _LAUNCHES
+        rank.waiting.extend(rank.subgraphs)
+        self._schedule.later(rank, self._dispatch, rank)
 
     def store_flag(self, rank: int, address: int, value: int) -> None:
         """Write a word from outside the program."""
@@ -79,6 +89,18 @@ class Machine:
 
     # Subgraphs
 
+    def _last_launch(self, rank: Rank) -> int:
+        counter = self._program.launch_counter
+        if counter is None:
+            return 0
+        if counter % LAUNCH_FLAG_BYTES:
+            raise ProgramFaultError(f"the launch counter at {counter:#x} is misaligned")
+        try:
+            odd, even = rank.memory.read(counter, LAUNCH_FLAG_BYTES).view("<u4").tolist()
+        except OutOfBoundsError as error:
+            raise ProgramFaultError(f"the launch counter is out of bounds: {error}") from None
+        return odd if odd == (even + 1) % _LAUNCHES else even
+
     def _dispatch(self, rank: Rank) -> None:
         while rank.waiting:
             subgraph = rank.waiting[0]
@@ -94,8 +116,12 @@ class Machine:
             rank.slots_used[engine] += 1
             rank.credits_used[engine] += subgraph.window
             rows = self._program.wqes[subgraph.first : subgraph.first + subgraph.count]
-            subgraph.wqes = list(map(Fields._make, rows[list(Fields._fields)].tolist()))
+            subgraph.wqes = list(map(Fields._make, rows[COLUMNS].tolist()))
+            subgraph.issued, subgraph.held_by = 0, -1
             self._wake(subgraph)
+        if rank.launch is not None and not rank.running:
+            rank.launch = None
+            self._on_end(rank.number)
 
     def _wake(self, subgraph: Subgraph) -> None:
         if not subgraph.awake:
@@ -119,8 +145,12 @@ class Machine:
 
     def _issue(self, subgraph: Subgraph) -> None:
         wqe = subgraph.wqes[subgraph.issued]
-        work = Work(subgraph, subgraph.issued, wqe)
-        if reason := why_bad(wqe, work.index, self._chip):
+        launch = self._ranks[subgraph.rank].launch or 0
+        if wqe.mode and launch % 2 == 0:
+            wqe = wqe.in_even_launch()
+        work = Work(subgraph, subgraph.issued, wqe, launch=launch)
+        counted = self._program.launch_counter is not None
+        if reason := why_bad(wqe, work.index, self._chip, counted=counted):
             raise ProgramFaultError(f"{work}: bad WQE: {reason}")
         subgraph.issued += 1
         if wqe.opcode == Opcode.NOP:
@@ -133,7 +163,9 @@ class Machine:
         elif wqe.opcode == Opcode.REDUCE:
             self._later(self._reduce, work)
         elif wqe.opcode == Opcode.SET:
-            work.data = np.array([wqe.value], "<u4").view(np.uint8)
+            if wqe.signals:
+                wqe = work.wqe = wqe._replace(target=work.flag_word(wqe.target), value=launch)
+            work.data = _word(wqe.value)
             self._later(self._write_back, work)
         elif wqe.opcode == Opcode.WAIT:
             self._later(self._poll, work)
@@ -157,10 +189,13 @@ class Machine:
             raise ProgramFaultError(f"{work}: reads out of bounds: {error}") from None
 
     def _target(self, work: Work, rank: int, length: int) -> NDArray[np.uint8]:
+        return self._writable(work, rank, work.wqe.target, length)
+
+    def _writable(self, work: Work, rank: int, address: int, length: int) -> NDArray[np.uint8]:
         """The bytes that `work` is about to write."""
-        self._wake_watchers(rank, work.wqe.target, length)
+        self._wake_watchers(rank, address, length)
         try:
-            return self._ranks[rank].memory.writable(work.wqe.target, length)
+            return self._ranks[rank].memory.writable(address, length)
         except OutOfBoundsError as error:
             raise ProgramFaultError(f"{work}: writes out of bounds: {error}") from None
 
@@ -172,12 +207,11 @@ class Machine:
         else:
             result = self._target(work, work.subgraph.rank, wqe.length)
             self._later(self._complete, work)
-        source = self._read(work, wqe.source, wqe.length)
+        operands = [self._read(work, address, wqe.length) for address in wqe.operands()]
         if wqe.op == ReduceOp.COPY:
-            result[:] = source
+            result[:] = operands[0]
         else:
-            operand = self._read(work, wqe.operand, wqe.length)
-            reduce_bytes(ReduceOp(wqe.op), DType(wqe.dtype), source, operand, result)
+            reduce_many(ReduceOp(wqe.op), DType(wqe.dtype), operands, result)
 
     def _write_back(self, work: Work) -> None:
         assert work.data is not None
@@ -185,14 +219,27 @@ class Machine:
         work.data = None
         self._later(self._complete, work)
 
-    def _flag(self, work: Work) -> int:
-        return int.from_bytes(self._read(work, work.wqe.source, FLAG_BYTES).tobytes(), "little")
+    def _flag(self, work: Work, word: int) -> int:
+        return int.from_bytes(self._read(work, word, FLAG_BYTES).tobytes(), "little")
+
+    def _blocking_word(self, work: Work) -> int | None:
+        """The address of a word that holds a WAIT up, if one does."""
+        wqe = work.wqe
+        if not wqe.signals:
+            holds = _HOLDS[wqe.compare](self._flag(work, wqe.source), wqe.value)
+            return None if holds else wqe.source
+        flags = self._read(work, wqe.source, wqe.number * LAUNCH_FLAG_BYTES).view("<u4")
+        lowered = np.flatnonzero(flags[1 - work.launch % 2 :: 2] != work.launch)
+        if not len(lowered):
+            return None
+        return work.flag_word(wqe.source + int(lowered[0]) * LAUNCH_FLAG_BYTES)
 
     def _poll(self, work: Work) -> None:
-        if _HOLDS[work.wqe.compare](self._flag(work), work.wqe.value):
+        word = self._blocking_word(work)
+        if word is None:
             self._later(self._complete, work)
         else:
-            self._ranks[work.subgraph.rank].watchers.setdefault(work.wqe.source, []).append(work)
+            self._ranks[work.subgraph.rank].watchers.setdefault(word, []).append(work)
 
     def _wake_watchers(self, rank: int, address: int, length: int) -> None:
         watchers = self._ranks[rank].watchers
@@ -230,9 +277,17 @@ class Machine:
     def _deliver(self, qp: QueuePair) -> None:
         qp.awake = False
         work, peer = qp.sends[0], qp.peer
+        wqe = work.wqe
         if work.wqe.opcode in REMOTE_WRITE_OPCODES and not work.landed:
-            self._require_region(work)
+            self._require_region(work, wqe.rkey, wqe.target, wqe.length)
             self._land(work, work, peer.rank)
+            if wqe.signals:  # the flag is a message of its own, and may come much later
+                self._wake_sender(qp)
+                return
+        if wqe.signals:
+            word = work.flag_word(wqe.operand)
+            self._require_region(work, wqe.value, word, FLAG_BYTES)
+            self._writable(work, peer.rank, word, FLAG_BYTES)[:] = _word(work.launch)
         if work.wqe.opcode in RECV_TAKING_OPCODES:
             if not peer.receives:
                 return
@@ -257,15 +312,11 @@ class Machine:
         self._target(addressee, rank, wqe.length)[:] = data
         message.landed, message.data = True, None
 
-    def _require_region(self, work: Work) -> None:
-        wqe = work.wqe
-        region = self._regions.get(wqe.rkey)
-        if wqe.length and not (
-            region and 0 <= wqe.target - region.address <= region.bytes - wqe.length
-        ):
+    def _require_region(self, work: Work, key: int, address: int, length: int) -> None:
+        region = self._regions.get(key)
+        if length and not (region and 0 <= address - region.address <= region.bytes - length):
             raise ProgramFaultError(
-                f"{work}: {wqe.length} bytes at {wqe.target:#x} "
-                f"are not in a region with key {wqe.rkey:#x}"
+                f"{work}: {length} bytes at {address:#x} are not in a region with key {key:#x}"
             )
 
     def _complete_oldest(self, queue: deque[Work]) -> None:
@@ -286,13 +337,20 @@ class Machine:
     def _awaited(self, work: Work) -> str:
         wqe = work.wqe
         if wqe.opcode == Opcode.WAIT:
-            return (
-                f"the word at {wqe.source:#x}, now {self._flag(work)}, "
-                f"to be {Compare(wqe.compare).name} {wqe.value}"
+            word = self._blocking_word(work) or wqe.source
+            wanted = (
+                f"the launch's number, {work.launch}"
+                if wqe.signals
+                else f"{Compare(wqe.compare).name} {wqe.value}"
             )
+            return f"the word at {word:#x}, now {self._flag(work, word)}, to be {wanted}"
         peer = self._qps[work.subgraph.rank, wqe.nic, wqe.qp].peer.rank
         what = "a message" if wqe.opcode == Opcode.RECV else "a RECV"
         return f"{what} from rank {peer} (NIC {wqe.nic}, QP {wqe.qp})"
+
+
+def _word(value: int) -> NDArray[np.uint8]:
+    return np.array([value], "<u4").view(np.uint8)
 
 
 def _connect(program: Program) -> dict[tuple[int, int, int], QueuePair]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from rtl.spec.wqe import Flow, Opcode
+from rtl.spec.wqe import FLAG_BYTES, Flow, Opcode
 from sim.reference._decode import Fields
 from sim.reference.memory import RankMemory
 
@@ -57,6 +57,11 @@ class Work:
     data: NDArray[np.uint8] | None = None
     """What it has read or computed, and not yet written."""
     landed: bool = False
+    launch: int = 0
+
+    def flag_word(self, flag: int) -> int:
+        """The word of a launch flag that this launch uses."""
+        return flag if self.launch % 2 else flag + FLAG_BYTES
 
     def __str__(self) -> str:
         name = next((f" ({op.name})" for op in Opcode if op == self.wqe.opcode), "")
@@ -78,7 +83,11 @@ class QueuePair:
 
 @dataclass(eq=False)
 class Rank:
+    number: int
     memory: RankMemory
+    subgraphs: list[Subgraph] = field(default_factory=list)
+    launch: int | None = None
+    """The number of the launch that is under way, if one is."""
     waiting: deque[Subgraph] = field(default_factory=deque)
     running: dict[int, Subgraph] = field(default_factory=dict)
     packet: int = 0

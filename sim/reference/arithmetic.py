@@ -1,5 +1,6 @@
 """What a REDUCE computes, bit for bit."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,38 @@ def reduce_bytes(
             result[block] = _total_order(chosen).view(result.dtype)
         if is_nan.any():
             bits_of(result[block])[is_nan] = CANONICAL_NAN[dtype]
+
+
+def reduce_many(
+    op: ReduceOp, dtype: DType, operands: Sequence[NDArray[np.uint8]], out: NDArray[np.uint8]
+) -> None:
+    """Combines the operands in order, and rounds a sum once. `out` may be one of them."""
+    if len(operands) == 2:
+        reduce_bytes(op, dtype, operands[0], operands[1], out)
+        return
+    step = _BLOCK * NUMPY_DTYPE[dtype].itemsize
+    for start in range(0, len(out), step):
+        first, *others = (operand[start : start + step] for operand in operands)
+        if op == ReduceOp.SUM and dtype in FLOATS:
+            result = _sum_in_fp32(dtype, first, others).view(np.uint8)
+        else:
+            result = first.copy()
+            for other in others:
+                reduce_bytes(op, dtype, result, other, result)
+        out[start : start + step] = result
+
+
+def _sum_in_fp32(
+    dtype: DType, first: NDArray[np.uint8], others: Sequence[NDArray[np.uint8]]
+) -> NDArray[Any]:
+    narrow = NUMPY_DTYPE[dtype]
+    with np.errstate(all="ignore"):
+        total = first.view(narrow).astype(np.float32)
+        for other in others:
+            total += other.view(narrow).astype(np.float32, copy=False)
+        result = total.astype(narrow, copy=False)
+    bits_of(result)[np.isnan(total)] = CANONICAL_NAN[dtype]
+    return result
 
 
 def _is_nan(dtype: DType, values: NDArray[Any]) -> NDArray[np.bool_]:

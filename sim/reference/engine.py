@@ -1,18 +1,22 @@
 """The reference engine: what a program computes, bit for bit, with no notion of time."""
 
-import random
-from collections import defaultdict
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from hccl_compiler.program import Operation, Program
+from hccl_compiler.program import Program
+from sim.reference._host import Host
 from sim.reference._machine import Machine, ProgramFaultError
-from sim.reference.dtypes import NUMPY_DTYPE
+from sim.reference._schedule import Schedule
+from sim.reference.dtypes import Tensors
 from sim.reference.memory import RankMemory
 
-__all__ = ["ProgramFaultError", "run_on_memories", "run_reference"]
+__all__ = ["ProgramFaultError", "run_launches", "run_on_memories", "run_reference"]
+
+_STALLS = 1 / 32
+"""The share of steps that stall, when launches are shuffled."""
 
 
 def run_on_memories(
@@ -20,13 +24,17 @@ def run_on_memories(
 ) -> None:
     """Run `program` on one memory for each rank, which the caller fills first and reads after.
 
+    If the program has a launch counter, another call on the same memories is the next launch.
     With a seed, steps happen in a random order among those that the hardware allows.
     Raises `ProgramFaultError` on a deadlock, a bad WQE or an access out of bounds.
     """
     if len(memories) != program.ranks:
         raise ValueError(f"the program has {program.ranks} ranks, but got {len(memories)} memories")
-    machine = Machine(program, memories, seed)
-    machine.run()
+    schedule = Schedule(seed)
+    machine = Machine(program, memories, schedule)
+    for rank in range(program.ranks):
+        machine.launch(rank)
+    schedule.run()
     machine.require_finished()
 
 
@@ -39,56 +47,35 @@ def run_reference(
     left alone; the outputs are read-only. An operation with a trigger gets its input and its
     trigger only once nothing else can happen, so a program that starts early reads poison.
     """
-    if len(inputs) != len(program.operations):
-        raise ValueError(
-            f"the program has {len(program.operations)} operations, "
-            f"but got inputs for {len(inputs)}"
-        )
-    memories = [RankMemory(program) for _ in range(program.ranks)]
-    triggered: dict[tuple[int, int], list[tuple[int, NDArray[Any]]]] = defaultdict(list)
-    for operation, arrays in zip(program.operations, inputs, strict=True):
-        _check_inputs(operation, arrays)
-        members = zip(operation.collective.group, operation.inputs, arrays, strict=True)
-        for rank, address, array in members:
-            if operation.trigger is None:
-                memories[rank].lend(address, array)
-            else:
-                triggered[rank, operation.trigger].append((address, array))
-
-    machine = Machine(program, memories, seed)
-    machine.run()
-    triggers = list(triggered)
-    if seed is not None:
-        random.Random(seed).shuffle(triggers)
-    for rank, word in triggers:
-        for address, array in triggered[rank, word]:
-            memories[rank].lend(address, array)
-        machine.store_flag(rank, word, 1)
-        machine.run()
-    machine.require_finished()
-    return [_outputs(operation, memories) for operation in program.operations]
+    [outputs] = Host(program, iter([inputs]), Schedule(seed), seed, in_flight=1).run()
+    return outputs
 
 
-def _check_inputs(operation: Operation, arrays: Sequence[NDArray[Any]]) -> None:
-    collective = operation.collective
-    dtype = NUMPY_DTYPE[collective.dtype]
-    if len(arrays) != collective.members:
-        raise ValueError(f"{collective.kind} needs {collective.members} inputs, not {len(arrays)}")
-    for member, array in enumerate(arrays):
-        count = collective.input_count(member)
-        if array.shape != (count,) or (count and array.dtype != dtype):
-            raise ValueError(
-                f"member {member} of {collective.kind} needs {count} elements of {dtype}, "
-                f"not shape {array.shape} of {array.dtype}"
-            )
+def run_launches(
+    program: Program,
+    inputs_by_launch: Iterable[Tensors] | Callable[[int], Tensors | None],
+    *,
+    seed: int | None = None,
+) -> Iterator[list[list[NDArray[Any]]]]:
+    """Launch `program` again and again, and yield each launch's outputs once all ranks have them.
+
+    `inputs_by_launch` gives the inputs of each launch, as `run_reference` takes them. If it is a
+    function, it is called once with each of 0, 1, 2 and so on, until it returns None.
+
+    A rank that has ended hands over its outputs, takes its next inputs and starts again, without
+    waiting for the others. With a seed, ranks stall at random, and the others get as far ahead as
+    the program lets them. So that memory stays bounded, at most 2 launches are under way at once,
+    or 8 with a seed. The input arrays are read in place, so each launch needs its own.
+    """
+    if callable(inputs_by_launch):
+        inputs_by_launch = _until_none(inputs_by_launch)
+    schedule = Schedule(seed, stalls=_STALLS)
+    in_flight = 2 if seed is None else 8
+    return Host(program, iter(inputs_by_launch), schedule, seed, in_flight=in_flight).run()
 
 
-def _outputs(operation: Operation, memories: Sequence[RankMemory]) -> list[NDArray[Any]]:
-    collective = operation.collective
-    dtype = NUMPY_DTYPE[collective.dtype]
-    return [
-        memories[rank].read(address, collective.output_count(member) * dtype.itemsize).view(dtype)
-        for member, (rank, address) in enumerate(
-            zip(collective.group, operation.outputs, strict=True)
-        )
-    ]
+def _until_none(inputs_of: Callable[[int], Tensors | None]) -> Iterator[Tensors]:
+    for launch in itertools.count():
+        if (inputs := inputs_of(launch)) is None:
+            return
+        yield inputs
