@@ -145,6 +145,9 @@ class Doorbell(wiring.Component):
         bad_verb = request.verb > Verb.RECV
         if self._records.extended:
             bad_verb |= request.signals & (request.verb != Verb.WRITE)
+            # A RECV that signals joins the send queue, as an unknown verb does, to fail there.
+            with m.If(request.signals):
+                m.d.comb += receive.eq(0)
             self._add_flag(m, request, fault, last_index, is_empty=last_byte[-1])
         clear_valid_when_ready(m, self.wake)
 
