@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import numba
+import numpy as np
 from numba.core import event
 
 from hccl_compiler.builder import ProgramBuilder
@@ -60,5 +61,13 @@ def _load_or_compile(m: State) -> None:
 if __name__ == "__main__":
     idle = ProgramBuilder(SLICE, 1).build()  # the tables have the same types for every program
     _load_or_compile(
-        build_state(idle, measured_costs(), train=1, trace=False, kernel=None, until=0)
+        build_state(
+            idle,
+            measured_costs(),
+            delays=np.zeros((1, 1)),
+            train=1,
+            trace=False,
+            kernel=None,
+            until=0,
+        )
     )

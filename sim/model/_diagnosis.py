@@ -13,11 +13,14 @@ from sim.host.diagnosis import DeviceFault, Stall, explain
 from sim.host.engine import InFlight, Waiting
 from sim.model._records import NONE
 from sim.model._tables import State
+from sim.model._words import initial_values
 
 
 def diagnose(program: Program, m: State) -> DeviceFault:
     def word_at(rank: int, address: int) -> int:
-        return int(m.words[rank, m.addresses.view(np.uint64) == address][0]["value"])
+        wanted = np.array([address], np.uint64).view(np.int64)
+        followed = m.words[rank, m.addresses == wanted]["value"]
+        return int((followed if len(followed) else initial_values(program, wanted))[0])
 
     places = _places(m.subgraphs)
     engines = program.subgraphs["engine"]

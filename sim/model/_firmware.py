@@ -6,6 +6,7 @@ from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.firmware import AWAITED, FETCH_WQES, LAST_PLAIN_OPCODE, Hold
 from rtl.spec.wqe import WQE_BYTES, Flow, Opcode
 from sim.model._events import Kind, schedule
+from sim.model._launches import end_launch
 from sim.model._records import NONE, compiled
 from sim.model._tables import COMPLETION, State
 from sim.model._units import dispatch
@@ -204,13 +205,15 @@ def on_offer(m: State, now: float, row: int) -> None:
             _wake(m, index)
         _prefetch(m, index)
     if not rank.running:
-        m.run[0].ended_at = max(m.run[0].ended_at, rank.free_at + costs.interrupt)
+        end_launch(m, row)
 
 
 @compiled
 def on_finished(m: State, index: int) -> int:
-    """Gives the subgraph's rank."""
+    """Leaves the subgraph ready for the next launch, and gives its rank."""
     s = m.subgraphs[index]
+    s.fetch_address -= (s.end - s.first) * WQE_BYTES
+    s.next_wqe = s.fetched = s.requested = s.completed = s.wake_on = s.no_recv_before = s.first
     s.held = NONE
     m.engines[s.engine].slots += 1
     m.engines[s.engine].credits += s.window

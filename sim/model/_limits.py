@@ -4,25 +4,30 @@ import numpy as np
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
-from rtl.spec.wqe import SENDING_OPCODES, Opcode
+from rtl.spec.wqe import SENDING_OPCODES, Opcode, ReduceOp
 from sim.model.grid import PES
 
 MAX_STEPS = 1 << 32
-"""Trains, and time slices of NMCs and of the grid, over all ranks. So many take an hour or more."""
+"""Trains, and time slices of NMCs and of the grid, over all ranks and launches; and also WQEs.
+So many take an hour or more."""
 MAX_TABLE_BYTES = 8 << 30
 """For each of the tables that has a row for every rank and every flag, or every QP number."""
 MAX_PENDING_EVENTS = 1 << 26
 """About one for each WQE or train that is under way at the same moment."""
 
 
-def require_few_steps(program: Program, train: int, kernel_cycles: float = 0) -> None:
+def require_few_steps(
+    program: Program, train: int, kernel_cycles: float = 0, launches: int = 1
+) -> None:
     """`train` is the packets in a train, and `kernel_cycles` the time for which the grid runs."""
     wqes, chip = program.wqes, program.system.chip
 
-    def total(*opcodes: int) -> int:
-        return int(wqes["length"].sum(where=np.isin(wqes["opcode"], opcodes), dtype=np.int64))
-
-    sent, reduced = total(*SENDING_OPCODES), total(Opcode.REDUCE)
+    sends = np.isin(wqes["opcode"], SENDING_OPCODES)
+    sent = launches * int(wqes["length"].sum(where=sends, dtype=np.int64))
+    reduces = wqes["opcode"] == Opcode.REDUCE
+    passes = np.maximum(wqes["count"][reduces], 2).astype(np.int64) - 1
+    passes[wqes["op"][reduces] == ReduceOp.COPY] = 1
+    reduced = launches * int(wqes["length"][reduces] @ passes)
     train_bytes = train * chip.nic.mtu
     port_cycles = reduced / chip.nmc.width + kernel_cycles * program.ranks * PES
     steps = (sent + port_cycles * chip.nic.width) / train_bytes
@@ -33,6 +38,11 @@ def require_few_steps(program: Program, train: int, kernel_cycles: float = 0) ->
             f"{reduced / 1e9:,.0f} GB over all ranks{grid}. That is {steps:.2g} steps of "
             f"{train_bytes:,} bytes, and the limit is {MAX_STEPS:.2g}; use a smaller size or "
             "fewer ranks"
+        )
+    if launches * len(wqes) > MAX_STEPS:
+        raise HcclError(
+            f"this job is too large for the model: it runs {len(wqes):,} WQEs {launches:,} times, "
+            f"and the limit is {MAX_STEPS:.2g} in all; use fewer launches"
         )
 
 

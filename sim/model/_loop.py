@@ -10,15 +10,17 @@ import numba
 import rtl.spec
 from sim.model import _firmware as firmware
 from sim.model import _network as network
+from sim.model import _nmc as nmc
 from sim.model import _sender as sender
 from sim.model import _units as units
 from sim.model._events import Kind, schedule, take
+from sim.model._launches import start_launch
 from sim.model._lookahead import look_ahead
 from sim.model._memory import book
 from sim.model._records import NONE, compiled
 from sim.model._tables import HBM, READ, SRAM, WRITE, State
 
-_OUTSIDE_THE_LOOP = ("_compile", "_diagnosis", "_limits", "_setup", "_warnings")
+_OUTSIDE_THE_LOOP = ("_compile", "_diagnosis", "_limits", "_setup", "_warnings", "_words")
 
 
 @compiled
@@ -72,7 +74,7 @@ def _handle_next(m: State) -> None:
     elif kind == Kind.ACK_SWITCHED:
         network.on_ack_switched(m, now, subject, wqe)
     elif kind == Kind.REDUCE:
-        units.on_reduce(m, now, subject)
+        nmc.on_reduce(m, now, subject)
     elif kind == Kind.FETCHED:
         firmware.on_fetched(m, now, subject)
     elif kind == Kind.RELEASED:
@@ -100,7 +102,7 @@ def _build() -> Callable[[State, int, int], None]:
         if not run.version:
             run.version = version
             for rank in range(len(m.ranks)):
-                schedule(m, m.ranks[rank].free_at, Kind.OFFER, rank)
+                start_launch(m, 0.0, rank)
             for pe in range(len(m.pes)):
                 schedule(m, 0.0, Kind.LOAD, pe)
         while count and 0 < run.pending < len(m.events) - margin:

@@ -1,10 +1,11 @@
 """Memory: the bandwidth that ports share, and the values of the words that WAITs depend on."""
 
-from rtl.spec.wqe import FLAG_BYTES, Compare
+from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES, Compare, Mode
 from sim.model._events import Kind, schedule
 from sim.model._records import NONE, compiled
 from sim.model._tables import HBM, READ, SRAM, State
 
+SIGNAL = int(Mode.SIGNAL)
 DATA = -1
 """The value of a word that was overwritten by data, which the model does not have."""
 _UNCONTENDED_SHARE = 0.25  # of a time slice, where a backlog of a whole one begins to slow ports
@@ -84,8 +85,20 @@ def _first_word_from(m: State, address: int) -> int:
 
 
 @compiled
+def word_at(m: State, rank: int, address: int) -> int:
+    """The value of a word, which must be a followed one."""
+    return m.words[rank, _first_word_from(m, address)].value
+
+
+@compiled
+def word_of_flag(flag: int, number: int) -> int:
+    """The address of the word that the launch of this number uses, in a launch flag."""
+    return flag if number & 1 else flag + FLAG_BYTES
+
+
+@compiled
 def _holds(m: State, wqe: int, value: int) -> bool:
-    """Whether `value` satisfies a WAIT."""
+    """Whether `value` satisfies a WAIT that compares."""
     compare, wanted = m.wqes[wqe].compare, m.wqes[wqe].value
     if value == DATA:
         return True
@@ -95,26 +108,62 @@ def _holds(m: State, wqe: int, value: int) -> bool:
 
 
 @compiled
+def _missing_word(m: State, rank: int, wqe: int) -> int:
+    """The place of a word that must change before a WAIT can end, or NONE."""
+    entry = m.wqes[wqe]
+    if not entry.mode:
+        index = _first_word_from(m, entry.source)
+        return NONE if _holds(m, wqe, m.words[rank, index].value) else index
+    # Flags tend to rise in order, so to watch the last that is missing saves most looks.
+    number = m.ranks[rank].number
+    first = word_of_flag(entry.source, number)
+    index = _first_word_from(m, first + (entry.count - 1) * LAUNCH_FLAG_BYTES)
+    while index >= 0 and m.addresses[index] >= first:
+        value = m.words[rank, index].value
+        is_awaited = (m.addresses[index] - first) % LAUNCH_FLAG_BYTES == 0
+        if is_awaited and value != number and value != DATA:
+            return index
+        index -= 1
+    return NONE
+
+
+@compiled
+def _poll_beats(m: State, wqe: int) -> int:
+    return m.wqes[wqe].count if m.wqes[wqe].mode else 1
+
+
+@compiled
 def _answer(m: State, changed_at: float, wqe: int) -> None:
     """Completes a WAIT by the first poll after `changed_at`, which is half a period on average."""
-    subgraph = m.subgraphs[m.subgraph_of[wqe]]
-    period = m.tiers[tier_of(m, m.wqes[wqe].source)].latency + m.costs[0].poll
+    subgraph, beats = m.subgraphs[m.subgraph_of[wqe]], _poll_beats(m, wqe)
+    engine = m.engines[subgraph.engine]
+    period = m.tiers[tier_of(m, m.wqes[wqe].source)].latency + m.costs[0].poll + beats - 1
+    period = max(period, engine.poll_beats)  # the polls of all its WAITs take turns at one port
+    engine.poll_beats -= beats
     first_poll_at = subgraph.first_poll_at
     asked = first_poll_at if changed_at <= first_poll_at else changed_at + period / 2
-    # The poll's data shares a port with fetches of WQEs, and comes behind any that is under way.
-    answered = max(asked + period, m.engines[subgraph.engine].read_free_at)
+    # The poll's data shares that port with fetches of WQEs, and comes behind any that is under way.
+    answered = max(asked + period, engine.read_free_at + beats - 1)
     schedule(m, answered, Kind.COMPLETED, wqe)
+
+
+@compiled
+def _watch(m: State, now: float, rank: int, wqe: int) -> None:
+    """Answers a WAIT, or else leaves it with one of the words that it still waits for."""
+    index = _missing_word(m, rank, wqe)
+    if index == NONE:
+        _answer(m, now, wqe)
+    else:
+        word = m.words[rank, index]
+        m.behind[wqe], word.waiter = word.waiter, wqe
 
 
 @compiled
 def start_wait(m: State, time: float, wqe: int) -> None:
     subgraph = m.subgraphs[m.subgraph_of[wqe]]
     subgraph.first_poll_at = time
-    word = m.words[subgraph.rank, _first_word_from(m, m.wqes[wqe].source)]
-    if _holds(m, wqe, word.value):
-        _answer(m, time, wqe)
-    else:
-        m.behind[wqe], word.waiter = word.waiter, wqe
+    m.engines[subgraph.engine].poll_beats += _poll_beats(m, wqe)
+    _watch(m, time, subgraph.rank, wqe)
 
 
 @compiled
@@ -125,16 +174,18 @@ def _change(m: State, now: float, rank: int, index: int, value: int) -> None:
     word.value, word.waiter = value, NONE
     while wqe != NONE:
         following = m.behind[wqe]
-        if _holds(m, wqe, value):
-            _answer(m, now, wqe)
-        else:
-            m.behind[wqe], word.waiter = word.waiter, wqe
+        _watch(m, now, rank, wqe)
         wqe = following
 
 
 @compiled
 def store_word(m: State, now: float, rank: int, address: int, value: int) -> None:
     _change(m, now, rank, _first_word_from(m, address), value)
+
+
+@compiled
+def raise_flag(m: State, now: float, rank: int, flag: int, number: int) -> None:
+    store_word(m, now, rank, word_of_flag(flag, number), number)
 
 
 @compiled

@@ -15,10 +15,19 @@ from rtl.spec.wire import ACK_BYTES
 from rtl.spec.work import Status
 from rtl.spec.wqe import RECV_TAKING_OPCODES, REMOTE_WRITE_OPCODES, Opcode
 from sim.model._events import Kind, allocate, append_wqe, enqueue, fail, schedule
-from sim.model._memory import book, is_uncontended, store_bytes, throttle, tier_of
+from sim.model._launches import source_of, target_of
+from sim.model._memory import (
+    SIGNAL,
+    book,
+    is_uncontended,
+    raise_flag,
+    store_bytes,
+    throttle,
+    tier_of,
+)
 from sim.model._records import NONE, compiled
-from sim.model._sender import keep_reading, packets_of, wire_bytes
-from sim.model._tables import NIC_WRITER, WRITE, State, train_row
+from sim.model._sender import is_last_train, keep_reading, packets_of, train_length, wire_bytes
+from sim.model._tables import FLAG_TRAIN, NIC_WRITER, WRITE, State, train_row
 
 _SHORT_QUEUE_SHARE = 16
 """A train that queues behind less than one part in this many of PFC's threshold cannot help to
@@ -31,9 +40,8 @@ def on_switched(m: State, now: float, qp_row: int, wqe: int, offset: int) -> Non
     config, entry, qp = m.config[0], m.wqes[wqe], m.qps[qp_row]
     plane = m.planes[entry.nic]
     sender, receiver = m.ports[qp.port], m.ports[m.qps[qp.peer].port]
-    size = min(entry.length - offset, config.train_bytes)
-    is_last = offset + size == entry.length
-    wire = wire_bytes(m, entry.opcode, size, offset == 0, is_last)
+    size = train_length(m, wqe, offset)
+    wire = wire_bytes(m, wqe, offset, size)
 
     # A NIC whose memory falls behind pauses the switch. So the train may not arrive more than a
     # receive buffer ahead of the time at which all that came before it has been written.
@@ -54,8 +62,8 @@ def on_switched(m: State, now: float, qp_row: int, wqe: int, offset: int) -> Non
 
     # Every ACK_INTERVAL-th packet within a message asks for an ACK. Those ACKs complete no WQE, so
     # they need no event, but they take their share of both links on the way back.
-    packets_before = offset >> config.mtu_bits
-    packets_after = packets_before + packets_of(m, size) - is_last
+    packets_before = max(offset, 0) >> config.mtu_bits
+    packets_after = packets_before + packets_of(m, size) - is_last_train(m, wqe, offset, size)
     acks = packets_after // ACK_INTERVAL - packets_before // ACK_INTERVAL
     if acks:
         duration = acks * ACK_BYTES / config.link_rate
@@ -85,8 +93,7 @@ def _receive(
 ) -> None:
     """Has a train written to memory. Its first and last packets reach the NIC at those times."""
     port = m.ports[m.qps[m.qps[qp_row].peer].port]
-    size = min(m.wqes[wqe].length - offset, m.config[0].train_bytes)
-    tier = _tier_written(m, qp_row, wqe)
+    size, tier = train_length(m, wqe, offset), _tier_written(m, qp_row, wqe, offset)
     if not port.write_pending and is_uncontended(m, now, port.rank, tier, WRITE, size):
         # Booking an idle memory early delays nobody, and saves an event.
         _write(m, now, head_at, tail_at, qp_row, wqe, offset)
@@ -119,8 +126,10 @@ def on_write(m: State, now: float, qp_row: int, wqe: int, offset: int, tail_at: 
 
 
 @compiled
-def _tier_written(m: State, qp_row: int, wqe: int) -> int:
+def _tier_written(m: State, qp_row: int, wqe: int, offset: int) -> int:
     """A SEND goes where its RECV says. If it is early, or behind other SENDs, this is a guess."""
+    if offset == FLAG_TRAIN:
+        return tier_of(m, m.wqes[wqe].operand)
     if m.wqes[wqe].opcode in REMOTE_WRITE_OPCODES:
         return tier_of(m, m.wqes[wqe].target)
     receive = m.qps[m.qps[qp_row].peer].receive_first
@@ -132,9 +141,10 @@ def _write(
     m: State, now: float, head_at: float, tail_at: float, qp_row: int, wqe: int, offset: int
 ) -> int:
     """Books the write of a train, and the landing of the message that it ends. Gives its size."""
-    config, peer, length = m.config[0], m.qps[qp_row].peer, m.wqes[wqe].length
-    port, size = m.ports[m.qps[peer].port], min(length - offset, config.train_bytes)
-    tier, tail = _tier_written(m, qp_row, wqe), size - (packets_of(m, size) - 1) * config.mtu
+    config, peer = m.config[0], m.qps[qp_row].peer
+    port, size = m.ports[m.qps[peer].port], train_length(m, wqe, offset)
+    tier = _tier_written(m, qp_row, wqe, offset)
+    tail = size - (packets_of(m, size) - 1) * config.mtu
     cycles_per_byte = book(m, now, port.rank, tier, WRITE, size) / config.nic_width
     # If the link outruns the NIC, the beats that carry headers slow the payload down.
     cycles_per_byte = max(cycles_per_byte, config.least_receive_pace)
@@ -147,7 +157,7 @@ def _write(
     # One cycle of `costs.beat` is the write itself, which is counted above.
     latency += (m.costs[0].beat - 1) * min(size, config.mtu) / config.nic_width
     port.landed_at = max(port.landed_at, port.write_free_at + latency)
-    if offset + size == length:
+    if is_last_train(m, wqe, offset, size):
         schedule(m, port.landed_at, Kind.LANDED, peer).wqe = wqe
     return size
 
@@ -167,7 +177,7 @@ def on_landed(m: State, now: float, qp_row: int, wqe: int) -> None:
     while qp.arrived_first != NONE:
         wqe = qp.arrived_first
         entry = m.wqes[wqe]
-        target = entry.target
+        target = target_of(m, wqe)
         if entry.opcode in RECV_TAKING_OPCODES:
             receive = qp.receive_first
             if receive == NONE:
@@ -182,7 +192,9 @@ def on_landed(m: State, now: float, qp_row: int, wqe: int) -> None:
             schedule(m, now + m.costs[0].receive, Kind.COMPLETED, receive)
         qp.arrived_first = m.behind[wqe]
         rank, origin = m.ports[qp.port].rank, m.ports[m.qps[qp.peer].port].rank
-        store_bytes(m, now, rank, target, entry.length, origin, entry.source)
+        store_bytes(m, now, rank, target, entry.length, origin, source_of(m, wqe))
+        if entry.mode & SIGNAL:
+            raise_flag(m, now, rank, entry.operand, m.ranks[origin].number)
         switched_at = _send_ack(m, now, qp.port) + m.planes[entry.nic].cable_delay
         schedule(m, switched_at, Kind.ACK_SWITCHED, qp.peer).wqe = wqe
 

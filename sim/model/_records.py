@@ -15,7 +15,7 @@ NONE = -1
 """In place of a row number: no row."""
 
 Cycles = Annotated[float, "f8", 0]
-"""A duration, or a time since the launch. The names of times end in `_at`."""
+"""A duration, or a time since the run began. The names of times end in `_at`."""
 Real = Annotated[float, "f8", 0]
 Long = Annotated[int, "i8", 0]
 Int = Annotated[int, "i4", 0]

@@ -9,14 +9,16 @@ other. In all but very large runs a train is one packet. It passes three stages,
 
 Only the second stage is an event. The scheduler is brought up to date whenever its state matters,
 and the times on the wire are known as soon as the read starts.
+
+A WRITE that signals has one more train, for its launch flag.
 """
 
 from rtl.spec.wire import IMMEDIATE_BYTES, PACKET_OVERHEAD_BYTES, PAYLOAD_ALIGNMENT, RETH_BYTES
-from rtl.spec.wqe import REMOTE_WRITE_OPCODES, SENDING_OPCODES, Opcode
+from rtl.spec.wqe import FLAG_BYTES, REMOTE_WRITE_OPCODES, SENDING_OPCODES, Opcode
 from sim.model._events import Kind, append_wqe, schedule
-from sim.model._memory import book, throttle, tier_of
+from sim.model._memory import SIGNAL, book, throttle, tier_of
 from sim.model._records import NONE, compiled
-from sim.model._tables import NIC_READER, READ, State, train_row
+from sim.model._tables import FLAG_TRAIN, NIC_READER, READ, State, train_row
 
 
 @compiled
@@ -35,11 +37,27 @@ def packets_of(m: State, size: int) -> int:
 
 
 @compiled
-def wire_bytes(m: State, opcode: int, size: int, first: bool, last: bool) -> int:
-    """What a train takes on a link. `first` and `last` give its place in its message."""
+def train_length(m: State, wqe: int, offset: int) -> int:
+    if offset == FLAG_TRAIN:
+        return FLAG_BYTES
+    return min(m.wqes[wqe].length - offset, m.config[0].train_bytes)
+
+
+@compiled
+def is_last_train(m: State, wqe: int, offset: int, size: int) -> bool:
+    """Whether this is the train whose ACK completes the WQE."""
+    entry = m.wqes[wqe]
+    return offset == FLAG_TRAIN if entry.mode & SIGNAL else offset + size == entry.length
+
+
+@compiled
+def wire_bytes(m: State, wqe: int, offset: int, size: int) -> int:
+    """What a train takes on a link."""
+    entry, is_first = m.wqes[wqe], offset == 0 or offset == FLAG_TRAIN
     headers = packets_of(m, size) * PACKET_OVERHEAD_BYTES
-    headers += RETH_BYTES if first and opcode in REMOTE_WRITE_OPCODES else 0
-    headers += IMMEDIATE_BYTES if last and opcode == Opcode.WRITE_IMM else 0
+    headers += RETH_BYTES if is_first and entry.opcode in REMOTE_WRITE_OPCODES else 0
+    if entry.opcode == Opcode.WRITE_IMM and offset + size == entry.length:
+        headers += IMMEDIATE_BYTES
     return headers + size + -size % PAYLOAD_ALIGNMENT
 
 
@@ -89,13 +107,15 @@ def _schedule_until(m: State, now: float, port_row: int) -> None:
             break
         qp_row = port.ready_first
         qp = m.qps[qp_row]
-        message_length = m.wqes[qp.send_first].length
+        entry = m.wqes[qp.send_first]
+        only_flag_is_left = entry.mode & SIGNAL != 0 and qp.send_offset == entry.length
         train = m.trains[train_row(port_row, port.trains_scheduled)]
-        train.qp, train.wqe, train.offset = qp_row, qp.send_first, qp.send_offset
-        train.length = min(message_length - qp.send_offset, config.train_bytes)
+        train.qp, train.wqe = qp_row, qp.send_first
+        train.offset = FLAG_TRAIN if only_flag_is_left else qp.send_offset
+        train.length = train_length(m, train.wqe, train.offset)
         packets = packets_of(m, train.length)
         qp.send_offset += train.length
-        if qp.send_offset == message_length:
+        if is_last_train(m, train.wqe, train.offset, train.length):
             qp.send_first, qp.send_offset = m.behind[qp.send_first], 0
 
         # As in deficit round-robin, a turn lasts a full train's packets on average. So a QP with
@@ -143,14 +163,15 @@ def on_read(m: State, now: float, port_row: int) -> None:
     head, packets, tier = min(size, config.mtu), packets_of(m, size), tier_of(m, entry.source)
 
     # Data comes a latency after it is asked for, and behind that of the train before.
-    cycles_per_byte = book(m, now, port.rank, tier, READ, size) / config.nic_width
-    asked_at = throttle(m, now, NIC_READER, port_row, tier, size)
-    data_at = max(asked_at + (m.tiers[tier].latency if size else 0), port.read_free_at)
+    read = 0 if offset == FLAG_TRAIN else size  # a flag's value is in the work request
+    cycles_per_byte = book(m, now, port.rank, tier, READ, read) / config.nic_width
+    asked_at = throttle(m, now, NIC_READER, port_row, tier, read)
+    data_at = max(asked_at + (m.tiers[tier].latency if read else 0), port.read_free_at)
     port.read_free_at = data_at + size * cycles_per_byte
 
     # A packet leaves only once all of it has been read. That holds for the train's first packet,
     # and also for its last, which matters if memory is slower than the link.
-    wire = wire_bytes(m, entry.opcode, size, offset == 0, offset + size == entry.length)
+    wire = wire_bytes(m, train.wqe, offset, size)
     duration = wire / config.send_rate
     packet_time = duration if packets == 1 else (head + PACKET_OVERHEAD_BYTES) / config.send_rate
     start = max(

@@ -15,17 +15,17 @@ from rtl.nic.records import Records
 from rtl.spec.config import MAX_WINDOW, NicConfig
 from rtl.spec.packet import PACKET_ENTRY_BYTES
 from rtl.spec.wire import FRAMING_BYTES, PACKET_OVERHEAD_BYTES
-from rtl.spec.wqe import FLAG_BYTES, SENDING_OPCODES, WQE_BYTES, WQE_DTYPE, Opcode
+from rtl.spec.wqe import SENDING_OPCODES, WQE_BYTES, WQE_DTYPE
 from sim.fabric import link_bytes_per_cycle, switch_ports
 from sim.model import _tables as t
 from sim.model._events import BUCKETS, GROUP
 from sim.model._limits import require_small_table
-from sim.model._records import NONE, dtype_of, table
+from sim.model._records import NONE, table
 from sim.model._tables import State
+from sim.model._words import followed_words
 from sim.model.costs import Costs
 from sim.model.grid import PES, Kernel
 
-_UNWRITTEN = 0xA5A5_A5A5  # as in the RTL's harness
 _RNR_WAIT_NS = 10_000  # the RNR timer that the driver gives every QP
 _AFFORDABLE_TRAINS = 2 << 20  # about a second's work; a run with more packets has longer trains
 LONGEST_TRAIN = 32  # packets
@@ -52,22 +52,31 @@ def packets_in_train(program: Program) -> int:
 
 
 def build_state(
-    program: Program, costs: Costs, *, train: int, trace: bool, kernel: Kernel | None, until: float
+    program: Program,
+    costs: Costs,
+    *,
+    delays: NDArray[np.float64],
+    train: int,
+    trace: bool,
+    kernel: Kernel | None,
+    until: float,
 ) -> State:
-    """The tables at the launch. A train has `train` packets; `until` is as in `Load`."""
+    """The tables before the run. A train has `train` packets; `until` is as in `Load`."""
     system, ranks, wqes = program.system, program.ranks, len(program.wqes)
     chip, nics = system.chip, system.network.nics
     qps, qp_rows = _connect(program)
     config = _config(program, train=train, qps=qp_rows.shape[1], trace=trace)
     tiers = _tiers(system)
     depths = _depths(system, tiers["latency"])
-    addresses, words = _followed_words(program)
+    addresses, words = followed_words(program, len(delays))
     first_subgraphs = np.searchsorted(program.subgraphs["rank"], np.arange(ranks + 1))
     pes = ranks * PES if kernel else 0
     return State(
         costs=_costs(costs, chip.nic),
         config=config,
         run=table(t.Run, 1),
+        delays=delays,
+        interrupts=np.zeros_like(delays),
         events=table(t.Event, ranks + pes),  # the first of each; the table grows as it must
         distant=table(t.Distant, ranks + pes),
         buckets=table(t.Bucket, BUCKETS),
@@ -96,9 +105,7 @@ def build_state(
         ranks=table(
             t.Rank,
             ranks,
-            # The control block starts by reading the first work packet.
-            free_at=costs.launch + tiers[config[0]["code_tier"]]["latency"],
-            next_subgraph=first_subgraphs[:-1],
+            first_subgraph=first_subgraphs[:-1],
             end_subgraph=first_subgraphs[1:],
         ),
         engines=table(
@@ -145,6 +152,9 @@ def _config(program: Program, *, train: int, qps: int, trace: bool) -> Any:
         qps=qps,
         ring_wqes=chip.engine.prefetch_wqes,
         code_tier=t.SRAM if sram.base <= program.code_address < sram.end else t.HBM,
+        has_counter=program.launch_counter is not None,
+        counter=program.launch_counter or 0,
+        nmc_operands=chip.nmc.operands,
         nmc_width=chip.nmc.width,
         nic_width=nic.width,
         link_rate=link_rate,
@@ -290,30 +300,6 @@ def _connect(program: Program) -> tuple[Any, Any]:
             f"QP {ends['qp'][row]} of NIC {nic[row]} of rank {rank[row]} has no other end"
         )
     return table(t.Qp, len(ends), port=port, peer=others), rows
-
-
-def _followed_words(program: Program) -> tuple[NDArray[np.int64], Any]:
-    """Every word that is waited on, set, or moved alone, with its value at the launch."""
-    wqes = program.wqes
-    opcode, alone = wqes["opcode"].copy(), wqes["length"] == FLAG_BYTES
-    sources = np.unique(wqes["source"][alone | (opcode == Opcode.WAIT)])
-    targets = np.unique(wqes["target"][alone | (opcode == Opcode.SET)])
-    addresses = np.unique(np.concatenate([sources, targets]).astype(np.int64))
-    require_small_table(
-        f"{len(addresses):,} different flags, each followed on {program.ranks:,} ranks,",
-        program.ranks * len(addresses) * dtype_of(t.Word).itemsize,
-    )
-    values = np.full(len(addresses), _UNWRITTEN, np.int64)
-    for buffer in program.buffers:
-        low, high = np.searchsorted(addresses, [buffer.address, buffer.address + buffer.bytes])
-        values[low:high] = _UNWRITTEN if buffer.initial is None else 0
-        for index in range(low, high if buffer.initial else low):
-            offset = int(addresses[index]) - buffer.address
-            word = (buffer.initial or b"")[offset : offset + FLAG_BYTES]
-            values[index] = int.from_bytes(word, "little")
-    triggers = [each.trigger for each in program.operations if each.trigger is not None]
-    values[np.isin(addresses, triggers)] = 1
-    return addresses, table(t.Word, (program.ranks, len(addresses)), value=values)
 
 
 def _load(kernel: Kernel | None, time_slice: float, until: float) -> Any:

@@ -23,6 +23,8 @@ ISSUE, COMPLETION = 0, 1
 """The rows of `State.timeline`."""
 TRAINS_KEPT = 128
 """The length of each NIC's ring of trains: twice as many as it may start ahead of its wire."""
+FLAG_TRAIN = -1
+"""In place of an offset in a message: the packet with which a WRITE raises its launch flag."""
 
 
 # ---- The run as a whole ----
@@ -36,6 +38,9 @@ class Config:
     qps: Long  # one more than the highest QP number that the program connects
     ring_wqes: Long  # WQEs that an engine can prefetch for each subgraph
     code_tier: Long  # the tier that holds the WQEs
+    has_counter: Bool  # whether the program has a launch counter
+    counter: Long  # its address
+    nmc_operands: Long  # the most that one REDUCE may have
     nmc_width: Long  # bytes a cycle
     nic_width: Long  # bytes a cycle
     link_rate: Real  # bytes a cycle
@@ -66,7 +71,6 @@ class Run:
     distant: Long  # rows of `State.distant` in use
     distant_ever: Long  # events that have ever been put there
     is_too_long: Bool  # whether an event was due after `_events.MAX_CYCLES`
-    ended_at: Cycles  # the latest interrupt of any rank
     fault: Long  # the `Status` of the first fault, or zero
     faulty_wqe: Long
 
@@ -149,7 +153,7 @@ class Word:
     """A word of one rank's memory that a WAIT may depend on. The model keeps no other data."""
 
     value: Long
-    waiter: Row  # the first of a list of WAITs that this value does not satisfy
+    waiter: Row  # the first of a list of WAITs that cannot end until this value changes
 
 
 # ---- Control blocks and engines ----
@@ -159,6 +163,9 @@ class Rank:
     """A chip's control block, which offers the rank's subgraphs to its engines in order."""
 
     free_at: Cycles
+    launches: Long  # that have ended
+    number: Long  # of its present launch, as the launch counter gave it
+    first_subgraph: Int
     next_subgraph: Int  # the next to be offered
     end_subgraph: Int  # one past the rank's last
     packet: Row  # the work packet that is running
@@ -173,6 +180,7 @@ class Engine:
     core_free_at: Cycles
     core_busy: Cycles  # the core's work so far
     read_free_at: Cycles  # of the memory port that both fetches WQEs and polls for WAITs
+    poll_beats: Int  # what one poll for each of its present WAITs takes at that port
     ready_first: Row  # subgraphs that may be able to issue
     ready_last: Row
     advance_pending: Bool  # whether an ADVANCE event is on its way
@@ -182,6 +190,7 @@ class Engine:
     reduce_first: Row  # REDUCEs that the NMC has accepted
     reduce_last: Row
     reduced_bytes: Long  # how much of the first of them is done
+    passes: Int  # that have been made over its next piece
     nmc_free_at: Cycles
     nmc_busy: Cycles  # the NMC's work so far
 
@@ -281,7 +290,7 @@ class Train:
 
     qp: Int
     wqe: Int
-    offset: Int  # where its payload starts in the message
+    offset: Int  # where its payload starts in the message, or FLAG_TRAIN
     length: Int
     bytes_before: Long  # the payload of all the NIC's earlier trains
     start_at: Cycles  # when its first bit goes on the wire
@@ -337,6 +346,8 @@ class State(NamedTuple):
     costs: Any  # one row, with the fields of `Costs`
     config: Any  # one Config
     run: Any  # one Run
+    delays: Any  # by launch and rank: the cycles for which the rank idles before that launch
+    interrupts: Any  # by launch and rank: when it ended
 
     events: Any  # of Event
     buckets: Any  # of Bucket, by cycle modulo their number

@@ -50,6 +50,14 @@ class Costs:
     """Latency of two NICs, from the peer's memory to the completion."""
     receive: float
     """Latency from a message's landing to the completion of its RECV."""
+    counter: float = 0.0
+    """More for a launch that reads a launch counter, beyond the latency of its memory."""
+    signal: float = 0.0
+    """More latency for a WRITE that signals, beyond the time of the flag's packet."""
+    accumulate: float = 0.0
+    """More latency of the NMC for a REDUCE of three or more operands."""
+    operand: float = 0.0
+    """The least that each pass of such a REDUCE takes, however few its beats."""
 
 
 @functools.cache

@@ -2,10 +2,10 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
@@ -40,11 +40,13 @@ class Simulation:
     """With headers and ACKs: towards the switch, and then from it."""
     step_cycles: float | None
     """The mean time of a step of the kernel, if there was one and it finished a step."""
+    interrupts: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 0), np.int64))
+    """The cycle at which each launch ended, by launch and rank."""
 
 
-def run_model(program: Program, *, trace: bool = False) -> Result:
+def run_model(program: Program, *, trace: bool = False, delays: ArrayLike | None = None) -> Result:
     """Raises `DeviceFault`, as the RTL's driver does, if the program faults or deadlocks."""
-    return simulate(program, trace=trace).result
+    return simulate(program, trace=trace, delays=delays).result
 
 
 def simulate(
@@ -55,11 +57,16 @@ def simulate(
     kernel_cycles: float = 0,
     train_packets: int | None = None,
     costs: Costs | None = None,
+    delays: ArrayLike | None = None,
 ) -> Simulation:
     """`run_model`, with more control and more detail.
 
     Every rank's grid runs `kernel` until the program ends, and for at least `kernel_cycles`.
     `train_packets` is by default 1, or as many as keep a large run quick.
+
+    `delays` has a row for each launch, with the cycles for which each rank idles before it: from
+    its own last interrupt, or from 0. By default there is one launch, with no delay. The result's
+    `cycles` run from 0 to the last interrupt, and its `timeline` is that of the last launch.
     """
     began = time.monotonic()
     train = packets_in_train(program) if train_packets is None else train_packets
@@ -67,10 +74,12 @@ def simulate(
         raise HcclError(f"a train has 1 to 1,024 packets, not {train}")
     if not 0 <= kernel_cycles < math.inf:
         raise HcclError(f"kernel_cycles must be finite, and zero or more, not {kernel_cycles}")
-    require_few_steps(program, train, kernel_cycles if kernel else 0)
+    delays = _checked_delays(program, delays)
+    require_few_steps(program, train, kernel_cycles if kernel else 0, len(delays))
     m = build_state(
         program,
         costs or measured_costs(),
+        delays=delays,
         train=train,
         trace=trace,
         kernel=kernel,
@@ -79,7 +88,8 @@ def simulate(
     m = _run(program, m)
     if m.run[0]["fault"] or m.ranks["running"].any():
         raise diagnose(program, m)
-    cycles = math.ceil(max(m.run[0]["ended_at"], 1))
+    interrupts = np.ceil(m.interrupts).astype(np.int64)
+    cycles = int(interrupts.max(initial=1))
     ports = m.ports.reshape(program.ranks, -1)
     wire = np.stack([ports["wire_bytes"], ports["egress_bytes"]])
     steps = int(m.pes["steps"].sum())
@@ -100,7 +110,29 @@ def simulate(
         received_bytes=ports["received_bytes"].copy(),
         wire_bytes=wire,
         step_cycles=float(m.pes["computed_at"].sum()) / steps if steps else None,
+        interrupts=interrupts,
     )
+
+
+def _checked_delays(program: Program, delays: ArrayLike | None) -> NDArray[np.float64]:
+    wanted = f"delays must have a row for each launch, with cycles for {program.ranks:,} ranks"
+    try:
+        cycles = np.array(
+            np.zeros((1, program.ranks)) if delays is None else delays, float, order="C"
+        )
+    except (TypeError, ValueError, OverflowError) as error:
+        raise HcclError(f"{wanted}: {error}") from None
+    if cycles.shape[1:] != (program.ranks,) or not len(cycles):
+        raise HcclError(f"{wanted}, not the shape {cycles.shape}")
+    if not (cycles >= 0).all() or cycles.sum(axis=0).max() >= MAX_CYCLES:
+        raise HcclError(
+            f"delays must be zero or more, and under {MAX_CYCLES:.2g} cycles in all for each rank"
+        )
+    if len(cycles) > 1 and program.launch_counter is None:
+        raise HcclError(
+            f"this program has no launch counter, so it cannot be launched {len(cycles):,} times"
+        )
+    return cycles
 
 
 def _run(program: Program, m: State) -> State:

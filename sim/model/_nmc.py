@@ -1,0 +1,106 @@
+"""The NMC, which does one REDUCE at a time.
+
+A REDUCE of n operands takes n - 1 passes over each piece of its data. The first pass reads operands
+0 and 1, each later one reads one more, and the last writes the result.
+"""
+
+from typing import Any
+
+from rtl.spec.wqe import DType, ReduceOp
+from sim.model._events import Kind, append_wqe, schedule
+from sim.model._memory import book, throttle, tier_of
+from sim.model._records import NONE, compiled
+from sim.model._tables import NMC_READER, NMC_WRITER, READ, WRITE, State
+
+_BURST_BYTES = 4096  # the NMC buffers a whole burst before it writes
+
+
+@compiled
+def start_reduce(m: State, time: float, wqe: int) -> None:
+    index = m.subgraphs[m.subgraph_of[wqe]].engine
+    engine = m.engines[index]
+    if engine.reduce_first == NONE:
+        schedule(m, max(time, engine.nmc_free_at), Kind.REDUCE, index)
+    engine.reduce_first, engine.reduce_last = append_wqe(
+        m, engine.reduce_first, engine.reduce_last, wqe
+    )
+
+
+@compiled
+def _operands(entry: Any) -> int:
+    return 1 if entry.op == ReduceOp.COPY else max(entry.count, 2)
+
+
+@compiled
+def _cycles_a_beat(entry: Any) -> int:
+    """A sum of halves that is kept in fp32 needs the adders twice for each beat."""
+    is_half = entry.dtype == DType.BF16 or entry.dtype == DType.FP16
+    return 2 if is_half and entry.op == ReduceOp.SUM and entry.count > 2 else 1
+
+
+@compiled
+def _tier_of_operand(m: State, entry: Any, number: int) -> int:
+    place = entry.place if entry.count and entry.op != ReduceOp.COPY else 0
+    if number == place:
+        return tier_of(m, entry.source)
+    return tier_of(m, entry.operand + (number - (number > place)) * entry.value)
+
+
+@compiled
+def _latency(m: State, entry: Any) -> float:
+    """What a REDUCE takes beyond its passes."""
+    costs, operands = m.costs[0], _operands(entry)
+    if not entry.length:
+        return costs.reduce
+    burst_beats = min(entry.length, _BURST_BYTES) / m.config[0].nmc_width
+    # All operands are asked for at once, so the passes before an operand's own hide its latency.
+    reading = 0.0
+    for number in range(operands):
+        hidden = max(number - 1, 0) * burst_beats * _cycles_a_beat(entry)
+        reading = max(reading, m.tiers[_tier_of_operand(m, entry, number)].latency - hidden)
+    writing = m.tiers[tier_of(m, entry.target)].latency + burst_beats
+    return costs.reduce + (costs.accumulate if operands > 2 else 0.0) + reading + writing
+
+
+@compiled
+def on_reduce(m: State, now: float, index: int) -> None:
+    """Does a time slice of the oldest reduction, which is one pass over one piece.
+
+    The NMC is a pipeline, so the next reduction starts right behind the last beat of this one. The
+    latencies of reading and writing delay only the completion.
+    """
+    config, engine = m.config[0], m.engines[index]
+    wqe, rank = engine.reduce_first, index // config.engines
+    entry = m.wqes[wqe]
+    operands, pace = _operands(entry), _cycles_a_beat(entry)
+    piece = max(int(config.time_slice) // pace, 1) * config.nmc_width
+    size = min(entry.length - engine.reduced_bytes, piece)
+    cycles = float(-(-size // config.nmc_width) * pace)
+    if operands > 2 and not engine.reduced_bytes:
+        cycles = max(cycles, m.costs[0].operand)
+
+    number = min(engine.passes + 1, operands - 1)
+    paced_by = _tier_of_operand(m, entry, number)
+    slowed = book(m, now, rank, paced_by, READ, size)
+    if number == 1:
+        first = _tier_of_operand(m, entry, 0)
+        slowed = max(slowed, book(m, now, rank, first, READ, size))
+        # With more operands, the first one's port has several passes in which to catch up.
+        if operands == 2 and m.tiers[first].latency >= m.tiers[paced_by].latency:
+            paced_by = first
+    start = throttle(m, now, NMC_READER, index, paced_by, size)
+    engine.passes += 1
+    if number == operands - 1:
+        target = tier_of(m, entry.target)
+        slowed = max(slowed, book(m, now, rank, target, WRITE, size))
+        start = throttle(m, start, NMC_WRITER, index, target, size)
+        engine.reduced_bytes += size
+        engine.passes = 0
+    engine.nmc_busy += cycles
+    engine.nmc_free_at = max(now + cycles * slowed, start + cycles)
+
+    if engine.reduced_bytes == entry.length and not engine.passes:
+        engine.reduce_first, engine.reduced_bytes = m.behind[wqe], 0
+        schedule(m, engine.nmc_free_at + _latency(m, entry), Kind.STORED, wqe)
+    if engine.reduce_first != NONE:
+        schedule(m, engine.nmc_free_at, Kind.REDUCE, index)
