@@ -63,7 +63,8 @@ def on_switched(m: State, now: float, qp_row: int, wqe: int, offset: int) -> Non
     # Every ACK_INTERVAL-th packet within a message asks for an ACK. Those ACKs complete no WQE, so
     # they need no event, but they take their share of both links on the way back.
     packets_before = max(offset, 0) >> config.mtu_bits
-    packets_after = packets_before + packets_of(m, size) - is_last_train(m, wqe, offset, size)
+    ends_message = offset == FLAG_TRAIN or offset + size == entry.length
+    packets_after = packets_before + packets_of(m, size) - ends_message
     acks = packets_after // ACK_INTERVAL - packets_before // ACK_INTERVAL
     if acks:
         duration = acks * ACK_BYTES / config.link_rate

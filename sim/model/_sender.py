@@ -117,19 +117,23 @@ def _schedule_until(m: State, now: float, port_row: int) -> None:
         qp.send_offset += train.length
         if is_last_train(m, train.wqe, train.offset, train.length):
             qp.send_first, qp.send_offset = m.behind[qp.send_first], 0
+        flag_follows = qp.send_offset > 0 and qp.send_offset == entry.length  # in the same turn
 
         # As in deficit round-robin, a turn lasts a full train's packets on average. So a QP with
         # short messages gets the share that it would get packet by packet.
         is_drained = qp.send_first == NONE
-        qp.turn_packets = 0 if is_drained else qp.turn_packets + packets
-        if is_drained or qp.turn_packets >= full_turn:
+        counted = 0 if only_flag_is_left and entry.length else packets
+        qp.turn_packets = 0 if is_drained else qp.turn_packets + counted
+        if is_drained or (qp.turn_packets >= full_turn and not flag_follows):
             port.ready_first = qp.next
             if not is_drained:
                 port.requeued = qp_row
                 qp.turn_packets -= full_turn
         port.trains_scheduled += 1
         port.unread_packets += packets
-        port.scheduler_free_at += m.costs[0].visit * packets
+        port.scheduler_free_at += (
+            m.costs[0].signal if only_flag_is_left else m.costs[0].visit * packets
+        )
     port.scheduler_free_at = max(port.scheduler_free_at, now)
 
 

@@ -5,7 +5,7 @@ from rtl.spec.wqe import NETWORK_OPCODES, Opcode, ReduceOp
 from sim.model._checks import status_of
 from sim.model._events import Kind, fail, schedule
 from sim.model._launches import source_of, target_of
-from sim.model._memory import SIGNAL, raise_flag, start_wait, store_bytes, store_word, tier_of
+from sim.model._memory import raise_flag, start_wait, store_bytes, store_word, tier_of
 from sim.model._nmc import start_reduce
 from sim.model._records import NONE, compiled
 from sim.model._sender import qp_of
@@ -27,7 +27,6 @@ def dispatch(m: State, posted: float, wqe: int) -> None:
             fail(m, Status.LOCAL_QP_ERROR, wqe)
         else:
             delay = 0.0 if entry.opcode == Opcode.RECV else costs.message
-            delay += costs.signal if entry.mode & SIGNAL else 0.0
             schedule(m, time + delay, Kind.DOORBELL, row).wqe = wqe
     elif entry.opcode == Opcode.REDUCE:
         start_reduce(m, time, wqe)

@@ -53,7 +53,7 @@ class Costs:
     counter: float = 0.0
     """More for a launch that reads a launch counter, beyond the latency of its memory."""
     signal: float = 0.0
-    """More latency for a WRITE that signals, beyond the time of the flag's packet."""
+    """For a NIC to start the packet of a launch flag, in place of `visit`."""
     accumulate: float = 0.0
     """More latency of the NMC for a REDUCE of three or more operands."""
     operand: float = 0.0
