@@ -10,7 +10,8 @@ def verify(program: Program, *, no_rnr: bool = False, same_bits: bool = False) -
     """Raise `VerificationError` unless `program` is right on every schedule.
 
     Its tables and WQEs must be valid and in bounds, it must be free of deadlocks and data races,
-    and each of its operations must get exactly the right contributions in each output.
+    and each of its operations must get exactly the right contributions in each output. If it
+    has a launch counter, all that must hold in every launch, however far apart the ranks are.
 
     `no_rnr` also requires that every RECV is posted before its message can arrive. `same_bits`
     also requires that all members of an AllReduce add in the same order.

@@ -1,6 +1,7 @@
 """Every read and write of memory, and the two events between which it happens.
 
 A WAIT's reads are not among them: they are meant to race, and `_flags` deals with them.
+The addresses are those of an odd launch, and `_relaunch` shows that even ones mirror it.
 """
 
 import enum
@@ -8,14 +9,14 @@ import enum
 import numpy as np
 
 from hccl_compiler.program import Operation
-from hccl_compiler.verifier._arrays import NONE, Array, Int, first, ints
+from hccl_compiler.verifier._arrays import NONE, Array, Int, expand, first, ints
 from hccl_compiler.verifier._error import VerificationError
 from hccl_compiler.verifier._events import Events
 from hccl_compiler.verifier._memory import Memory
 from hccl_compiler.verifier._messages import Messages
 from hccl_compiler.verifier._tables import user_ranges
 from hccl_compiler.verifier._wqes import Wqes
-from rtl.spec.wqe import FLAG_BYTES, Opcode, ReduceOp
+from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES, Opcode, ReduceOp
 
 BEFORE_ALL, AFTER_ALL = -2, -3
 """In place of an event: before any rank is launched, and after all have finished."""
@@ -31,6 +32,7 @@ class Role(enum.IntEnum):
     PREPARE = 4  # the user's last use of an operation's memory before it starts
     TRIGGER = 5
     RELEASE = 6  # the user's first use of it afterwards
+    SIGNAL = 7  # raises a launch flag
 
 
 _USER_ACTIONS = {
@@ -38,7 +40,7 @@ _USER_ACTIONS = {
     Role.TRIGGER: "the store to the trigger",
     Role.RELEASE: "the user's use of the buffer once that rank says it is done",
 }
-_COLUMNS = ("role", "wqe", "start", "length", "begin", "end", "source", "operand")
+_COLUMNS = ("role", "wqe", "start", "length", "begin", "end", "source", "operand", "alternates")
 
 
 class Accesses:
@@ -47,8 +49,10 @@ class Accesses:
     def __init__(self, wqes: Wqes, messages: Messages, events: Events, memory: Memory) -> None:
         self._wqes, self._events, self.memory = wqes, events, memory
         self._parts: list[list[Array]] = []
-        self._add_local()
+        self._add_sets()
+        self._add_reduces()
         self._add_messages(messages)
+        self._add_signals(messages)
         self._add_users()
         columns = dict(
             zip(_COLUMNS, map(np.concatenate, zip(*self._parts, strict=True)), strict=True)
@@ -64,14 +68,15 @@ class Accesses:
         self.source: Array = columns["source"]
         """The place that a MOVE or a REDUCE reads."""
         self.operand: Array = columns["operand"]
+        self.alternates: Array = columns["alternates"]
+        """Whether even launches move it."""
 
     def name(self, access: Int) -> str:
         role = Role(int(self.role[access]))
         if role in _USER_ACTIONS:
             return _USER_ACTIONS[role]
-        return (
-            f"the {'read' if role == Role.READ else 'write'} by {self._wqes.name(self.wqe[access])}"
-        )
+        what = {Role.READ: "read", Role.SIGNAL: "signal"}.get(role, "write")
+        return f"the {what} by {self._wqes.name(self.wqe[access])}"
 
     def checked_places(
         self, chosen: Array, field: str, length: Array | int, rank: Array | None = None
@@ -83,10 +88,11 @@ class Accesses:
         )
         if (row := first(places == NONE)) is not None:
             size = np.broadcast_to(length, len(chosen))[row]
+            article = "an" if field == "operand" else "a"
             raise self._wqes.error(
                 chosen[row],
                 "out of bounds",
-                f"has a {field} of {size} bytes at {int(address[row]) % 2**64:#x}, "
+                f"has {article} {field} of {size} bytes at {int(address[row]) % 2**64:#x}, "
                 "which do not lie within one buffer",
             )
         return places
@@ -101,30 +107,44 @@ class Accesses:
         at: Array | None = None,
         source: Array | int = NONE,
         operand: Array | int = NONE,
+        alternates: Array | bool = False,
     ) -> None:
         """An access lasts from its WQE's issue to its completion, unless it is `at` one event."""
         begin = self._events.issue[chosen] if at is None else at
         end = self._events.completed[chosen] if at is None else at
-        columns = (int(role), chosen, start, length, begin, end, source, operand)
+        columns = (int(role), chosen, start, length, begin, end, source, operand, alternates)
         self._parts.append([np.broadcast_to(column, len(chosen)) for column in columns])
 
-    def _add_local(self) -> None:
-        wqes = self._wqes
-        sets = np.flatnonzero(wqes.are(Opcode.SET))
+    def _add_sets(self) -> None:
+        sets = np.flatnonzero(self._wqes.are(Opcode.SET) & ~self._wqes.signals)
         self._add(Role.SET, sets, self.checked_places(sets, "target", FLAG_BYTES), FLAG_BYTES)
+
+    def _add_reduces(self) -> None:
+        wqes = self._wqes
         local, copies = wqes.are(Opcode.REDUCE) & (wqes["length"] > 0), wqes["op"] == ReduceOp.COPY
-        for role, mask, fields in (
-            (Role.MOVE, copies, ("source",)),
-            (Role.REDUCE, ~copies, ("source", "operand")),
-        ):
+        for role, mask in ((Role.MOVE, copies), (Role.REDUCE, ~copies)):
             chosen = np.flatnonzero(local & mask)
-            length = wqes["length"][chosen]
+            length, moves = wqes["length"][chosen], wqes.alternates("target", chosen)
             target = self.checked_places(chosen, "target", length)
-            read = [self.checked_places(chosen, field, length) for field in fields]
-            self._add(role, chosen, target, length, source=read[0], operand=read[-1])
-            for start in read:
-                apart = start != target  # otherwise the write stands for the read too
-                self._add(Role.READ, chosen[apart], start[apart], length[apart])
+            source = operand = self.checked_places(chosen, "source", length)
+            self._add_reads(chosen, "source", source, target)
+            if role == Role.REDUCE:
+                count, stride = wqes.operands(chosen)
+                operand = self.checked_places(chosen, "operand", (count - 1) * stride + length)
+                rows, nth = expand(np.zeros_like(count), count)
+                starts = operand[rows] + nth * stride[rows]
+                self._add_reads(chosen[rows], "operand", starts, target[rows])
+            self._add(
+                role, chosen, target, length, source=source, operand=operand, alternates=moves
+            )
+
+    def _add_reads(self, reduces: Array, field: str, start: Array, target: Array) -> None:
+        """Where a REDUCE reads its own target, the write stands for the read too."""
+        wqes = self._wqes
+        moves = wqes.alternates(field, reduces)
+        apart = (start != target) | (moves != wqes.alternates("target", reduces))
+        chosen = reduces[apart]
+        self._add(Role.READ, chosen, start[apart], wqes["length"][chosen], alternates=moves[apart])
 
     def _add_messages(self, messages: Messages) -> None:
         wqes = self._wqes
@@ -132,13 +152,22 @@ class Accesses:
         send = messages.send[rows]
         length = wqes["length"][send]
         source = self.checked_places(send, "source", length)
-        self._add(Role.READ, send, source, length)
+        self._add(Role.READ, send, source, length, alternates=wqes.alternates("source", send))
         addressee = np.where(wqes.are(Opcode.SEND)[send], messages.receive[rows], send)
         room = wqes["length"][addressee]
         target = self.checked_places(addressee, "target", room, messages.peer[rows])
-        self._add(
-            Role.MOVE, addressee, target, length, at=self._events.landing[rows], source=source
-        )
+        landing, moves = self._events.landing[rows], wqes.alternates("target", addressee)
+        self._add(Role.MOVE, addressee, target, length, at=landing, source=source, alternates=moves)
+
+    def _add_signals(self, messages: Messages) -> None:
+        wqes = self._wqes
+        sets = np.flatnonzero(wqes.are(Opcode.SET) & wqes.signals)
+        flag = self.checked_places(sets, "target", LAUNCH_FLAG_BYTES)
+        self._add(Role.SIGNAL, sets, flag, FLAG_BYTES)
+        rows = np.flatnonzero(wqes.signals[messages.send])
+        send, accepted = messages.send[rows], self._events.landing[rows] + 1
+        flag = self.checked_places(send, "operand", LAUNCH_FLAG_BYTES, messages.peer[rows])
+        self._add(Role.SIGNAL, send, flag, FLAG_BYTES, at=accepted)
 
     def _add_users(self) -> None:
         events = self._events
@@ -157,7 +186,8 @@ class Accesses:
         role, rank, address, length, begin, end = ints(rows).reshape(-1, 6).T
         none = np.full(len(rows), NONE)
         start = self.memory.places(rank, address, length)
-        self._parts.append([role, none, start, length, begin, end, none, none])
+        stays = np.zeros(len(rows), np.bool_)
+        self._parts.append([role, none, start, length, begin, end, none, none, stays])
 
 
 def user_events(wqes: Wqes, events: Events, operation: Operation) -> tuple[list[int], list[int]]:

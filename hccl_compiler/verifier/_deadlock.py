@@ -98,10 +98,14 @@ class Deadlock:
 
     def _no_flag(self, wqe: int) -> _Stall:
         flags = self.flags
-        word = flags.wait_word[np.searchsorted(flags.waits, wqe)]
-        compare, value = int(self.wqes["compare"][wqe]), int(self.wqes["value"][wqe])
+        wait = int(np.searchsorted(flags.waits, wqe))
+        while self.run.stores_seen[wait] != NONE:
+            wait += 1
+        word, compare, value = flags.wait_word[wait], flags.compare[wait], flags.value[wait]
         text = f"waits for {self.accesses.memory.name(flags.words[word])} "
-        text += f"to be {Compare(compare).name} {value}"
+        text += (
+            "to be raised" if self.wqes.signals[wqe] else f"to be {Compare(compare).name} {value}"
+        )
         for row in self._stores_to_come.of(word).tolist():
             if holds(flags.store_value[row], compare, value):
                 store = flags.stores[row]

@@ -5,7 +5,7 @@ Events lie on chains. Those of a chain have consecutive numbers and happen in th
 - a subgraph: the issue of each WQE, then the subgraph's end;
 - a rank: its launch, then the end of each packet;
 - a direction of a QP: for each message, its data landing, then its acceptance, which takes a RECV
-  if the message needs one;
+  if the message needs one, and raises its launch flag if it signals;
 - a trigger, which is a chain of one event.
 
 A completion is no event of its own. All that matters is the first issue that waits for it.
@@ -68,6 +68,7 @@ class Events:
         self.packet_start: Array = first_launch + np.cumsum(new_packet) - 1 + rank
         """For each subgraph. The next event is the end of its packet."""
         self.landing: Array = first_landing + 2 * np.arange(len(messages.send))
+        self._on_qps = range(first_landing, first_trigger)
         self.trigger = {word: int(first_trigger) + i for i, word in enumerate(sorted(triggers))}
         """By rank and address."""
         self.completed = self._first_to_await(wqes, messages)
@@ -86,6 +87,14 @@ class Events:
         sends = wqes.are(Opcode.SEND)[messages.send]
         self.retry_edges: Edges = self.issue[messages.receive[sends]], self.landing[sends]
         """A SEND is retried until its RECV is posted."""
+
+    def are_on_qps(self, events: Array) -> Array:
+        """Which are the landing or the acceptance of a message."""
+        return (events >= self._on_qps.start) & (events < self._on_qps.stop)
+
+    def along_chains(self) -> Edges:
+        along = np.flatnonzero(self.chain[1:] == self.chain[:-1])
+        return along, along + 1
 
     def _first_to_await(self, wqes: Wqes, messages: Messages) -> Array:
         issue, flow, back = self.issue, wqes["flow"], wqes["wqe_sync"]

@@ -1,4 +1,7 @@
-"""The words that WAITs read, and the values that are ever stored in them."""
+"""The words that WAITs read, and the values that are ever stored in them.
+
+Within one launch, a launch flag is a word that goes from 0 to 1.
+"""
 
 import numpy as np
 
@@ -6,14 +9,27 @@ from hccl_compiler.verifier._accesses import Accesses, Role
 from hccl_compiler.verifier._arrays import NONE, Array, expand, first, ints
 from hccl_compiler.verifier._error import VerificationError
 from hccl_compiler.verifier._wqes import Wqes
-from rtl.spec.wqe import FLAG_BYTES, Compare, Opcode
+from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES, Compare, Opcode
+
+
+def awaited_words(wqes: Wqes, accesses: Accesses) -> tuple[Array, Array]:
+    """A row for each word that a WAIT reads: the WAIT, and the word's place."""
+    waits = np.flatnonzero(wqes.are(Opcode.WAIT))
+    signals = wqes.signals[waits]
+    count = np.where(signals, wqes.few("count", waits), 1)
+    length = np.where(signals, count * LAUNCH_FLAG_BYTES, FLAG_BYTES)
+    start = accesses.checked_places(waits, "source", length)
+    rows, nth = expand(np.zeros_like(count), count)
+    return waits[rows], start[rows] + nth * LAUNCH_FLAG_BYTES
 
 
 class Flags:
-    def __init__(self, wqes: Wqes, accesses: Accesses) -> None:
+    def __init__(self, wqes: Wqes, accesses: Accesses, waits: Array, places: Array) -> None:
+        """`waits` and `places` are the rows of `awaited_words`."""
         self._wqes, self._accesses = wqes, accesses
-        self.waits: Array = np.flatnonzero(wqes.are(Opcode.WAIT))
-        places = accesses.checked_places(self.waits, "source", FLAG_BYTES)
+        self.waits, signals = waits, wqes.signals[waits]
+        self.compare: Array = np.where(signals, Compare.GE.value, wqes["compare"][waits])
+        self.value: Array = np.where(signals, 1, wqes["value"][waits])
         self.words, self.wait_word = np.unique(places, return_inverse=True)
         self.initial = accesses.memory.initial_words(self.words)
         """For each word; NONE if it is undefined."""
@@ -21,7 +37,7 @@ class Flags:
         """The accesses that write to a word, and the word of each."""
         role = accesses.role[self.stores]
         whole = self._is_word(self.stores, self.words[self.store_word])
-        self._refuse(~whole | ~np.isin(role, [Role.MOVE, Role.SET, Role.TRIGGER]))
+        self._refuse(~whole | ~np.isin(role, [Role.MOVE, Role.SET, Role.TRIGGER, Role.SIGNAL]))
 
         self.store_value: Array = np.ones(len(self.stores), np.int64)
         self.store_value[role == Role.SET] = self._value_set(self.stores[role == Role.SET])
@@ -82,7 +98,7 @@ class Flags:
     def _check_triggers(self, triggers: Array) -> None:
         """A trigger goes from zero to any other value, for which 1 can then stand."""
         self.initial[triggers] = np.maximum(self.initial[triggers], 0)
-        compare, value = self._wqes["compare"][self.waits], self._wqes["value"][self.waits]
+        compare, value = self.compare, self.value
         non_zero = ((compare == Compare.NE) & (value == 0)) | (
             (compare == Compare.GE) & (value == 1)
         )

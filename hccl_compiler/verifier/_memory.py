@@ -31,6 +31,15 @@ class Memory:
     def rank(self, place: Int) -> int:
         return int(place) // self._rank_bytes
 
+    def ranks(self, places: Array) -> Array:
+        return places // max(self._rank_bytes, 1)
+
+    def buffers(self, places: Array) -> tuple[Array, Array, Array]:
+        """For each place: a number for its buffer, its offset there, and the buffer's size."""
+        within_rank = places % max(self._rank_bytes, 1)
+        buffer = np.searchsorted(self._bases, within_rank, side="right") - 1
+        return buffer, within_rank - self._bases[buffer], self._sizes[buffer]
+
     def name(self, place: Int) -> str:
         buffer, offset = self._locate(int(place) % self._rank_bytes)
         return f"{printable(self._buffers[buffer].name)}+{offset} of rank {self.rank(place)}"

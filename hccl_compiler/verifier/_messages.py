@@ -7,7 +7,13 @@ import numpy as np
 from hccl_compiler.verifier._arrays import NONE, Array, find, first, ints, run_starts
 from hccl_compiler.verifier._tables import qp_key
 from hccl_compiler.verifier._wqes import Wqes
-from rtl.spec.wqe import RECV_TAKING_OPCODES, REMOTE_WRITE_OPCODES, SENDING_OPCODES, Opcode
+from rtl.spec.wqe import (
+    LAUNCH_FLAG_BYTES,
+    RECV_TAKING_OPCODES,
+    REMOTE_WRITE_OPCODES,
+    SENDING_OPCODES,
+    Opcode,
+)
 
 
 @dataclass(frozen=True)
@@ -87,11 +93,22 @@ def _by_qp(wqes: Wqes, qps: Array, *opcodes: Opcode) -> tuple[Array, Array]:
 def _check_regions(wqes: Wqes) -> None:
     writes = np.flatnonzero(wqes.are(*REMOTE_WRITE_OPCODES) & (wqes["length"] > 0))
     rkey, target, length = (wqes[field][writes] for field in ("rkey", "target", "length"))
-    allowed = np.zeros(len(writes), np.bool_)
-    for region in wqes.program.regions:
-        inside = (target >= region.address) & (target - region.address <= region.bytes - length)
-        allowed |= (rkey == region.rkey) & inside
-    if (row := first(~allowed)) is not None:
+    _require_regions(wqes, writes, rkey, target, length)
+    moves = wqes.alternates("target", writes)
+    moved = target[moves] + wqes.few("alternate", writes[moves])
+    _require_regions(wqes, writes[moves], rkey[moves], moved, length[moves])
+    signals = np.flatnonzero(wqes.are(Opcode.WRITE) & wqes.signals)
+    flag, length = wqes["operand"][signals], np.full(len(signals), LAUNCH_FLAG_BYTES)
+    _require_regions(wqes, signals, wqes["value"][signals], flag, length)
+
+
+def _require_regions(wqes: Wqes, writes: Array, rkey: Array, target: Array, length: Array) -> None:
+    keys, starts, sizes = np.full((3, 256), NONE)  # by the low byte of the key
+    for number, region in enumerate(wqes.program.regions):
+        keys[number], starts[number], sizes[number] = region.rkey, region.address, region.bytes
+    index = rkey & 0xFF
+    inside = (target >= starts[index]) & (target - starts[index] <= sizes[index] - length)
+    if (row := first((rkey != keys[index]) | ~inside)) is not None:
         raise wqes.error(
             writes[row],
             "out of bounds",

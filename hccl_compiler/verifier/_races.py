@@ -28,10 +28,7 @@ class RaceChecker:
     ) -> None:
         """Without `retries`, a SEND is not taken to wait for its RECV."""
         self._wqes, self._events, self._accesses, self._waits = wqes, events, accesses, waits
-        stored = waits.follows != NONE
-        order = np.argsort(waits.follows[stored])
-        self._seen_store = waits.follows[stored][order]
-        self._seen_at = events.issue[waits.wqe[stored][order]] + 1
+        self._seen_store, self._seen_at = waits.sightings(events)
         edges = [events.edges, (accesses.begin[self._seen_store], self._seen_at)]
         self._order = Order(events, joined(*edges, *[events.retry_edges] * retries), time)
 

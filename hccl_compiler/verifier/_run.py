@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hccl_compiler.verifier._accesses import Accesses
-from hccl_compiler.verifier._arrays import NONE, Array, Int, ints, kernel, offsets
+from hccl_compiler.verifier._arrays import NONE, Array, Int, ints, kernel, offsets, run_starts
 from hccl_compiler.verifier._events import Events, joined
 from hccl_compiler.verifier._flags import Flags
 from hccl_compiler.verifier._wqes import Wqes
@@ -24,7 +24,7 @@ class Run:
     time: Array
     """The step at which each event happened, or NONE if it never did."""
     stores_seen: Array
-    """For each WAIT, how many stores its word had taken when it passed, or NONE."""
+    """For each word of each WAIT, how many stores it had taken when it passed, or NONE."""
     next_subgraph: Array
     """For each rank, the first subgraph that did not get a slot."""
 
@@ -65,16 +65,16 @@ class _Waits(NamedTuple):
 def run_once(wqes: Wqes, events: Events, accesses: Accesses, flags: Flags) -> Run:
     program = wqes.program
     table, chip = program.subgraphs, program.system.chip
-    along = np.flatnonzero(events.chain[1:] == events.chain[:-1])
-    before, after = joined(events.edges, events.retry_edges, (along, along + 1))
+    before, after = joined(events.edges, events.retry_edges, events.along_chains())
     wait_events = events.issue[flags.waits]
     unmet = np.bincount(after, minlength=events.count)
     unmet[events.subgraph_start] += 1  # for a slot
-    unmet[wait_events + 1] += 1  # for the comparison
+    np.add.at(unmet, wait_events + 1, 1)  # for each comparison
 
     def numbered(chosen: Array) -> Array:
-        numbers = np.full(events.count, NONE)
-        numbers[chosen] = np.arange(len(chosen))
+        """For each event, the first of its rows in `chosen`, which lie together."""
+        numbers, rows = np.full(events.count, NONE), np.flatnonzero(run_starts(chosen))
+        numbers[chosen[rows]] = rows
         return numbers
 
     rank = ints(table["rank"])
@@ -97,8 +97,8 @@ def run_once(wqes: Wqes, events: Events, accesses: Accesses, flags: Flags) -> Ru
     waits = _Waits(
         event=wait_events,
         word=flags.wait_word,
-        compare=wqes["compare"][flags.waits],
-        value=wqes["value"][flags.waits],
+        compare=flags.compare,
+        value=flags.value,
         next_waiter=np.full(len(flags.waits), NONE),
         stores_seen=np.full(len(flags.waits), NONE),
     )
@@ -192,8 +192,10 @@ def _run(
             subgraphs.slots[subgraphs.engine[ended]] += 1
             subgraphs.credits[subgraphs.engine[ended]] += subgraphs.window[ended]
             _start_subgraphs(agenda, subgraphs, subgraphs.rank[ended])
-        if wait_issued[event] != NONE:
-            _poll(agenda, words, waits, wait_issued[event])
+        wait = wait_issued[event]
+        while wait != NONE and wait < len(waits.event) and waits.event[wait] == event:
+            _poll(agenda, words, waits, wait)
+            wait += 1
         if store != NONE:
             word = words.store_word[store]
             words.value[word] = words.store_value[store]

@@ -18,6 +18,7 @@ from rtl.spec.packet import PACKET_ENTRY_BYTES
 from rtl.spec.wqe import (
     ELEMENT_BYTES,
     FLAG_BYTES,
+    LAUNCH_FLAG_BYTES,
     MOVE_ONLY_DTYPES,
     WQE_BYTES,
     WQE_DTYPE,
@@ -40,6 +41,10 @@ def check_tables(program: Program) -> None:
         _check_collective(program, f"operation {number}", operation)
         _check_addresses(buffers, f"operation {number}", operation)
     _check_operations_apart(program)
+    if (counter := program.launch_counter) is not None:
+        _require_in_buffer(
+            buffers, "its launch counter", counter, LAUNCH_FLAG_BYTES, LAUNCH_FLAG_BYTES
+        )
 
 
 def qp_key(rank: Array, nic: Array, qp: Array) -> Array:
@@ -204,8 +209,18 @@ def _check_collective(program: Program, name: str, operation: Operation) -> None
         )
 
 
-def _check_addresses(buffers: list[Buffer], name: str, operation: Operation) -> None:
+def _require_in_buffer(
+    buffers: list[Buffer], what: str, address: int, size: int, alignment: int
+) -> None:
     """`buffers` are in order of address."""
+    outside = f"{what} does not lie within one buffer"
+    _require(buffers and _within(address, buffers[0].address, 1 << 63), outside)
+    buffer = buffers[bisect.bisect_right(buffers, address, key=lambda b: b.address) - 1]
+    _require(address + size <= buffer.address + buffer.bytes, outside)
+    _require(address % alignment == 0, f"{what} is misaligned")
+
+
+def _check_addresses(buffers: list[Buffer], name: str, operation: Operation) -> None:
     collective = operation.collective
     _require(
         len(operation.inputs) == len(operation.outputs) == collective.members,
@@ -213,13 +228,8 @@ def _check_addresses(buffers: list[Buffer], name: str, operation: Operation) -> 
     )
 
     def require_in_buffer(what: str, address: int, size: int, alignment: int) -> None:
-        if size == 0:
-            return
-        outside = f"the {what} of {name} does not lie within one buffer"
-        _require(buffers and _within(address, buffers[0].address, 1 << 63), outside)
-        buffer = buffers[bisect.bisect_right(buffers, address, key=lambda b: b.address) - 1]
-        _require(address + size <= buffer.address + buffer.bytes, outside)
-        _require(address % alignment == 0, f"the {what} of {name} is misaligned")
+        if size:
+            _require_in_buffer(buffers, f"the {what} of {name}", address, size, alignment)
 
     element = collective.element_bytes
     for member, rank in enumerate(collective.group):

@@ -3,6 +3,9 @@
 A piece of memory holds a term and a shift: its byte at place p is byte p + shift of the term. A
 term is a member's input, or the reduction of two terms at the same offset. Equal terms share a
 number, so equal numbers mean equal bits. Negative terms are garbage, and say why.
+
+A REDUCE of many operands makes a chain of terms. In a sum of 16-bit floats, all but the last are
+wide: they are not rounded to their type, and so differ from the same terms that are.
 """
 
 import enum
@@ -13,9 +16,10 @@ import numpy as np
 
 from hccl_compiler.collective import REDUCING
 from hccl_compiler.verifier._accesses import Accesses, Role
-from hccl_compiler.verifier._arrays import NONE, Array, expand, ints, kernel, offsets
+from hccl_compiler.verifier._arrays import NONE, Array, Int, expand, ints, kernel, offsets
 from hccl_compiler.verifier._segments import MAX_SEGMENTS, Segments, too_fragmented
 from hccl_compiler.verifier._wqes import Wqes, element_bytes
+from rtl.spec.wqe import DType, ReduceOp
 
 
 class Garbage(enum.IntEnum):
@@ -36,10 +40,11 @@ _MOVE, _REDUCE = Role.MOVE.value, Role.REDUCE.value
 
 # The columns of a table of pieces, of terms, of segments and of steps.
 STOP, TERM, SHIFT = range(3)
-LEFT, RIGHT, OPERATION, MAKER = range(4)
+LEFT, RIGHT, OPERATION, MAKER, _WIDE = range(5)
 _FIRST, _COUNT, _WRITER = range(3)
 _ROLE, _WQE, _START, _LENGTH, _LOW, _SOURCE, _SOURCE_LOW, _OPERAND, _OPERAND_LOW, _SUM = range(10)
-_ELEMENT = 10
+_ELEMENT, _OPERANDS, _PLACE, _STRIDE = range(10, 14)
+_WIDE_SUMS = tuple(dtype.value << 8 | ReduceOp.SUM.value for dtype in (DType.BF16, DType.FP16))
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,7 @@ def _steps(wqes: Wqes, accesses: Accesses, segments: Segments) -> Array:
     order = segments.in_order
     order = order[np.isin(accesses.role[order], [Role.MOVE, Role.REDUCE, Role.SET])]
     wqe = accesses.wqe[order]
-    steps = np.empty((len(order), _ELEMENT + 1), np.int64)
+    steps = np.empty((len(order), _STRIDE + 1), np.int64)
     steps[:, _ROLE], steps[:, _WQE] = accesses.role[order], wqe
     steps[:, _START], steps[:, _LOW] = accesses.start[order], segments.low[order]
     steps[:, _LENGTH] = accesses.stop[order] - accesses.start[order]
@@ -110,6 +115,9 @@ def _steps(wqes: Wqes, accesses: Accesses, segments: Segments) -> Array:
         steps[:, column + 1] = np.searchsorted(segments.cuts, places)[order]
     steps[:, _SUM] = wqes["dtype"][wqe] << 8 | wqes["op"][wqe]
     steps[:, _ELEMENT] = element_bytes(wqes["dtype"][wqe])
+    count, steps[:, _STRIDE] = wqes.operands(wqe)
+    steps[:, _OPERANDS] = count + 1
+    steps[:, _PLACE] = np.where(count > 1, wqes.few("place", wqe), 0)
     return steps
 
 
@@ -122,7 +130,7 @@ def _initial_state(
     pieces[:count, STOP], pieces[:count, TERM], pieces[:count, SHIFT] = cuts[1:], _NOT_INPUT, 0
     term, segment = expand(*np.searchsorted(cuts, inputs.T))
     pieces[segment, TERM], pieces[segment, SHIFT] = term, -inputs[term, 0]
-    terms = np.full((term_room, 4), NONE)
+    terms = np.full((term_room, _WIDE + 1), NONE)
     terms[: len(inputs), OPERATION] = expand(first_input[:-1], first_input[1:])[0]
     buckets = np.full(2 * term_room + 1, NONE)
     return _State(cuts, segments, pieces, terms, buckets, ints([count, len(inputs)]))
@@ -152,6 +160,17 @@ def _read(state: _State, segment: int, start: int, length: int, run: Array) -> N
 
 
 @kernel
+def _read_operand(state: _State, step: Array, nth: Int, run: Array) -> None:
+    segment, start = step[_SOURCE_LOW], step[_SOURCE]
+    if nth != step[_PLACE]:
+        start = step[_OPERAND] + (nth - (nth > step[_PLACE])) * step[_STRIDE]
+        segment = step[_OPERAND_LOW]
+        if start != step[_OPERAND]:
+            segment += np.searchsorted(state.cuts[segment:], start)
+    _read(state, segment, start, step[_LENGTH], run)
+
+
+@kernel
 def _write(state: _State, segment: int, start: int, length: int, wqe: int, run: Array) -> bool:
     index, used = 0, state.used[0]
     while state.cuts[segment] < start + length:
@@ -174,27 +193,29 @@ def _write(state: _State, segment: int, start: int, length: int, wqe: int, run: 
 
 
 @kernel
-def _term(state: _State, a: int, b: int, wqe: int) -> int:
+def _term(state: _State, a: int, b: int, wide: bool, wqe: int) -> int:
     """The number of a (op) b, which has the same bits as b (op) a. NONE if there is no room."""
     left, right, terms = min(a, b), max(a, b), state.terms
     bucket = (left * 2_654_435_761 + right * 40_503) % len(state.buckets)
     while state.buckets[bucket] != NONE:
         term = state.buckets[bucket]
-        if terms[term, LEFT] == left and terms[term, RIGHT] == right:
+        if terms[term, LEFT] == left and terms[term, RIGHT] == right and terms[term, _WIDE] == wide:
             return term
         bucket = (bucket + 1) % len(state.buckets)
     term = state.used[1]
     if term == len(terms):
         return NONE
     terms[term, LEFT], terms[term, RIGHT], terms[term, MAKER] = left, right, wqe
-    terms[term, OPERATION] = terms[left, OPERATION]
+    terms[term, OPERATION], terms[term, _WIDE] = terms[left, OPERATION], wide
     state.buckets[bucket] = term
     state.used[1] += 1
     return term
 
 
 @kernel
-def _combine(state: _State, step: Array, arithmetic: Array, a: Array, b: Array, run: Array) -> bool:
+def _combine(
+    state: _State, step: Array, arithmetic: Array, wide: bool, a: Array, b: Array, run: Array
+) -> bool:
     i = j = count = start = 0
     while start < step[_LENGTH]:
         stop, shift = min(a[i, STOP], b[j, STOP]), a[i, SHIFT]
@@ -213,7 +234,7 @@ def _combine(state: _State, step: Array, arithmetic: Array, a: Array, b: Array, 
         elif (start | stop | shift) % step[_ELEMENT]:
             reason = Garbage.SPLIT_ELEMENT.value
         else:
-            term = _term(state, left, right, step[_WQE])
+            term = _term(state, left, right, wide, step[_WQE])
             if term == NONE:
                 return False
         if reason:
@@ -235,10 +256,13 @@ def _run(state: _State, steps: Array, arithmetic: Array, runs: Array) -> bool:
         if step[_ROLE] == _MOVE:
             _read(state, step[_SOURCE_LOW], step[_SOURCE], length, result)
         elif step[_ROLE] == _REDUCE:
-            _read(state, step[_SOURCE_LOW], step[_SOURCE], length, a)
-            _read(state, step[_OPERAND_LOW], step[_OPERAND], length, b)
-            if not _combine(state, step, arithmetic, a, b, result):
-                return False
+            _read_operand(state, step, 0, result)
+            for nth in range(1, step[_OPERANDS]):
+                a, result = result, a
+                _read_operand(state, step, nth, b)
+                wide = nth < step[_OPERANDS] - 1 and step[_SUM] in _WIDE_SUMS
+                if not _combine(state, step, arithmetic, wide, a, b, result):
+                    return False
         else:
             result[0, STOP], result[0, TERM], result[0, SHIFT] = length, _NOT_INPUT, 0
         if not _write(state, step[_LOW], step[_START], length, step[_WQE], result):

@@ -11,9 +11,9 @@ import numpy as np
 
 from hccl_compiler.verifier._accesses import Accesses
 from hccl_compiler.verifier._arrays import NONE, Array, kernel, offsets
+from hccl_compiler.verifier._events import Events
 from hccl_compiler.verifier._flags import Flags
 from hccl_compiler.verifier._run import Run, holds
-from hccl_compiler.verifier._wqes import Wqes
 from rtl.spec.wqe import Compare
 
 _GE = int(Compare.GE)
@@ -21,7 +21,7 @@ _GE = int(Compare.GE)
 
 @dataclass(frozen=True)
 class Waits:
-    """For each WAIT, three accesses, each of which may be NONE."""
+    """For each word of each WAIT, three accesses, each of which may be NONE."""
 
     wqe: Array
     follows: Array
@@ -31,8 +31,14 @@ class Waits:
     ended_by: Array
     """The next store that would stop it from passing."""
 
+    def sightings(self, events: Events) -> tuple[Array, Array]:
+        """The stores that WAITs follow, in order, and the event at which each is seen."""
+        stored = np.flatnonzero(self.follows != NONE)
+        stored = stored[np.argsort(self.follows[stored])]
+        return self.follows[stored], events.issue[self.wqe[stored]] + 1
 
-def resolve_waits(wqes: Wqes, accesses: Accesses, flags: Flags, run: Run) -> Waits:
+
+def resolve_waits(accesses: Accesses, flags: Flags, run: Run) -> Waits:
     # A word's history is its initial value, and then its stores in the order of the run.
     words = len(flags.words)
     word = np.concatenate([np.arange(words), flags.store_word])
@@ -51,8 +57,8 @@ def resolve_waits(wqes: Wqes, accesses: Accesses, flags: Flags, run: Run) -> Wai
         bounds[flags.wait_word + 1],
         run.stores_seen,
         rising[flags.wait_word],
-        wqes["compare"][flags.waits],
-        wqes["value"][flags.waits],
+        flags.compare,
+        flags.value,
         found,
     )
     follows, cleared_by, ended_by = np.append(stores, NONE)[found]

@@ -1,23 +1,35 @@
 """A program's WQEs as columns, and the checks that need only one WQE at a time."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from hccl_compiler.program import Program
-from hccl_compiler.verifier._arrays import Array, Groups, Int, first, ints
+from hccl_compiler.verifier._arrays import Array, Groups, Int, expand, first, ints
 from hccl_compiler.verifier._error import VerificationError
 from rtl.spec.wqe import (
+    ALTERNATE_ALIGNMENT,
+    ALTERNATES,
     ELEMENT_BYTES,
     FLAG_BYTES,
+    FLAG_PAGE_BYTES,
+    LAUNCH_FLAG_BYTES,
+    MAX_AWAITED_FLAGS,
     MAX_LENGTH,
+    MODES,
     MOVE_ONLY_DTYPES,
     NETWORK_OPCODES,
     Compare,
     Flow,
+    Mode,
     Opcode,
     ReduceOp,
 )
+
+LAUNCH_FLAG_FIELDS = {Opcode.WRITE: "operand", Opcode.SET: "target", Opcode.WAIT: "source"}
+"""Where each opcode that can signal has the address of its launch flag."""
+
+_OVERLAP = "overlaps its own input in part"
 
 
 class Wqes:
@@ -32,6 +44,8 @@ class Wqes:
         self.rank: Array = self._subgraph_rank[self.subgraph]
         self.position: Array = np.arange(self.count) - ints(table["first"])[self.subgraph]
         self._opcode: Array = program.wqes["opcode"].copy()
+        self.mode: Array = program.wqes["mode"].copy()
+        self.signals: Array = self.mode & Mode.SIGNAL.value != 0
         self._columns: dict[str, Array] = {}
 
     def __getitem__(self, field: str) -> Array:
@@ -44,10 +58,23 @@ class Wqes:
         chosen[list(opcodes)] = True
         return chosen[self._opcode]
 
+    def alternates(self, field: str, chosen: Array) -> Array:
+        """Whether even launches move an address field of some WQEs."""
+        return self.mode[chosen] & ALTERNATES[field].value != 0
+
+    def few(self, field: str, chosen: Array) -> Array:
+        """`self[field][chosen]`, without keeping a column that most WQEs do not use."""
+        return self.program.wqes[field][chosen].astype(np.int64)
+
+    def operands(self, reduces: Array) -> tuple[Array, Array]:
+        """For some sums, minima and maxima: how many operands `operand` leads, and their stride."""
+        count = self.few("count", reduces)
+        return np.maximum(count - 1, 1), np.where(count > 0, self["value"][reduces], 0)
+
     @cached_property
     def sets_to_one(self) -> Groups:
         """The SETs that store 1, on any rank, by their target."""
-        sets = np.flatnonzero(self.are(Opcode.SET) & (self["value"] == 1))
+        sets = np.flatnonzero(self.are(Opcode.SET) & (self["value"] == 1) & ~self.signals)
         return Groups(self["target"][sets], sets)
 
     def name(self, wqe: Int) -> str:
@@ -82,9 +109,10 @@ def check_wqes(wqes: Wqes) -> None:
     for spare in ("spare0", "spare1", "spare2"):
         refuse(raw[spare] != 0, "has a spare field that is not zero")
     refuse(wqes["wqe_sync"] > wqes.position, "has a wqe_sync that reaches before the first WQE")
+    _check_modes(wqes)
 
     source, operand, target, length = (wqes[f] for f in ("source", "operand", "target", "length"))
-    waits, local = wqes.are(Opcode.WAIT), wqes.are(Opcode.REDUCE)
+    waits, local = wqes.are(Opcode.WAIT) & ~wqes.signals, wqes.are(Opcode.REDUCE)
     moves_data = wqes.are(*NETWORK_OPCODES, Opcode.REDUCE)
     refuse(moves_data & (length > MAX_LENGTH), f"is longer than {MAX_LENGTH} bytes")
     refuse(wqes.are(Opcode.SET) & (target % FLAG_BYTES != 0), "has a misaligned flag address")
@@ -100,6 +128,56 @@ def check_wqes(wqes: Wqes) -> None:
     refuse(reduces & (length & element - 1 != 0), "has a length that is not whole elements")
     addresses = source | operand | target
     refuse(reduces & (addresses & element - 1 != 0), "has a misaligned address")
-    for reads, address in ((local, source), (reduces, operand)):
-        partly = (address != target) & (np.abs(address - target) < length)
-        refuse(reads & partly & (address >= 0) & (target >= 0), "overlaps its own input in part")
+    refuse(local & _overlap_in_part(source, target, length), _OVERLAP)
+    _check_operands(wqes, np.flatnonzero(reduces))
+
+
+def _overlap_in_part(read: Array, target: Array, length: Array) -> Array:
+    return (read != target) & (np.abs(read - target) < length) & (read >= 0) & (target >= 0)
+
+
+def _refuse(wqes: Wqes, chosen: Array, mask: Array, problem: str) -> None:
+    if (row := first(mask)) is not None:
+        raise wqes.error(chosen[row], "bad WQE", problem)
+
+
+def _check_operands(wqes: Wqes, reduces: Array) -> None:
+    refuse = partial(_refuse, wqes, reduces)
+    most, count = wqes.program.system.chip.nmc.operands, wqes.few("count", reduces)
+    refuse((count == 1) | (count > most), f"has a count of operands that is not from 2 to {most}")
+    refuse((count > 0) & (wqes.few("place", reduces) >= count), "has a place beyond its operands")
+    operands, stride = wqes.operands(reduces)
+    element = element_bytes(wqes["dtype"][reduces])
+    refuse(stride % element != 0, "has a stride that is not whole elements")
+    rows, nth = expand(np.zeros_like(operands), operands)
+    each = reduces[rows]
+    address = wqes["operand"][each] + nth * stride[rows]
+    overlaps = _overlap_in_part(address, wqes["target"][each], wqes["length"][each])
+    _refuse(wqes, each, overlaps, _OVERLAP)
+
+
+def _check_modes(wqes: Wqes) -> None:
+    chosen = np.flatnonzero(wqes.mode)
+    refuse, mode = partial(_refuse, wqes, chosen), ints(wqes.mode[chosen])
+    allowed = np.zeros(256, np.int64)
+    allowed[list(MODES)] = list(MODES.values())
+    refuse(mode & ~allowed[wqes.few("opcode", chosen)] != 0, "has a mode that its opcode cannot")
+    if wqes.program.launch_counter is None:
+        refuse(mode != 0, "has a mode, but the program has no launch counter")
+    uneven = wqes.few("alternate", chosen) % ALTERNATE_ALIGNMENT != 0
+    refuse(
+        uneven & (mode & ~Mode.SIGNAL.value != 0),
+        f"has an alternate that is not a multiple of {ALTERNATE_ALIGNMENT}",
+    )
+    for opcode, field in LAUNCH_FLAG_FIELDS.items():
+        chosen = np.flatnonzero(wqes.signals & wqes.are(opcode))
+        misaligned = wqes[field][chosen] % LAUNCH_FLAG_BYTES != 0
+        _refuse(wqes, chosen, misaligned, "has a misaligned launch flag")
+    waits = np.flatnonzero(wqes.signals & wqes.are(Opcode.WAIT))
+    refuse, count = partial(_refuse, wqes, waits), wqes.few("count", waits)
+    refuse(
+        (count < 1) | (count > MAX_AWAITED_FLAGS),
+        f"has a count of launch flags that is not from 1 to {MAX_AWAITED_FLAGS}",
+    )
+    end = wqes["source"][waits] % FLAG_PAGE_BYTES + count * LAUNCH_FLAG_BYTES
+    refuse(end > FLAG_PAGE_BYTES, "waits for launch flags in two pages")

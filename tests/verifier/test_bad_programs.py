@@ -23,7 +23,7 @@ _HOSTILE = [-1, 0, 1, 2, 3, 255, 4097, 2**31, 2**32 - 1, 2**40, 2**63 - 4, 2**63
         (lambda p: p.first.set(p.flag + 1, 0), "misaligned"),
         (lambda p: p.first.wait(p.flag, 0, 4), "unknown comparison"),
         (lambda p: p.first.wait(p.flag + 16, 0), "within one buffer"),
-        (lambda p: p.first.reduce(p.out, p.data, p.data, 4, 5), "unknown type"),
+        (lambda p: p.first.reduce(p.out, p.data, p.data, 4, 7), "unknown type"),
         (lambda p: p.first.reduce(p.out, p.data, p.data, 4, op=4), "unknown op"),
         (lambda p: p.first.reduce(p.out, p.data, p.data, 6), "whole elements"),
         (lambda p: p.first.reduce(p.out + 2, p.data, p.data, 4), "misaligned"),
