@@ -6,11 +6,11 @@ from amaranth import Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from rtl.common.aligner import lane_bits
 from rtl.common.axi_reader import AxiReader
 from rtl.common.axi_writer import AxiWriter
 from rtl.common.buses import AxiRead, AxiWrite
 from rtl.common.streams import Fifo, Stage, chain, fires
+from rtl.nmc._tiler import Pass, Tiler, reads_layout
 from rtl.nmc.lane import Operation
 from rtl.nmc.reducer import Reducer
 from rtl.spec.config import NmcConfig
@@ -20,19 +20,6 @@ from rtl.spec.wqe import ReduceOp
 __all__ = ["Nmc"]
 
 _WRITE_BUFFER_BEATS = 64
-
-
-class _Job(data.Struct):
-    """A reduction, with its decisions made."""
-
-    a: 64
-    b: 64
-    s: 64
-    length: 32
-    tag: Tag
-    operation: Operation
-    reads_a: 1
-    reads_b: 1
 
 
 class _WriteContext(data.Struct):
@@ -54,14 +41,17 @@ class Nmc(wiring.Component):
     `work.ready` is high while fewer than `config.queue_depth` reductions are outstanding. Each is
     reported on `done`, in order, after its last write response, with MEMORY_ERROR if any of its
     accesses failed. Reductions overlap, so one must not read what an outstanding one writes. S may
-    be A or B exactly. No output is combinational from an input.
+    be one of the operands exactly. No output is combinational from an input.
 
-    At most one of these is high in a cycle: `busy`, a beat was reduced; `blocked`, a beat waits
-    for the write port; `starved`, a reduction waits for read data.
+    If it is `extended`, `work` is an `ExtendedReduction` of up to `config.operands` operands.
+
+    At most one of these is high in a cycle: `busy`, the lanes took operands; `blocked`, a beat
+    waits for the write port; `starved`, a reduction waits for read data.
     """
 
     def __init__(self, config: NmcConfig, *, extended: bool = False) -> None:
         self._config = config
+        self._accumulates = extended and config.operands > 2
         super().__init__(
             {
                 "work": In(stream.Signature(ExtendedReduction if extended else Reduction)),
@@ -77,13 +67,18 @@ class Nmc(wiring.Component):
         m = Module()
         width, depth = self._config.width, self._config.queue_depth
         read_beats = self._config.read_buffer_beats
+        # Each operand of a tile is a command, and those of two reductions share a round trip.
+        reads = max(depth, 2 * self._config.operands) if self._accumulates else depth
         m.submodules.reader_a = reader_a = AxiReader(
-            width, buffer_beats=read_beats, command_depth=depth, user=Operation
+            width,
+            buffer_beats=read_beats,
+            command_depth=reads,
+            user=Pass if self._accumulates else Operation,
         )
         m.submodules.reader_b = reader_b = AxiReader(
             width, buffer_beats=read_beats, command_depth=depth
         )
-        m.submodules.reducer = reducer = Reducer(width)
+        m.submodules.reducer = reducer = Reducer(width, accumulates=self._accumulates)
         # Both readers deliver in the lanes of S, so the results need no third aligner.
         m.submodules.writer = writer = AxiWriter(
             width,
@@ -101,78 +96,118 @@ class Nmc(wiring.Component):
         chain(m, targets.o, writer.command)
         chain(m, reducer.o, writer.data)
 
-        self._dispatch(m, self._accept(m), reader_a.command, reader_b.command, targets.i)
+        work = self._accept(m, targets.i)
+        self._dispatch(m, self._plan(m, work), reader_a.command, reader_b.command)
         self._pair(m, reader_a.data, reader_b.data, reducer.i, read_errors.i)
         self._report(m, writer.done, read_errors.o)
 
         reading = Signal(range(depth + 1))
         m.d.sync += [
-            reading.eq(reading + fires(reader_a.command) - fires(read_errors.i)),
-            self.busy.eq(fires(reducer.i)),
-            self.blocked.eq(reducer.i.valid & ~reducer.i.ready & reducer.o.valid),
-            self.starved.eq((reading != 0) & ~reducer.i.valid),
+            reading.eq(reading + fires(work) - fires(read_errors.i)),
+            self.busy.eq(reducer.busy),
+            self.blocked.eq(reducer.blocked),
+            self.starved.eq((reading != 0) & ~reducer.i.valid & ~reducer.busy),
         ]
         return m
 
-    def _accept(self, m: Module) -> Any:
-        """Queues work. The count of outstanding reductions keeps every later queue from filling."""
+    def _accept(self, m: Module, targets: Any) -> Any:
+        """Queues the write of each reduction, and returns those that have anything to read.
+
+        The count of outstanding reductions keeps both of their queues from filling.
+        """
         depth = self._config.queue_depth
-        m.submodules.intake = intake = Stage(Reduction)
-        m.submodules.queue = queue = Fifo(_Job, depth=depth + 1)
+        m.submodules.intake = intake = Stage(self.work.p.shape())
         outstanding = Signal(range(depth + 1))
         m.d.sync += outstanding.eq(outstanding + fires(self.work) - fires(self.done))
 
-        work, job = intake.o.p, queue.i.p
+        work = intake.o.p
+        reads = stream.Signature(work.shape()).create()
         m.d.comb += [
-            self.work.ready.eq((outstanding != depth) & intake.i.ready),
-            intake.i.valid.eq(self.work.valid & (outstanding != depth)),
+            self.work.ready.eq(outstanding != depth),
+            intake.i.valid.eq(fires(self.work)),
             intake.i.p.eq(self.work.p),
-            queue.i.valid.eq(intake.o.valid),
-            intake.o.ready.eq(queue.i.ready),
-            job.a.eq(work.a),
-            job.b.eq(work.b),
-            job.s.eq(work.s),
-            job.length.eq(work.length),
-            job.tag.eq(work.tag),
-            job.operation.op.eq(work.op),  # the dropped bits are zero
-            job.operation.dtype.eq(work.dtype),  # and here too, except in a copy
-            job.reads_a.eq(work.length != 0),
-            job.reads_b.eq((work.length != 0) & (work.op != ReduceOp.COPY)),
+            intake.o.ready.eq(1),
+            targets.valid.eq(intake.o.valid),
+            targets.p.address.eq(work.s),
+            targets.p.length.eq(work.length),
+            targets.p.user.tag.eq(work.tag),
+            targets.p.user.has_data.eq(work.length != 0),
+            reads.valid.eq(intake.o.valid & targets.p.user.has_data),
+            reads.p.eq(work),
         ]
-        return queue.o
+        return reads
 
-    def _dispatch(self, m: Module, jobs: Any, read_a: Any, read_b: Any, write: Any) -> None:
-        """Gives each job's three commands in one cycle."""
-        job = jobs.p
+    def _plan(self, m: Module, work: Any) -> Any:
+        """Queues the reads of each reduction, and returns them a pass at a time."""
+        width, depth = self._config.width, self._config.queue_depth
+        tiler = Tiler(width) if self._accumulates else None
+        layout = reads_layout(width, user=Operation) if tiler is None else tiler.i.p.shape()
+        m.submodules.queue = queue = Fifo(layout, depth=depth + 1)
+        job = queue.i.p
         m.d.comb += [
-            jobs.ready.eq(read_a.ready & read_b.ready & write.ready),
-            read_a.valid.eq(fires(jobs) & job.reads_a),
-            read_b.valid.eq(fires(jobs) & job.reads_b),
-            write.valid.eq(fires(jobs)),
-            read_a.p.user.eq(job.operation),
-            write.p.user.tag.eq(job.tag),
-            write.p.user.has_data.eq(job.reads_a),
+            queue.i.valid.eq(work.valid),
+            work.ready.eq(queue.i.ready),
+            job.a.eq(work.p.a),
+            job.b.eq(work.p.b),
+            job.length.eq(work.p.length),
+            job.lane.eq(work.p.s[: len(job.lane)]),
+            job.reads_b.eq(work.p.op != ReduceOp.COPY),
+            job.user.op.eq(work.p.op),  # the dropped bits are zero
+            job.user.dtype.eq(work.p.dtype),  # and here too, except in a copy
         ]
-        for command, address in ((read_a, job.a), (read_b, job.b), (write, job.s)):
+        if tiler is None:
+            return queue.o
+        m.submodules.tiler = tiler
+        m.d.comb += [
+            job.count.eq(work.p.count),
+            job.place.eq(work.p.place),
+            job.stride.eq(work.p.stride),
+        ]
+        chain(m, queue.o, tiler.i)
+        return tiler.o
+
+    def _dispatch(self, m: Module, passes: Any, read_a: Any, read_b: Any) -> None:
+        """Gives each pass's commands in one cycle."""
+        reads = passes.p
+        m.d.comb += [
+            passes.ready.eq(read_a.ready & read_b.ready),
+            read_a.valid.eq(fires(passes)),
+            read_b.valid.eq(fires(passes) & reads.reads_b),
+            read_a.p.user.eq(reads.user),
+        ]
+        for command, address in ((read_a, reads.a), (read_b, reads.b)):
             m.d.comb += [
                 command.p.address.eq(address),
-                command.p.length.eq(job.length),
-                command.p.lane.eq(job.s[: lane_bits(self._config.width)]),
+                command.p.length.eq(reads.length),
+                command.p.lane.eq(reads.lane),
             ]
 
     def _pair(self, m: Module, a: Any, b: Any, pairs: Any, read_errors: Any) -> None:
         """Joins the operands, and notes at each reduction's end whether a read failed."""
-        needs_b = Signal()
+        needs_b, ends, failed = Signal(), Signal(), Signal()
+        if self._accumulates:
+            m.d.comb += [
+                needs_b.eq(a.p.user.reads_b),
+                ends.eq(a.p.last & a.p.user.final),
+                pairs.p.user.eq(a.p.user),
+                pairs.p.ends_pass.eq(a.p.last),
+            ]
+            with m.If(fires(pairs)):
+                m.d.sync += failed.eq(read_errors.p & ~ends)
+        else:
+            m.d.comb += [
+                needs_b.eq(a.p.user.op != ReduceOp.COPY.value),
+                ends.eq(a.p.last),
+                pairs.p.operation.eq(a.p.user),
+            ]
         m.d.comb += [
-            needs_b.eq(a.p.user.op != ReduceOp.COPY.value),
             pairs.valid.eq(a.valid & (b.valid | ~needs_b)),
             pairs.p.a.eq(a.p.data),
             pairs.p.b.eq(b.p.data),
-            pairs.p.operation.eq(a.p.user),
             a.ready.eq(fires(pairs)),
             b.ready.eq(fires(pairs) & needs_b),
-            read_errors.valid.eq(fires(pairs) & a.p.last),
-            read_errors.p.eq(a.p.error | needs_b & b.p.error),
+            read_errors.valid.eq(fires(pairs) & ends),
+            read_errors.p.eq(failed | a.p.error | needs_b & b.p.error),
         ]
 
     def _report(self, m: Module, written: Any, read_errors: Any) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from rtl.spec.work import Outcome, Reduction, Status
+from rtl.spec.work import ExtendedReduction, Outcome, Reduction, Status
 from rtl.spec.wqe import DType, ReduceOp
 from sim.testbench.bench import Bench
 from sim.testbench.memory import Memory
@@ -16,10 +16,19 @@ class NmcDriver:
     """Posts reductions, and checks that they complete in order.
 
     With `memory`, it also attaches the three memory ports; without, they are left to other models.
+    `extended` must be what the NMC was built with.
     """
 
-    def __init__(self, bench: Bench, memory: Memory | None = None, *, stall: float = 0) -> None:
-        self.work = StreamSource(bench, "work", Reduction, stall=stall)
+    def __init__(
+        self,
+        bench: Bench,
+        memory: Memory | None = None,
+        *,
+        stall: float = 0,
+        extended: bool = False,
+    ) -> None:
+        layout = ExtendedReduction if extended else Reduction
+        self.work = StreamSource(bench, "work", layout, stall=stall)
         self.done = StreamSink(bench, "done", Outcome, stall=stall)
         self._bench = bench
         self._posted = 0
@@ -29,9 +38,23 @@ class NmcDriver:
             self.b = memory.attach_read("b")
             self.s = memory.attach_write("s")
 
-    def post(self, op: ReduceOp, dtype: DType, *, a: int, b: int = 0, s: int, length: int) -> None:
-        """Queues S = A (op) B on `length` bytes."""
-        self.work.send(op=op, dtype=dtype, tag=_tag(self._posted), length=length, a=a, b=b, s=s)
+    def post(
+        self,
+        op: ReduceOp,
+        dtype: DType,
+        *,
+        a: int,
+        b: int = 0,
+        s: int,
+        length: int,
+        **operands: int,
+    ) -> None:
+        """Queues S = A (op) B on `length` bytes.
+
+        An extended NMC also takes the `count`, `place` and `stride` of its `operands`.
+        """
+        tag = _tag(self._posted)
+        self.work.send(op=op, dtype=dtype, tag=tag, length=length, a=a, b=b, s=s, **operands)
         self._posted += 1
 
     async def finish(self, *, timeout: int = 100_000) -> list[Status]:

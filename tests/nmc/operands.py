@@ -1,5 +1,7 @@
 """Hard operands, and what other people's arithmetic makes of them. All are arrays of raw bits."""
 
+from functools import reduce
+
 import ml_dtypes
 import numpy as np
 import softfloatpy as sf
@@ -78,22 +80,61 @@ def edge_pairs(dtype):
     return tuple(grid.ravel().astype(bits_type(dtype)) for grid in np.meshgrid(values, values))
 
 
-def expected(op, dtype, a, b):
-    """By NumPy and ml_dtypes: floats are computed in fp32, and then rounded."""
-    x, y = a.view(NUMBERS[dtype]), b.view(NUMBERS[dtype])
+def hard_operands(dtype, count, elements, rng):
+    """`count` rows. Among 32 hard numbers one is nearly always a NaN, so most columns are tamer."""
+    shape, bits = (count, elements), bits_type(dtype)
+    pairs = hard_pairs(dtype, -(-count // 2) * elements, rng)
+    hard = np.concatenate([x.reshape(-(-count // 2), elements) for x in pairs])[:count]
+    if dtype == DType.INT32:
+        return hard
+    info = ml_dtypes.finfo(NUMBERS[dtype])
+    top, sign = (1 << info.nexp) - 1, 1 << info.bits - 1
+    signs = rng.integers(0, 2, shape) * sign
+
+    def near(exponents, spread):
+        exponents = np.clip(exponents + rng.integers(-spread, spread + 1, shape), 0, top - 1)
+        return signs | exponents << info.nmant | rng.integers(0, 1 << info.nmant, shape)
+
+    anywhere = rng.integers(0, top, elements)
+    scattered = near(anywhere, 14)  # so that fp32 must round too
+    cancelling = scattered.copy()
+    cancelling[count // 2 : count // 2 * 2] = scattered[: count // 2] ^ sign
+    few = rng.random(shape) < 2 / count
+    kinds = (
+        hard,
+        np.where(few, hard, near(anywhere, 2)),
+        np.where(few, hard, signs),
+        near(anywhere, 1),
+        scattered,
+        rng.permuted(cancelling, axis=0),
+        near(0, 1),  # subnormal
+        near(top - 2, 2),  # overflows, and may come back
+        np.where(few, signs, sign),  # zeros, most of them negative
+    )
+    return np.choose(rng.integers(0, len(kinds), elements), kinds).astype(bits)
+
+
+def expected(op, dtype, *operands):
+    """By NumPy and ml_dtypes: floats are computed in fp32, in order, and then rounded."""
+    numbers, bits = [x.view(NUMBERS[dtype]) for x in operands], operands[0].dtype
     function = {ReduceOp.SUM: np.add, ReduceOp.MIN: np.minimum, ReduceOp.MAX: np.maximum}[op]
     if dtype == DType.INT32:
-        return function(x, y).view(a.dtype)
+        return reduce(function, numbers).view(bits)
+
+    def combine(x, y):
+        if op == ReduceOp.SUM:
+            return x + y
+        a, b = x.view(np.uint32), y.view(np.uint32)  # NumPy leaves the order of the two zeros open
+        tie = a | b if op == ReduceOp.MIN else a & b
+        return np.where(x == y, tie.view(np.float32), function(x, y))
+
     with np.errstate(all="ignore"):
-        x, y = x.astype(np.float32), y.astype(np.float32)
-        wide = function(x, y)
-        result = wide.astype(NUMBERS[dtype]).view(a.dtype)
-    if op != ReduceOp.SUM:  # NumPy leaves the order of the two zeros open
-        result = np.where(x == y, a | b if op == ReduceOp.MIN else a & b, result)
-    return np.where(np.isnan(wide), CANONICAL_NAN[dtype], result).astype(a.dtype)
+        wide = reduce(combine, (x.astype(np.float32) for x in numbers))
+        result = wide.astype(NUMBERS[dtype]).view(bits)
+    return np.where(np.isnan(wide), CANONICAL_NAN[dtype], result).astype(bits)
 
 
-def softfloat_sums(dtype, a, b):
+def softfloat_sums(dtype, *operands):
     """By Berkeley SoftFloat, also by way of fp32."""
     kind, widen, narrow, is_nan = {
         DType.FP32: (sf.Float32, lambda x: x, lambda x: x, sf.f32_is_nan),
@@ -101,10 +142,11 @@ def softfloat_sums(dtype, a, b):
         DType.FP16: (sf.Float16, sf.f16_to_f32, sf.f32_to_f16, sf.f16_is_nan),
     }[dtype]
 
-    def add(*operands):
-        total = narrow(
-            sf.f32_add(*(widen(kind.from_bytes(x.to_bytes(a.itemsize))) for x in operands))
-        )
+    bits = operands[0].dtype
+
+    def add(*terms):
+        wide = (widen(kind.from_bytes(x.to_bytes(bits.itemsize))) for x in terms)
+        total = narrow(reduce(sf.f32_add, wide))
         return CANONICAL_NAN[dtype] if is_nan(total) else int.from_bytes(total.to_bytes())
 
-    return np.array(list(map(add, a.tolist(), b.tolist())), a.dtype)
+    return np.array(list(map(add, *(x.tolist() for x in operands))), bits)

@@ -1,106 +1,24 @@
 """The NMC's generated Verilog, driven only through its ports."""
 
 import logging
-from dataclasses import asdict
 
 import cocotb
 import numpy as np
 import pytest
 from cocotbext.axi import AxiRamRead, AxiRamWrite, AxiReadBus, AxiWriteBus
 
-from rtl.nmc.nmc import Nmc
-from rtl.spec.config import FPGA, SLICE, NmcConfig
 from rtl.spec.work import Status
-from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
+from rtl.spec.wqe import DType, ReduceOp
 from sim.testbench.bench import Bench
-from sim.testbench.launcher import parameters, run_testbench
 from sim.testbench.memory import Memory, Tier
-from sim.testbench.nmc import NmcDriver
+from tests.nmc import rig
 from tests.nmc.operands import NUMBERS, bits_type, edge_pairs, expected, hard_pairs, softfloat_sums
-
-CONFIGS = {
-    "slice": SLICE.nmc,
-    "fpga": FPGA.nmc,
-    "least": NmcConfig(width=8, read_buffer_beats=32, queue_depth=2),
-}
-CONFIG = NmcConfig(**parameters())
-FULL_SIZE = SLICE.nmc == CONFIG
-ARITHMETIC = (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX)
-GUARD_BYTES = 256
-HBM_LATENCY = 285
+from tests.nmc.rig import ARITHMETIC, CONFIG, CONFIGS, FULL_SIZE, HBM_LATENCY, Scoreboard, start
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_nmc(name):
-    config = CONFIGS[name]
-    run_testbench(Nmc(config), __name__, name="nmc", parameters=asdict(config))
-
-
-class Scoreboard:
-    """Lays buffers out between guard bytes, posts work on them, and checks all of them after."""
-
-    def __init__(self, bench, memory, nmc):
-        self.bench, self.memory, self.nmc = bench, memory, nmc
-        self.random = bench.random
-        self.rng = np.random.default_rng(bench.random.getrandbits(64))
-        self.free = (1 << 48) - 20_000  # so that addresses carry into their high bits
-        self.contents = {}
-
-    def place(self, payload, alignment):
-        """Returns an address that is a random multiple of `alignment`."""
-        address = self.free + GUARD_BYTES + self.random.randrange(4096)
-        address -= address % alignment
-        self.free = address + len(payload) + GUARD_BYTES + alignment
-        before, after = (self.random.randbytes(GUARD_BYTES // 2) for _ in range(2))
-        self.contents[address] = (before, payload, after)
-        self.memory.write(address - len(before), before + payload + after)
-        return address
-
-    def post(self, op, dtype, a, b=None, *, into=None):
-        """Posts work on two arrays, `into` "a", "b" or a third buffer. Returns the addresses."""
-        alignment = 1 if op == ReduceOp.COPY else ELEMENT_BYTES[dtype]
-        at = {"a": self.place(a.tobytes(), alignment), "b": 0}
-        if op != ReduceOp.COPY:
-            at["b"] = self.place(b.tobytes(), alignment)
-        at["s"] = at[into] if into else self.place(self.rng.bytes(a.nbytes), alignment)
-        result = a if op == ReduceOp.COPY else expected(op, dtype, a, b)
-        before, _, after = self.contents[at["s"]]
-        self.contents[at["s"]] = (before, result.tobytes(), after)
-        self.nmc.post(op, dtype, length=a.nbytes, **at)
-        return at
-
-    def post_random(self, length, op=None, *, in_place=False):
-        op = self.random.choice(list(ReduceOp)) if op is None else op
-        if op == ReduceOp.COPY:
-            a = np.frombuffer(self.rng.bytes(length), np.uint8)
-            return self.post(op, self.random.choice(list(DType)), a)
-        dtype = self.random.choice(list(NUMBERS))
-        a, b = hard_pairs(dtype, length // ELEMENT_BYTES[dtype], self.rng)
-        return self.post(op, dtype, a, b, into=self.random.choice(["a", "b"]) if in_place else None)
-
-    def post_mixture(self, count):
-        for _ in range(count):
-            length = self.random.randint(0, CONFIG.width * self.random.choice([0, 1, 1, 3, 3, 80]))
-            self.post_random(length, in_place=self.random.random() < 0.4)
-
-    def check_memory(self):
-        for address, (before, payload, after) in self.contents.items():
-            wanted = np.frombuffer(before + payload + after, np.uint8)
-            found = np.frombuffer(self.memory.read(address - len(before), len(wanted)), np.uint8)
-            wrong = np.flatnonzero(found != wanted) - len(before)
-            assert not len(wrong), f"bytes {wrong} of the {len(payload)} at {address:#x} are wrong"
-
-    async def finish(self):
-        assert set(await self.nmc.finish()) == {Status.SUCCESS}
-        self.check_memory()
-
-
-async def start(dut, *, latency=20, stall=0):
-    bench = Bench(dut)
-    memory = Memory(bench, [Tier(latency=latency)], stall=stall, jitter=40 if stall else 0)
-    board = Scoreboard(bench, memory, NmcDriver(bench, memory, stall=stall))
-    await bench.start()
-    return board
+    rig.run(name, __name__)
 
 
 @cocotb.test
@@ -208,9 +126,7 @@ async def a_memory_error_fails_only_the_work_that_met_it(dut, stall):
             for offset in {0, length // 2, length - 1}:
                 at = board.post_random(length, ReduceOp.SUM)
                 board.memory.broken.append(range(at[port] + offset, at[port] + offset + 1))
-                before, _, after = board.contents.pop(at["s"])  # only its guards are defined
-                board.contents[at["s"]] = (before, b"", b"")
-                board.contents[at["s"] + length] = (b"", b"", after)
+                board.forget(at["s"])
                 board.post_random(0)
                 board.post_random(CONFIG.width)
                 wanted += [Status.MEMORY_ERROR, Status.SUCCESS, Status.SUCCESS]
@@ -222,7 +138,7 @@ async def a_memory_error_fails_only_the_work_that_met_it(dut, stall):
 async def events_say_where_the_cycles_went(dut):
     bench = Bench(dut)
     memory = Memory(bench, [Tier(latency=200)])
-    nmc = NmcDriver(bench, memory)
+    nmc = rig.driver(bench, memory)
     tally = nmc.count_events()
     await bench.start()
     await bench.cycles(20)
@@ -265,7 +181,7 @@ async def works_with_the_bus_models_of_cocotbext_axi(dut):
     channels = [ram.aw_channel, ram.w_channel, ram.b_channel]
     for channel in [*channels, a.ar_channel, a.r_channel, b.ar_channel, b.r_channel]:
         channel.set_pause_generator(iter(lambda: bench.chance(0.2), None))
-    board = Scoreboard(bench, ram, NmcDriver(bench))
+    board = Scoreboard(bench, ram, rig.driver(bench))
     await bench.start()
     board.post_mixture(30)
     await board.finish()

@@ -1,0 +1,178 @@
+"""What the NMC's tests share: its builds, and a scoreboard."""
+
+from dataclasses import asdict
+from functools import cache
+
+import numpy as np
+
+from rtl.export.ports import standard_ports
+from rtl.nmc.nmc import Nmc
+from rtl.spec.config import FPGA, SLICE, NmcConfig
+from rtl.spec.work import Reduction, Status
+from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
+from sim.testbench.bench import Bench
+from sim.testbench.launcher import build_verilog_testbench, parameters, run_testbench
+from sim.testbench.memory import Memory, Tier
+from sim.testbench.nmc import NmcDriver
+from sim.tools import verilator
+from sim.tools.sources import verilog_files
+from tests.nmc.operands import NUMBERS, expected, hard_operands, hard_pairs
+from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial_values
+
+CONFIGS = {
+    "slice": SLICE.nmc,
+    "fpga": FPGA.nmc,
+    "least": NmcConfig(width=8, read_buffer_beats=32, queue_depth=2),
+}
+EXTENDED = ("slice", "least")
+CONFIG = NmcConfig(**parameters())
+FULL_SIZE = SLICE.nmc == CONFIG
+ARITHMETIC = (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX)
+GUARD_BYTES = 256
+HBM_LATENCY = 285
+
+
+@cache
+def _simulator(name):
+    """Its registers and RAMs have no initial values."""
+    design = Nmc(CONFIGS[name], extended=name in EXTENDED)
+    ports = ["clk", "rst", *(port.name for port in standard_ports(design))]
+    files = without_initial_values(verilog_files(design, "nmc"))
+    directives, arguments = verilator._lane_sharing(files)
+    directives += [f'public_flat_rw -module "nmc" -var "{port}"' for port in ports]
+    files["control.vlt"] = verilator.control_file(*directives)
+    return build_verilog_testbench("nmc", files, [*arguments, *NO_INITIAL_VALUES])
+
+
+def run(name, module, *, power_up="random", tests=None):
+    run_testbench(
+        _simulator(name),
+        module,
+        tests=tests,
+        parameters=asdict(CONFIGS[name]),
+        plusargs=power_up_plusargs(power_up),
+    )
+
+
+def driver(bench, memory=None, **options):
+    extended = len(bench.dut.work_payload) > Reduction.as_shape().size
+    return NmcDriver(bench, memory, extended=extended, **options)
+
+
+class Scoreboard:
+    """Lays buffers out between guard bytes, posts work on them, and checks all of them after."""
+
+    def __init__(self, bench, memory, nmc):
+        self.bench, self.memory, self.nmc = bench, memory, nmc
+        self.random = bench.random
+        self.rng = np.random.default_rng(bench.random.getrandbits(64))
+        self.free = (1 << 48) - 20_000  # so that addresses carry into their high bits
+        self.contents = {}
+
+    def place(self, payload, alignment):
+        """Returns an address that is a random multiple of `alignment`."""
+        address = self.free + GUARD_BYTES + self.random.randrange(4096)
+        address -= address % alignment
+        self.free = address + len(payload) + GUARD_BYTES + alignment
+        before, after = (self.random.randbytes(GUARD_BYTES // 2) for _ in range(2))
+        self.contents[address] = (before, payload, after)
+        self.memory.write(address - len(before), before + payload + after)
+        return address
+
+    def post(self, op, dtype, a, b=None, *, into=None):
+        """Posts work on two arrays, `into` "a", "b" or a third buffer. Returns the addresses."""
+        alignment = 1 if op == ReduceOp.COPY else ELEMENT_BYTES[dtype]
+        at = {"a": self.place(a.tobytes(), alignment), "b": 0}
+        if op != ReduceOp.COPY:
+            at["b"] = self.place(b.tobytes(), alignment)
+        at["s"] = at[into] if into else self.place(self.rng.bytes(a.nbytes), alignment)
+        result = a if op == ReduceOp.COPY else expected(op, dtype, a, b)
+        self.expect(at["s"], result)
+        self.nmc.post(op, dtype, length=a.nbytes, **at)
+        return at
+
+    def expect(self, address, result, offset=0):
+        before, payload, after = self.contents[address]
+        payload = payload[:offset] + result.tobytes() + payload[offset + result.nbytes :]
+        self.contents[address] = (before, payload, after)
+
+    def post_many(self, op, dtype, operands, *, place=0, into=None, gap=0, alignment=None):
+        """Posts work on the rows of an array, `into` one of them or a buffer of its own.
+
+        The strided rows are `gap` elements apart. Returns the rows' addresses, and the target's.
+        """
+        count, length = len(operands), operands[0].nbytes
+        alignment = alignment or operands.itemsize
+        stride = length + gap * operands.itemsize
+        rows = np.delete(operands, place, axis=0)
+        a = self.place(operands[place].tobytes(), alignment)
+        b = self.place(
+            b"".join(r.tobytes() + self.rng.bytes(stride - length) for r in rows), alignment
+        )
+        homes = [(b, index * stride) for index in range(count - 1)]
+        homes.insert(place, (a, 0))
+        s, offset = (
+            (self.place(self.rng.bytes(length), alignment), 0) if into is None else homes[into]
+        )
+        self.expect(s, expected(op, dtype, *operands), offset)
+        self.nmc.post(
+            op,
+            dtype,
+            a=a,
+            b=b,
+            s=s + offset,
+            length=length,
+            count=count,
+            place=place,
+            stride=stride,
+        )
+        return [sum(home) for home in homes], s + offset
+
+    def post_random_many(self, length, count, op=None, dtype=None, **options):
+        op = self.random.choice([ReduceOp.SUM, *ARITHMETIC]) if op is None else op
+        dtype = self.random.choice(list(NUMBERS)) if dtype is None else dtype
+        operands = hard_operands(dtype, count, length // ELEMENT_BYTES[dtype], self.rng)
+        options = {
+            "place": self.random.randrange(count),
+            "gap": self.random.randrange(70),
+        } | options
+        return self.post_many(op, dtype, operands, **options)
+
+    def forget(self, address):
+        """Only the guards of this buffer are defined."""
+        before, payload, after = self.contents.pop(address)
+        self.contents[address] = (before, b"", b"")
+        self.contents[address + len(payload)] = (b"", b"", after)
+
+    def post_random(self, length, op=None, *, in_place=False):
+        op = self.random.choice(list(ReduceOp)) if op is None else op
+        if op == ReduceOp.COPY:
+            a = np.frombuffer(self.rng.bytes(length), np.uint8)
+            return self.post(op, self.random.choice(list(DType)), a)
+        dtype = self.random.choice(list(NUMBERS))
+        a, b = hard_pairs(dtype, length // ELEMENT_BYTES[dtype], self.rng)
+        return self.post(op, dtype, a, b, into=self.random.choice(["a", "b"]) if in_place else None)
+
+    def post_mixture(self, count):
+        for _ in range(count):
+            length = self.random.randint(0, CONFIG.width * self.random.choice([0, 1, 1, 3, 3, 80]))
+            self.post_random(length, in_place=self.random.random() < 0.4)
+
+    def check_memory(self):
+        for address, (before, payload, after) in self.contents.items():
+            wanted = np.frombuffer(before + payload + after, np.uint8)
+            found = np.frombuffer(self.memory.read(address - len(before), len(wanted)), np.uint8)
+            wrong = np.flatnonzero(found != wanted) - len(before)
+            assert not len(wrong), f"bytes {wrong} of the {len(payload)} at {address:#x} are wrong"
+
+    async def finish(self):
+        assert set(await self.nmc.finish()) == {Status.SUCCESS}
+        self.check_memory()
+
+
+async def start(dut, *, latency=20, stall=0):
+    bench = Bench(dut)
+    memory = Memory(bench, [Tier(latency=latency)], stall=stall, jitter=40 if stall else 0)
+    board = Scoreboard(bench, memory, driver(bench, memory, stall=stall))
+    await bench.start()
+    return board
