@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rtl.spec.config import NicConfig
-from rtl.spec.work import Completion, Verb, WorkRequest
+from rtl.spec.work import Completion, ExtendedWorkRequest, Verb, WorkRequest
 from sim.host import nic as host
 from sim.host.bus import Block
 from sim.testbench.bench import Bench
@@ -23,7 +23,7 @@ class NicDriver:
 
     Make it before `bench.start()`. Frames leave through `tx` and arrive through `rx`, which a
     `Cable` can join. Every port stalls with probability `stall`. `prefix` starts the name of each
-    port, for a design that holds several NICs.
+    port, for a design that holds several NICs. `extended` must be as the NIC was built.
     """
 
     def __init__(
@@ -38,6 +38,7 @@ class NicDriver:
         tiers: Sequence[Tier] = (),
         stall: float = 0,
         prefix: str = "",
+        extended: bool = False,
     ) -> None:
         self.bench = bench
         self.config = config
@@ -49,7 +50,8 @@ class NicDriver:
         self.memory = Memory(bench, tiers, stall=stall)
         self.read_port = self.memory.attach_read(f"{prefix}read")
         self.write_port = self.memory.attach_write(f"{prefix}write")
-        self.doorbell = StreamSource(bench, f"{prefix}doorbell", WorkRequest, stall=stall)
+        request = ExtendedWorkRequest if extended else WorkRequest
+        self.doorbell = StreamSource(bench, f"{prefix}doorbell", request, stall=stall)
         self.completions = StreamSink(bench, f"{prefix}completions", Completion, stall=stall)
         self.tx = FrameSink(bench, f"{prefix}tx", gbit_per_s=gbit_per_s, stall=stall)
         self.rx = FrameSource(bench, f"{prefix}rx", stall=stall)
@@ -79,7 +81,8 @@ class NicDriver:
     def post(self, verb: Verb, qp: int, address: int = 0, length: int = 0, **fields: int) -> int:
         """Rings the doorbell, and returns the `tag.entry` that the completion will have.
 
-        `fields` may give `remote_address`, `rkey` and `immediate`.
+        `fields` may give `remote_address`, `rkey` and `immediate`. For an extended NIC they may
+        also give `signals`, `flag_address` and `flag_rkey`.
         """
         entry = self._posted % (1 << _ENTRY_BITS)
         self._posted += 1

@@ -116,6 +116,18 @@ class Link:
         )
         return post_receive if late else None
 
+    async def write_and_signal(self, length):
+        """Has the NIC post a WRITE that signals, which Linux must take as two plain ones."""
+        rng, theirs = self.nic.bench.random, self.theirs
+        source, value = await self._fill(self.ours, length), rng.getrandbits(32)
+        target, flag = theirs.allocate(length, rng), theirs.allocate(4, rng)
+        theirs.memory[target : target + length] = self.ours.memory[source : source + length]
+        theirs.memory[flag : flag + 4] = value.to_bytes(4, "little")
+        remote = theirs.address + target, theirs.rkey, value
+        signal = {"signals": 1, "flag_address": theirs.address + flag, "flag_rkey": theirs.rkey}
+        tag = await self._post(self.ours, Verb.WRITE, source, length, *remote, **signal)
+        self.ours.sends.append((tag, Status.SUCCESS))
+
     async def write_with_wrong_key(self, sender, length):
         receiver = self._other(sender)
         source = await self._fill(sender, length)
@@ -197,12 +209,12 @@ class Link:
             await self._ask("fill", offset, length, seed)
         return offset
 
-    async def _post(self, end, verb, offset, length, address=0, rkey=0, immediate=0):
+    async def _post(self, end, verb, offset, length, address=0, rkey=0, immediate=0, **signal):
         """Gives the tag of the request. On Linux, those of receives are even."""
         if end is self.ours:
             self._keep_running()
             fields = {"remote_address": address, "rkey": rkey, "immediate": immediate}
-            tag = self.nic.post(verb, _QP, end.address + offset, length, **fields)
+            tag = self.nic.post(verb, _QP, end.address + offset, length, **fields, **signal)
             await self.nic.posted()
         elif verb == Verb.RECV:
             await self._ask("receive", tag := 2 * len(end.receives), offset, length)

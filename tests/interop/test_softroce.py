@@ -124,7 +124,20 @@ async def linux_is_told_of_a_request_that_the_nic_lacks(dut, verb):
     assert syndromes(link.ours)[-1] == NAK_INVALID
 
 
+@cocotb.test(skip=not parameters().get("extended"))
+async def linux_takes_the_data_and_the_flag_of_a_write_that_signals(dut):
+    link = await connect(dut, our_psn=rig.PSN_MASK - 1)
+    link.ours.losses.append(1)  # the first flag, so that Linux's NAK names it
+    for length in (2 * 256 + 3, 0, 5):
+        await link.write_and_signal(length)
+    await link.check()
+    assert NAK_SEQUENCE in syndromes(link.theirs)
+    assert {rig.psn_of(frame) for frame in requests(link.ours)} == {
+        psn & rig.PSN_MASK for psn in range(-2, 5)
+    }
+
+
 @pytest.mark.parametrize("chip", ["fpga", "mtia300"])
 def test_softroce(chip):
     debian.qemu_command()  # before the long build, as it may refuse this machine
-    rig.run(__name__, chip)
+    rig.run(__name__, chip, extended=chip == "fpga")  # so that Linux meets both kinds of NIC

@@ -10,7 +10,7 @@ from scapy.layers.l2 import Ether
 
 from rtl.export.ports import standard_ports
 from rtl.nic.nic import Nic
-from rtl.spec.config import FPGA, MTIA300
+from rtl.spec.config import FPGA, MTIA300, SLICE
 from rtl.spec.work import Status, Verb
 from sim.testbench.bench import Bench
 from sim.testbench.ethernet import Cable
@@ -21,7 +21,7 @@ from sim.tools.sources import verilog_files
 from sim.tools.verilator import control_file
 from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial_values
 
-CHIPS = {"fpga": FPGA, "mtia300": MTIA300} | {
+CHIPS = {"fpga": FPGA, "slice": SLICE, "mtia300": MTIA300} | {
     f"width{width}": replace(FPGA, nic=replace(FPGA.nic, width=width)) for width in (16, 32)
 }
 PEER_MAC, PEER_IP, PEER_QPN = "02:00:00:00:00:02", "192.0.2.2", 0x77
@@ -36,22 +36,22 @@ PSN_MASK = 0xFF_FFFF
 
 
 @functools.cache
-def simulator(chip):
+def simulator(chip, extended=False):
     """The NIC with no initial value in any register or RAM, so that every test relies on reset."""
-    nic = Nic(CHIPS[chip].nic, clock_hz=CHIPS[chip].clock_hz)
+    nic = Nic(CHIPS[chip].nic, clock_hz=CHIPS[chip].clock_hz, extended=extended)
     files = without_initial_values(verilog_files(nic, "nic"))
     ports = ["clk", "rst", *(port.name for port in standard_ports(nic))]
     control = control_file(*(f'public_flat_rw -module "nic" -var "{port}"' for port in ports))
     return build_verilog_testbench("nic", files | {"control.vlt": control}, NO_INITIAL_VALUES)
 
 
-def run(module, chip, tests=None, *, power_up="random", **settings):
+def run(module, chip, tests=None, *, power_up="random", extended=False, **settings):
     """`power_up` is "ones", or any other name for a set of random bits."""
     run_testbench(
-        simulator(chip),
+        simulator(chip, extended),
         module,
         tests=tests,
-        parameters={"chip": chip, **settings},
+        parameters={"chip": chip, "extended": extended, **settings},
         plusargs=power_up_plusargs("ones" if power_up == "ones" else f"{module} {power_up}"),
     )
 
@@ -66,6 +66,7 @@ async def start(dut, *, stall=0, tiers=(), port=None, **settings):
         gbit_per_s=min(800, chip.nic.width * 8 * chip.clock_hz / 1e9),
         tiers=tiers or [Tier(latency=cycles(bench, 0.15))],
         stall=stall,
+        extended=parameters()["extended"],
         **settings,
     )
     await bench.start()
@@ -102,6 +103,20 @@ def statuses(completions):
 
 def reth(address, length, rkey=RKEY):
     return struct.pack(">QII", address, rkey, length)
+
+
+def expected_frame(nic, opcode, psn, body, *, ackreq=True):
+    """What the NIC should send to a `Peer` from QP 1, down to the last reserved bit."""
+    pad = -len(body) % 4
+    return bytes(
+        Ether(src=nic.mac, dst=PEER_MAC)
+        / IP(src=nic.ipv4, dst=PEER_IP, tos=26 << 2, id=0, flags="DF")
+        / UDP(sport=0xC001, dport=4791, chksum=0)
+        / BTH(
+            opcode=opcode, migreq=1, padcount=pad, dqpn=PEER_QPN, ackreq=ackreq, psn=psn & PSN_MASK
+        )
+        / (body + bytes(pad))
+    )
 
 
 def opcode_of(frame):
@@ -181,8 +196,9 @@ class Traffic:
         self._contents = {}
         self._first_write = len(nic.write_port.written)
         self._sends = []
+        self._flags = {}
 
-    def add(self, verb, sender, receiver, length):
+    def add(self, verb, sender, receiver, length, *, signals=False):
         nic, rng = self.nic, self.nic.bench.random
         source = SOURCE + self._offset + rng.randrange(64)
         writes = verb in (Verb.WRITE, Verb.WRITE_IMM)
@@ -198,6 +214,11 @@ class Traffic:
                 (receiver, INBOX - 64 if writes else target, room, length, carried)
             )
         fields = {"remote_address": target, "rkey": RKEY, "immediate": immediate}
+        if signals:
+            flag = target + length + 16  # in the gap before the next message
+            fields |= {"signals": 1, "flag_address": flag, "flag_rkey": RKEY}
+            self._contents[flag] = immediate.to_bytes(4, "little")
+            self._flags[flag] = range(target, target + length)
         self._sends.append((verb, sender, source, length, fields))
 
     def _post_receives(self):
@@ -225,5 +246,7 @@ class Traffic:
         assert seen == self._queues
         for target, data in self._contents.items():
             assert nic.memory.read(target, len(data)) == data
-        written = sum(length for _, length in nic.write_port.written[self._first_write :])
-        assert written == sum(map(len, self._contents.values()))
+        written = nic.write_port.written[self._first_write :]
+        assert sum(length for _, length in written) == sum(map(len, self._contents.values()))
+        for flag, data in self._flags.items():
+            assert [at for at, _ in written if at in data or at == flag][-1] == flag

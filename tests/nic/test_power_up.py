@@ -7,9 +7,7 @@ every byte that leaves. It is alone in its module, as only a simulation's first 
 import cocotb
 import pytest
 from cocotb.triggers import Timer
-from scapy.contrib.roce import AETH, BTH
-from scapy.layers.inet import IP, UDP
-from scapy.layers.l2 import Ether
+from scapy.contrib.roce import AETH
 
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.work import Status, Verb
@@ -17,19 +15,7 @@ from sim.testbench.bench import Bench
 from sim.testbench.launcher import parameters
 from sim.testbench.nic import NicDriver
 from tests.nic import rig
-from tests.nic.rig import INBOX, REGION, RKEY, SOURCE, Peer, reth
-
-
-def frame(nic, opcode, psn, body):
-    """What the NIC should send from QP 1, down to the last reserved bit."""
-    pad, is_request = -len(body) % 4, opcode != rig.ACKNOWLEDGE
-    return bytes(
-        Ether(src=nic.mac, dst=rig.PEER_MAC)
-        / IP(src=nic.ipv4, dst=rig.PEER_IP, tos=26 << 2, id=0, flags="DF")
-        / UDP(sport=0xC001, dport=4791, chksum=0)
-        / BTH(opcode=opcode, migreq=1, padcount=pad, dqpn=rig.PEER_QPN, ackreq=is_request, psn=psn)
-        / (body + bytes(pad))
-    )
+from tests.nic.rig import INBOX, REGION, RKEY, SOURCE, Peer, expected_frame, reth
 
 
 @cocotb.test
@@ -52,8 +38,8 @@ async def nothing_depends_on_a_power_up_value(dut):
     nic.post(Verb.SEND, peer.qp, SOURCE + 3, 5)
     nic.post(Verb.WRITE_IMM, peer.qp, SOURCE + 3, 4, remote_address=9, rkey=8, immediate=7)
     assert await peer.frames(2) == [
-        frame(nic, rig.SEND_ONLY, 0, b"hello"),
-        frame(nic, rig.WRITE_ONLY_IMM, 1, reth(9, 4, 8) + b"\0\0\0\7hell"),
+        expected_frame(nic, rig.SEND_ONLY, 0, b"hello"),
+        expected_frame(nic, rig.WRITE_ONLY_IMM, 1, reth(9, 4, 8) + b"\0\0\0\7hell"),
     ]
     for psn, opcode, body, syndrome, msn in (
         (0, rig.SEND_ONLY, b"world", rig.ACK, 1),
@@ -62,7 +48,9 @@ async def nothing_depends_on_a_power_up_value(dut):
     ):
         peer.send(opcode, psn, body)
         reply = bytes(AETH(syndrome=syndrome, msn=msn))
-        assert await peer.frames(1) == [frame(nic, rig.ACKNOWLEDGE, min(psn, 2), reply)]
+        assert await peer.frames(1) == [
+            expected_frame(nic, rig.ACKNOWLEDGE, min(psn, 2), reply, ackreq=False)
+        ]
     peer.answer(rig.ACK, 1)
 
     done = await nic.poll(3)
