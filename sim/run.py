@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 
 from hccl_compiler._files import WriteError
@@ -10,13 +12,17 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from sim._engines import ENGINES, requested, require_limits, require_support
 from sim._recording import RecordingError, recorded_session
-from sim.native.session import RtlOptions
+from sim.inputs._launches import Launches
+from sim.native.session import RtlOptions, _inputs_by_launch, _with_last_checked
+from sim.reference._ledger import HELD_LAUNCHES
 from sim.reference.dtypes import Tensors
-from sim.reference.engine import run_reference
-from sim.reference.scoreboard import _seeded_on_demand, count_wrong
+from sim.reference.engine import run_launches, run_reference
+from sim.reference.scoreboard import count_wrong
 from sim.results.result import Result
 
 __all__ = ["ENGINES", "RecordingError", "require_room", "run_program"]
+
+_REFERENCE_LAUNCHES = 8  # the most that `run_launches` has under way
 
 
 def run_program(
@@ -27,8 +33,14 @@ def run_program(
     seed: int = 1,
     trace: bool = False,
     options: RtlOptions | None = None,
+    repeat: int = 1,
+    warmup: int = 0,
+    skew_us: float = 0,
 ) -> Result:
     """Runs `program` on `inputs`, or on seeded data, and checks what comes out.
+
+    It is launched `warmup` times and then `repeat` times, and only the latter are timed. Each rank
+    starts a launch once its own last one has ended and a seeded delay of up to `skew_us` is over.
 
     Raises `HcclError` for bad input, such as an option that `engine` cannot honour, and
     `SimulationError` if the run cannot finish. If only its frames or waves could not be saved, it
@@ -37,45 +49,84 @@ def run_program(
     engine, options = choose_name("engine", engine, ENGINES), options or RtlOptions()
     require_support(engine, {"inputs": inputs is not None, "trace": trace} | requested(options))
     require_limits(seed, options)
+    launches = Launches(repeat, warmup, skew_us)
+    launches.require_fit(program)
     if engine == "model":
-        from sim.model.engine import run_model  # Numba is slow to import
-
-        return run_model(program, trace=trace)
+        return _run_model(program, launches, seed, trace=trace)
     began, unsaved = time.monotonic(), list[WriteError]()
-    require_room(program, engine)
-    inputs = _seeded_on_demand(program, seed) if inputs is None else inputs
+    require_room(program, engine, launches=launches.count)
+    inputs_of = _inputs_by_launch(program, inputs, seed)
     if engine == "rtl":
-        # The check needs as much memory as the chips, so the two never hold it at the same time.
+        # A check needs as much memory as the chips, so the last waits until they are gone.
         with recorded_session(program, seed, options, unsaved) as session:
-            result = session._run(program, inputs, check=False, trace=trace, is_last=True)
-        inputs = [list(members) for members in inputs]
+            result = session._run(
+                program, inputs_of, launches, seed, check=True, trace=trace, is_last=True
+            )
+        result = _with_last_checked(result, inputs_of)
     else:
-        inputs = [list(members) for members in inputs]
-        outputs = run_reference(program, inputs)
-        result = Result(program=program, engine=engine, wall_s=0, outputs=outputs)
-    wrong = count_wrong(program, inputs, result.outputs or [], against_reference=engine == "rtl")
-    result = replace(result, wrong=wrong, wall_s=time.monotonic() - began)
+        result = _run_reference(program, inputs_of, launches, seed)
+    result = replace(result, wall_s=time.monotonic() - began)
     if unsaved:
         raise RecordingError(result, unsaved)
     return result
 
 
-def require_room(program: Program, engine: str) -> None:
+def _run_model(program: Program, launches: Launches, seed: int, *, trace: bool) -> Result:
+    from sim.model.engine import run_model, simulate  # Numba is slow to import
+
+    if launches.is_single:
+        return run_model(program, trace=trace)
+    delays = launches.delays(program, seed)
+    found = simulate(program, trace=trace, delays=delays)
+    result = found.result._of_launches(launches, found.interrupts)
+    if result.timeline is None:
+        return result
+    started = int((delays[-1] + (found.interrupts[-2] if len(delays) > 1 else 0)).min())
+    issued, completed = result.timeline
+    return replace(result, timeline=(issued - started, completed - started))
+
+
+def _run_reference(
+    program: Program, inputs_of: Callable[[int], Tensors], launches: Launches, seed: int
+) -> Result:
+    """It keeps no time, so any skew stands for ranks that stall at random."""
+    under_way = deque[Tensors]()
+
+    def drawn(launch: int) -> Tensors:
+        under_way.append([list(members) for members in inputs_of(launch)])
+        return under_way[-1]
+
+    if launches.is_single:
+        ends = [run_reference(program, drawn(0))]
+    else:
+        order = seed if launches.skew_us else None
+        ends = run_launches(program, map(drawn, range(launches.count)), seed=order)
+    wrong, outputs = 0, None
+    for outputs in ends:
+        wrong += count_wrong(program, under_way.popleft(), outputs, against_reference=False)
+    result = Result(program=program, engine="reference", wall_s=0, outputs=outputs, wrong=wrong)
+    return result._of_launches(launches)
+
+
+def require_room(program: Program, engine: str, *, launches: int = 1) -> None:
     """Refuses a run that this machine's memory cannot hold, before it starts to swap."""
     if engine == "model":  # it allocates none of the buffers
         return
-    needed = program.ranks * sum(buffer.bytes for buffer in program.buffers)
+    needed = buffers = program.ranks * sum(buffer.bytes for buffer in program.buffers)
+    inputs = outputs = 0
+    for collective in (operation.collective for operation in program.operations):
+        members = range(collective.members)
+        inputs += sum(map(collective.input_count, members)) * collective.element_bytes
+        outputs += sum(map(collective.output_count, members)) * collective.element_bytes
     if engine == "rtl":
         chip = program.system.chip
         nic_bytes = chip.nic.rx_buffer_bytes + 64 * chip.nic.work_requests
         state = chip.engines * 4 * chip.engine.context_ram_bytes + chip.nics * 2 * nic_bytes
-        needed += program.ranks * state
-        for collective in (operation.collective for operation in program.operations):
-            counts = (
-                collective.input_count(member) + collective.output_count(member)
-                for member in range(collective.members)
-            )
-            needed += sum(counts) * collective.element_bytes
+        needed += program.ranks * state + inputs + outputs
+        if launches > 1:  # the reference engine checks one launch while the chips run the next
+            needed += buffers + min(launches - 1, HELD_LAUNCHES) * outputs
+    elif launches > 1:
+        needed += min(launches, _REFERENCE_LAUNCHES) * (inputs + outputs)
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > present:
         raise HcclError(

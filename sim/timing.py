@@ -1,6 +1,6 @@
 """Times one collective on any system, the baseline included."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from os import PathLike
 
 from hccl_compiler._names import choose_name
@@ -12,6 +12,7 @@ from hccl_compiler.system import _MAX_RACK_SIZE, System
 from hccl_compiler.system_file import load_system, override_system
 from sim.baseline.collectives import estimate
 from sim.baseline.system import H100, GpuSystem
+from sim.inputs._launches import Launches
 from sim.results.base import BaseResult
 from sim.run import ENGINES, run_program
 
@@ -53,18 +54,26 @@ def time_collective(
     engine: str = "model",
     algorithm: str = "auto",
     seed: int = 1,
+    repeat: int = 1,
+    warmup: int = 0,
+    skew_us: float = 0,
 ) -> BaseResult:
     """Compiles and runs `collective` alone, with its buffers in HBM.
 
-    The answer is a `Result` for a chip, and an `Estimate` for the baseline.
+    The answer is a `Result` for a chip, and an `Estimate` for the baseline. The last three
+    arguments are those of `run_program`. The baseline is fitted to the means of calls that ran back
+    to back, so it gives every launch the same time, and it knows no skew.
     """
     require_engine(system, engine)
+    launches = Launches(repeat, warmup, skew_us)
     if isinstance(system, System):
         program = compile_program(collective, system, algorithm=algorithm)
-        return run_program(program, engine=engine, seed=seed)
+        return run_program(program, engine=engine, seed=seed, **asdict(launches))
     if algorithm != "auto":
         raise HcclError(f"{system.name} chooses its own algorithm, so it cannot use {algorithm!r}")
-    return estimate(collective, system)
+    if skew_us:
+        raise HcclError(f"{system.name} has no model of ranks that start late, so it takes no skew")
+    return replace(estimate(collective, system), repeat=repeat, warmup=warmup)
 
 
 def link_ceiling(system: AnySystem, collective: Collective) -> float:

@@ -32,6 +32,8 @@ class Estimate(BaseResult):
     nic_us: float
     warnings: tuple[str, ...] = ()
     """Sentences that say where this goes beyond the logs that the baseline was fitted to."""
+    repeat: int = 1
+    warmup: int = 0
     engine = "model"
     wall_s = 0.0
     wrong = None

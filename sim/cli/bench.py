@@ -54,6 +54,13 @@ def bench(
     nthreads: Annotated[
         int | None, o.option("N", "Multiplies -g, as in nccl-tests.", "-t", "--nthreads", min=1)
     ] = None,
+    iters: Annotated[
+        int, o.option("N", "Timed launches of each size. [default: 1]", "-n", "--iters")
+    ] = 1,
+    warmup_iters: Annotated[
+        int, o.option("N", "Launches before those. [default: 0]", "-w", "--warmup_iters")
+    ] = 0,
+    skew: o.Skew = 0,
     context: typer.Context = None,  # pyright: ignore[reportArgumentType] - Typer does not know an optional one
 ) -> None:
     """Time a collective over a range of sizes, as nccl-tests does."""
@@ -84,6 +91,9 @@ def bench(
         factor=factor,
         step=step,
         root=None if root is None else str(root),
+        iters=iters,
+        warmup_iters=warmup_iters,
+        skew=skew,
         gpus=gpus,
         nthreads=nthreads,
         nccl_flags=nccl_flags,

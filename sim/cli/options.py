@@ -52,7 +52,10 @@ Msccl = Annotated[Path | None, option("F.xml", "Take the algorithm from an MSCCL
 Program = Annotated[Path | None, option("F.hccl", "Run a compiled program.")]
 Engine = Annotated[str | None, option("NAME", "rtl, reference or model. [default: rtl]")]
 Seed = Annotated[
-    int, option("S", "Seeds the data, and what the network loses. [default: 1]", min=0, max=2**63)
+    int, option("S", "Seeds the data, the skew and the losses. [default: 1]", min=0, max=2**63)
+]
+Skew = Annotated[
+    float, option("US", "Each rank starts each launch late by a seeded time up to this.")
 ]
 Loss = Annotated[float, option("P", "The probability that the network drops a frame.")]
 Threads = Annotated[

@@ -20,10 +20,10 @@ _LOG_SECONDS = 15
 
 
 @contextmanager
-def progress_of(program: Program) -> Iterator[Progress]:
+def progress_of(program: Program, launches: int = 1) -> Iterator[Progress]:
     """A bar on a terminal, and a line now and then in a log."""
     framing = 1 + PACKET_OVERHEAD_BYTES / program.system.chip.nic.mtu
-    total = max(sum(traffic(program).by_nic) * framing, 1)
+    total = max(sum(traffic(program).by_nic) * framing * launches, 1)
     with _display() as update:
 
         def show(cycles: int, wire_bytes: int) -> None:

@@ -37,6 +37,8 @@ def run(
     waves_cycles: Annotated[str, o.option("FROM:TO", "For --waves, since reset.")] = ":",
     trace: Annotated[Path | None, o.option("F.json", "Save a timeline for Perfetto.")] = None,
     json: o.Json = False,
+    repeat: Annotated[int, o.option("N", "Launches, back to back. [default: 1]")] = 1,
+    skew: o.Skew = 0,
 ) -> None:
     """Run a collective, and check its result."""
     from sim.cli.progress import progress_of
@@ -66,6 +68,8 @@ def run(
         request=request,
         engine=engine,
         seed=seed,
+        repeat=repeat,
+        skew=skew,
         loss=loss,
         threads=threads,
         output=output,

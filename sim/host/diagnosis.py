@@ -8,7 +8,14 @@ import numpy as np
 from hccl_compiler.program import Program
 from rtl.spec.registers import engine_base
 from rtl.spec.work import Status
-from rtl.spec.wqe import FLAG_BYTES, NETWORK_OPCODES, Compare, Opcode
+from rtl.spec.wqe import (
+    FLAG_BYTES,
+    LAUNCH_FLAG_BYTES,
+    NETWORK_OPCODES,
+    Compare,
+    Mode,
+    Opcode,
+)
 from sim.errors import SimulationError
 from sim.host import engine as engine_driver
 from sim.host.bus import Block
@@ -18,6 +25,7 @@ from sim.host.setup import connections_of
 
 _WordAt = Callable[[int, int], int]
 _LINES_SHOWN = 24
+_FLAGS_SHOWN = 8
 _HINTS = {
     Status.RETRY_EXCEEDED: "the peer never answered; is the link down?",
     Status.REMOTE_ACCESS_ERROR: "the peer refused the key or the address",
@@ -57,7 +65,11 @@ class DeviceFault(SimulationError):
 
 
 async def diagnose(
-    cluster: Cluster, program: Program, faults: Mapping[int, Fault], unfinished: Collection[int]
+    cluster: Cluster,
+    program: Program,
+    faults: Mapping[int, Fault],
+    unfinished: Collection[int],
+    launches: Mapping[int, int] | None = None,
 ) -> DeviceFault:
     """With no `faults`, or only time-outs, the error lists what `unfinished` ranks wait for."""
     stalls: list[Stall] = []
@@ -69,17 +81,34 @@ async def diagnose(
     def word_at(rank: int, address: int) -> int:
         return int(cluster.load(rank, address, FLAG_BYTES).view("<u4")[0])
 
-    return explain(program, faults, stalls, word_at)
+    return explain(program, faults, stalls, word_at, launches)
 
 
 def explain(
-    program: Program, faults: Mapping[int, Fault], stalls: list[Stall], word_at: _WordAt
+    program: Program,
+    faults: Mapping[int, Fault],
+    stalls: list[Stall],
+    word_at: _WordAt,
+    launches: Mapping[int, int] | None = None,
 ) -> DeviceFault:
-    """The error that any timed engine raises. `word_at` takes a rank and an address."""
+    """The error that any timed engine raises. `word_at` takes a rank and an address.
+
+    `launches` has the number of the launch that each rank is in, which is otherwise the first.
+    """
+
+    def launch_of(rank: int) -> int:
+        return (launches or {}).get(rank, 1)
+
     lines = ["the run has stopped making progress"] if _is_stuck(faults) else []
-    lines += [_fault_line(word_at, program, rank, fault) for rank, fault in faults.items()]
+    lines += [
+        _fault_line(word_at, program, rank, launch_of(rank), fault)
+        for rank, fault in faults.items()
+    ]
     total = len(lines) + len(stalls)
-    lines += [_stall_line(word_at, program, stall) for stall in stalls[:_LINES_SHOWN]]
+    lines += [
+        _stall_line(word_at, program, launch_of(stall.rank), stall)
+        for stall in stalls[:_LINES_SHOWN]
+    ]
     if total > _LINES_SHOWN:
         lines[_LINES_SHOWN:] = [f"and {total - _LINES_SHOWN} more"]
     return DeviceFault("\n  ".join(lines), faults, stalls)
@@ -119,25 +148,29 @@ async def _stalls(cluster: Cluster, rank: int) -> list[Stall]:
     ]
 
 
-def _fault_line(word_at: _WordAt, program: Program, rank: int, fault: Fault) -> str:
-    line = f"rank {rank}: {fault}"
+def _fault_line(word_at: _WordAt, program: Program, rank: int, launch: int, fault: Fault) -> str:
+    line = f"{_rank_name(rank, launch)}: {fault}"
     hints = _HINTS
     if fault.subgraph is not None and fault.wqe is not None:
-        line += _describe(word_at, program, rank, (fault.packet, fault.subgraph, fault.wqe))
+        line += _describe(word_at, program, rank, launch, (fault.packet, fault.subgraph, fault.wqe))
     elif fault.qp is not None:
         line += f" [{_connection(program, rank, fault.nic, fault.qp)}]"
         hints = _HINTS | _RESPONDER_HINTS
     return line + (f": {hints[fault.status]}" if fault.status in hints else "")
 
 
-def _stall_line(word_at: _WordAt, program: Program, stall: Stall) -> str:
+def _stall_line(word_at: _WordAt, program: Program, launch: int, stall: Stall) -> str:
     waiting = stall.waiting
-    line = f"rank {stall.rank}, engine {stall.engine}: {waiting}"
+    line = f"{_rank_name(stall.rank, launch)}, engine {stall.engine}: {waiting}"
     if wqe := waiting.oldest or waiting.awaited:
         line += _describe(
-            word_at, program, stall.rank, (waiting.packet, waiting.subgraph, wqe.index)
+            word_at, program, stall.rank, launch, (waiting.packet, waiting.subgraph, wqe.index)
         )
     return line
+
+
+def _rank_name(rank: int, launch: int) -> str:
+    return f"rank {rank}" + (f" in launch {launch}" if launch > 1 else "")
 
 
 def find_wqe(program: Program, rank: int, packet: int, subgraph: int, index: int) -> np.void | None:
@@ -150,13 +183,19 @@ def find_wqe(program: Program, rank: int, packet: int, subgraph: int, index: int
     return program.wqes[int(peers[subgraph]["first"]) + index]
 
 
-def _describe(word_at: _WordAt, program: Program, rank: int, place: tuple[int, int, int]) -> str:
+def _describe(
+    word_at: _WordAt, program: Program, rank: int, launch: int, place: tuple[int, int, int]
+) -> str:
     wqe = find_wqe(program, rank, *place)
     if wqe is None:
         return ""
+    signals = int(wqe["mode"]) & Mode.SIGNAL
     if wqe["opcode"] in NETWORK_OPCODES:
         connection = _connection(program, rank, int(wqe["nic"]), int(wqe["qp"]))
-        return f" [{Opcode(wqe['opcode']).name} of {wqe['length']:,} B on {connection}]"
+        flag = f" and the launch flag at {wqe['operand']:#x}" if signals else ""
+        return f" [{Opcode(wqe['opcode']).name} of {wqe['length']:,} B{flag} on {connection}]"
+    if wqe["opcode"] == Opcode.WAIT and signals:
+        return _missing_flags(word_at, rank, launch, int(wqe["source"]), int(wqe["count"]))
     if wqe["opcode"] == Opcode.WAIT and wqe["compare"] in list(Compare):
         word = word_at(rank, int(wqe["source"]))
         return (
@@ -164,3 +203,17 @@ def _describe(word_at: _WordAt, program: Program, rank: int, place: tuple[int, i
             f"is {Compare(wqe['compare']).name} {wqe['value']}]"
         )
     return ""
+
+
+def _missing_flags(word_at: _WordAt, rank: int, launch: int, first: int, count: int) -> str:
+    word = first + FLAG_BYTES * (launch % 2 == 0)
+    missing = [
+        str(flag)
+        for flag in range(count)
+        if word_at(rank, word + flag * LAUNCH_FLAG_BYTES) != launch % (1 << 8 * FLAG_BYTES)
+    ]
+    if len(missing) > _FLAGS_SHOWN:
+        missing[_FLAGS_SHOWN:] = [f"and {len(missing) - _FLAGS_SHOWN} more"]
+    flags = "the launch flag" if count == 1 else f"the {count} launch flags"
+    which = f"; missing: {', '.join(missing) or 'none'}" if count > 1 or not missing else ""
+    return f" [until launch {launch} raises {flags} at {first:#x}{which}]"

@@ -53,12 +53,15 @@ class _Chips:
     """The QPs are those of `program`, and none has failed."""
     generation: int = 0
     """The next one to connect with."""
-    flags_raised: bool = False
+    launches: Counter[int] = field(default_factory=Counter[int])
+    """By rank, how many it has started since the program was loaded."""
+    raised: set[int] = field(default_factory=set[int])
+    """The ranks whose flags are as a launch left them."""
     running: set[int] = field(default_factory=set[int])
     """The ranks of a run that has neither ended on all ranks nor been aborted."""
 
     def end_run(self) -> None:
-        self.flags_raised = True
+        self.raised |= self.running
         self.running.clear()
 
 
@@ -69,9 +72,10 @@ _CHIPS_OF = WeakKeyDictionary[Cluster, _Chips]()
 class Driver:
     """One host for each chip. `run` does it all; or `load`, `write_inputs`, `launch`, and read.
 
-    A loaded program can be launched again and again. Programs may follow one another, and a fault,
-    with no reset. A run that writes no memory for `patience_cycles` is stuck; by default that is
-    longer than the NICs go on retrying.
+    A loaded program can be launched again and again. If it has a launch counter, only its trigger
+    and signal words are lowered in between; if not, its buffers' initial contents are stored again.
+    Programs may follow one another, and a fault, with no reset. A run that writes no memory for
+    `patience_cycles` is stuck; by default that is longer than the NICs go on retrying.
     """
 
     def __init__(self, cluster: Cluster, *, patience_cycles: int | None = None) -> None:
@@ -90,10 +94,11 @@ class Driver:
         self.check_memory(inputs)
         return self.read_outputs(), launch
 
-    async def load(self, program: Program) -> None:
+    async def load(self, program: Program, *, launches: int = 1, skew_cycles: int = 0) -> None:
         """Stores the program and its buffers' initial contents, and sets up QPs and regions.
 
-        A run that is still under way is aborted first.
+        A run that is still under way is aborted first. The watchdog will allow for `launches` with
+        no barrier between them, each of which a rank may start up to `skew_cycles` late.
         """
         cluster, chips, old = self.cluster, self._chips, self._chips.program
         if (program.system, program.ranks) != (cluster.system, cluster.ranks):
@@ -106,7 +111,9 @@ class Driver:
         reconnect = not (
             chips.connected and old and np.array_equal(old.connections, program.connections)
         )
-        watchdog = setup.watchdog_cycles(program, self.patience_cycles)
+        watchdog = setup.watchdog_cycles(
+            program, self.patience_cycles, launches=launches, skew_cycles=skew_cycles
+        )
         plans = []
         for rank in self._ranks:
             code = image(program, rank)
@@ -130,16 +137,13 @@ class Driver:
         booted = _BOOT_CYCLES_A_SLOT * cluster.system.chip.engine.subgraph_slots
         if cluster.cycle < booted:
             await cluster.idle(booted - cluster.cycle)
-        chips.program, chips.connected, chips.flags_raised = program, True, True
-        self._reset_flags()
+        chips.program, chips.connected = program, True
+        chips.launches.clear()
+        self._store_initial()
 
     def write_inputs(self, inputs: Tensors, *, trigger: bool = True) -> None:
         """With `trigger`, also sets the word that a triggered operation waits for."""
-        self._reset_flags()
-        for operation, rank, address, data in _inputs(self._loaded, inputs):
-            self.cluster.store(rank, address, data)
-            if trigger and operation.trigger is not None:
-                self.cluster.store(rank, operation.trigger, (1).to_bytes(FLAG_BYTES, "little"))
+        self._write_inputs(self._ranks, inputs, trigger=trigger)
 
     async def launch(self) -> Launch:
         """Starts every rank in the same cycle, and waits for all."""
@@ -153,8 +157,7 @@ class Driver:
             raise HcclError("load a program first, and again after a fault")
         if self._chips.running.intersection(ranks):
             await self._require_run_done()
-        self._reset_flags()
-        self._chips.running.update(ranks)
+        self._note_start(ranks)
         await self._apply(dict.fromkeys(ranks, relocate(CONTROL_BASE, control.launch())))
 
     async def wait(self) -> dict[int, int]:
@@ -171,32 +174,14 @@ class Driver:
         return ended
 
     def read_outputs(self) -> Tensors:
-        def read(operation: Operation, member: int) -> NDArray[Any]:
-            collective = operation.collective
-            length = collective.output_count(member) * collective.element_bytes
-            data = self.cluster.load(collective.group[member], operation.outputs[member], length)
-            return data.view(NUMPY_DTYPE[collective.dtype])
-
         return [
-            [read(operation, member) for member in range(operation.collective.members)]
+            [self._output(operation, member) for member in range(operation.collective.members)]
             for operation in self._loaded.operations
         ]
 
     def check_memory(self, inputs: Tensors) -> None:
         """Checks the guard bytes round every buffer, out-of-place inputs, and signal words."""
-        load = self.cluster.load
-        for rank in self._ranks:
-            for name, address in _guards(self._loaded):
-                if load(rank, address, GUARD_BYTES).tobytes() != _GUARD:
-                    raise MemoryDamage(f"rank {rank} wrote just outside its buffer {name}")
-        for operation, rank, address, data in _inputs(self._loaded, inputs):
-            kept = operation.collective.in_place or np.array_equal(
-                load(rank, address, len(data)), data
-            )
-            if not kept:
-                raise MemoryDamage(f"rank {rank} changed the input of {operation.collective.kind}")
-            if operation.signal is not None and not load(rank, operation.signal, FLAG_BYTES).any():
-                raise MemoryDamage(f"rank {rank} did not signal {operation.collective.kind}'s end")
+        self._check_memory(self._ranks, inputs)
 
     async def read_counters(self) -> dict[tuple[int, str, int], Counter[str]]:
         """Totals since reset, by rank, kind of block ("engine" or "nic") and its number."""
@@ -220,11 +205,87 @@ class Driver:
             raise ValueError("no program is loaded")
         return self._chips.program
 
-    def _reset_flags(self) -> None:
-        """Clears the flags that the last run raised; not sooner, so that they can be read."""
-        if not self._chips.flags_raised:
+    async def _start_rank(self, rank: int, inputs: Tensors) -> None:
+        """With `_end_rank`, for a host that acts alone, whatever the other ranks are doing."""
+        self._write_inputs([rank], inputs, trigger=True)
+        self._note_start([rank])
+        await Block(self.cluster.bus(rank), CONTROL_BASE).apply(control.launch())
+
+    async def _end_rank(self, rank: int, inputs: Tensors) -> bool:
+        """Answers an interrupt. If the launch failed, gives false and leaves it for `_give_up`."""
+        block = Block(self.cluster.bus(rank), CONTROL_BASE)
+        if await block.read(ControlRegisters.STATE) != RunState.DONE:
+            return False
+        self._check_memory([rank], inputs)
+        await block.apply(control.acknowledge())
+        self._chips.running.remove(rank)
+        self._chips.raised.add(rank)
+        return True
+
+    async def _give_up(self) -> NoReturn:
+        """Raises the fault of a rank, or else says what those that are running wait for."""
+        running = set(self._chips.running)
+        raised = await self.cluster.interrupts(running, 0)
+        await self._fail(await self._collect_faults(raised), running - set(raised))
+
+    def _note_start(self, ranks: Collection[int]) -> None:
+        self._lower_flags(ranks)
+        self._chips.running.update(ranks)
+        self._chips.launches.update(set(ranks))
+
+    def _write_inputs(self, ranks: Collection[int], inputs: Tensors, *, trigger: bool) -> None:
+        self._lower_flags(ranks)
+        for operation, rank, address, data in _inputs(self._loaded, inputs, ranks):
+            self.cluster.store(rank, address, data)
+            if trigger and operation.trigger is not None:
+                self.cluster.store(rank, operation.trigger, (1).to_bytes(FLAG_BYTES, "little"))
+
+    def _outputs_of(self, rank: int) -> dict[tuple[int, int], NDArray[Any]]:
+        """By operation and member."""
+        return {
+            (index, member): self._output(operation, member)
+            for index, operation in enumerate(self._loaded.operations)
+            for member, owner in enumerate(operation.collective.group)
+            if owner == rank
+        }
+
+    def _output(self, operation: Operation, member: int) -> NDArray[Any]:
+        collective = operation.collective
+        length = collective.output_count(member) * collective.element_bytes
+        data = self.cluster.load(collective.group[member], operation.outputs[member], length)
+        return data.view(NUMPY_DTYPE[collective.dtype])
+
+    def _check_memory(self, ranks: Collection[int], inputs: Tensors) -> None:
+        load = self.cluster.load
+        for rank in ranks:
+            for name, address in _guards(self._loaded):
+                if load(rank, address, GUARD_BYTES).tobytes() != _GUARD:
+                    raise MemoryDamage(f"rank {rank} wrote just outside its buffer {name}")
+        for operation, rank, address, data in _inputs(self._loaded, inputs, ranks):
+            kept = operation.collective.in_place or np.array_equal(
+                load(rank, address, len(data)), data
+            )
+            if not kept:
+                raise MemoryDamage(f"rank {rank} changed the input of {operation.collective.kind}")
+            if operation.signal is not None and not load(rank, operation.signal, FLAG_BYTES).any():
+                raise MemoryDamage(f"rank {rank} did not signal {operation.collective.kind}'s end")
+
+    def _lower_flags(self, ranks: Collection[int]) -> None:
+        """Readies `ranks` for their next launch; no sooner, so that the words can be read first."""
+        program, chips = self._loaded, self._chips
+        due = chips.raised.intersection(ranks)
+        if due and program.launch_counter is None:
+            self._store_initial()  # of all ranks, as a peer may write to a rank before it starts
             return
-        self._chips.flags_raised = False
+        chips.raised -= due
+        for operation in program.operations:
+            words = [word for word in (operation.trigger, operation.signal) if word is not None]
+            for word in words:
+                for rank in due.intersection(operation.collective.group):
+                    self.cluster.store(rank, word, bytes(FLAG_BYTES))
+
+    def _store_initial(self) -> None:
+        self._chips.raised.clear()
         for buffer in self._loaded.buffers:
             if buffer.initial is not None:
                 contents = buffer.initial.ljust(buffer.bytes, b"\0")
@@ -257,7 +318,9 @@ class Driver:
         if peers := _other_ends(self._loaded, faults) & unfinished & self._chips.running:
             raised = await self.cluster.interrupts(peers, self.patience_cycles)
             faults = faults | await self._collect_faults(raised)
-        error = await diagnose(self.cluster, self._loaded, faults, unfinished)
+        error = await diagnose(
+            self.cluster, self._loaded, faults, unfinished, launches=self._chips.launches
+        )
         try:
             await self._recover()
         except SimulationError as obstacle:
@@ -304,7 +367,7 @@ def _guards(program: Program) -> Iterator[tuple[str, int]]:
 
 
 def _inputs(
-    program: Program, inputs: Tensors
+    program: Program, inputs: Tensors, ranks: Collection[int]
 ) -> Iterator[tuple[Operation, int, int, NDArray[np.uint8]]]:
     if len(inputs) != len(program.operations):
         raise HcclError(f"{len(program.operations)} operations got {len(inputs)} sets of inputs")
@@ -314,12 +377,14 @@ def _inputs(
             raise HcclError(
                 f"{collective.kind} needs {collective.members} inputs, not {len(arrays)}"
             )
-        for member, array in enumerate(map(np.asarray, arrays)):
-            count = collective.input_count(member)
+        for member, rank in enumerate(collective.group):
+            if rank not in ranks:
+                continue
+            array, count = np.asarray(arrays[member]), collective.input_count(member)
             if array.shape != (count,) or (count and array.dtype != dtype):
                 raise HcclError(
                     f"member {member} of {collective.kind} needs {count} elements of {dtype}, "
                     f"not shape {array.shape} of {array.dtype}"
                 )
             data = np.ascontiguousarray(array).view(np.uint8)
-            yield operation, collective.group[member], operation.inputs[member], data
+            yield operation, rank, operation.inputs[member], data

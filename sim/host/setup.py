@@ -8,6 +8,7 @@ from hccl_compiler.program import Program
 from hccl_compiler.system import System
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.registers import BLOCK_BYTES, RegisterWrite, nic_base, relocate
+from rtl.spec.wqe import FLAG_BYTES, Mode, Opcode, ReduceOp
 from sim.fabric import link_bytes_per_cycle
 from sim.fabric.addresses import ip_address, mac_address
 from sim.host import nic as nic_driver
@@ -60,21 +61,40 @@ def patience_cycles(system: System, ranks: int) -> int:
     return system.cycles(_ack_timeout_ns(system, ranks) * (RETRIES + 1) * 1.5)
 
 
-def watchdog_cycles(program: Program, patience: int) -> int:
-    """A rank may rightly wait while all the others' bytes cross one link."""
-    total = int(program.wqes["length"].sum(dtype=np.uint64))
-    cycles = 4 * patience + int(total / link_bytes_per_cycle(program.system))
-    waits_for_outside = any(operation.trigger is not None for operation in program.operations)
-    return 0 if waits_for_outside else min(cycles, _WATCHDOG_LIMIT)
+def watchdog_cycles(
+    program: Program, patience: int, *, launches: int = 1, skew_cycles: int = 0
+) -> int:
+    """A rank may rightly wait while all the others' bytes cross one link. 0 is no limit.
+
+    It may also wait for ranks that are launches behind it, each of which they may start late. No
+    rank gets two launches ahead of a peer, so a chain of peers spans fewer than two for each rank.
+    """
+    if any(operation.trigger is not None for operation in program.operations):
+        return 0  # it waits for something outside the program
+    launch = 4 * patience + int(_work_bytes(program) / link_bytes_per_cycle(program.system))
+    if launches == 1 and not skew_cycles:
+        return min(launch, _WATCHDOG_LIMIT)
+    cycles = min(launches, 2 * program.ranks) * (launch + skew_cycles)
+    return cycles if cycles <= _WATCHDOG_LIMIT else 0
 
 
 def _drain_cycles(program: Program, patience: int) -> int:
     """After an abort, what has issued still runs to its end: at worst every byte, on one NMC."""
     system = program.system
     memory = _drain_gb_per_s(system) * 1e9 / system.chip.clock_hz
-    total = int(program.wqes["length"].sum(dtype=np.uint64))
-    reducing = int(total / min(memory, system.chip.nmc.width / 2))
+    reducing = int(_work_bytes(program) / min(memory, system.chip.nmc.width / 2))
     return 4 * max(patience, patience_cycles(system, program.ranks)) + reducing
+
+
+def _work_bytes(program: Program) -> int:
+    """The length of every WQE, with a REDUCE's once for each operand that it adds to the first."""
+    wqes = program.wqes
+    many = np.flatnonzero(wqes["count"] > 2)
+    many = many[(wqes["opcode"][many] == Opcode.REDUCE) & (wqes["op"][many] != ReduceOp.COPY)]
+    further = wqes["length"][many].astype(np.uint64) * (wqes["count"][many] - 2)
+    signals = (wqes["opcode"] == Opcode.WRITE) & (wqes["mode"] & Mode.SIGNAL.value != 0)
+    flags = FLAG_BYTES * int(np.count_nonzero(signals))
+    return int(wqes["length"].sum(dtype=np.uint64)) + int(further.sum()) + flags
 
 
 def connections_of(program: Program, rank: int) -> NDArray[np.void]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -16,6 +16,7 @@ from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import MOVE_ONLY_DTYPES, DType
 from sim._engines import require_support
 from sim.fabric import Impairments
+from sim.inputs._launches import Launches
 from sim.inputs.names import DEFAULT_RANKS, choose
 from sim.jobs._nccl_flags import MAX_VALUE, NCCL_FLAGS
 from sim.jobs._run import Watcher, unwatched
@@ -49,6 +50,9 @@ class BenchJob:
     factor: int | None = None
     step: str = "1M"
     root: str | None = None
+    iters: int = 1
+    warmup_iters: int = 0
+    skew: float = 0
     gpus: int | None = None
     nthreads: int | None = None
     nccl_flags: Mapping[str, str] = field(default_factory=dict[str, str])
@@ -63,7 +67,7 @@ class BenchJob:
     def check(self) -> None:
         """Raises now what would otherwise show only after an hour of small sizes."""
         require_support(self._engine, {"--loss": self.loss, "--plot": self.plot})
-        _ = self.notes, self._options, self._kind
+        _ = self.notes, self._options, self._kind, self._launches
         if self.plot:
             require_distinct(written={"plot": self.plot}, read=self.request.sources)
             require_plot_path(self.plot)
@@ -74,14 +78,17 @@ class BenchJob:
             )
         largest = self._sized(self._variants[0], self._sizes[-1], self._placements[0])
         if largest.on_baseline:
-            largest.estimate(self._engine, self.seed)
+            largest.estimate(self._engine, self.seed, **asdict(self._launches))
         else:
-            require_room(largest.build(self.seed)[0], self._engine)
+            program, _ = largest.build(self.seed)
+            self._launches.require_fit(program)
+            require_room(program, self._engine, launches=self._launches.count)
 
     @property
     def title(self) -> str:
         system = load_any_system(self.request.system or "slice", self.request.rack_size)
-        return f"{self._kind} on {self._ranks} x {system.name}, {self._engine} engine"
+        title = f"{self._kind} on {self._ranks} x {system.name}, {self._engine} engine"
+        return title if self._launches.is_single else f"{title}; launches: {self._launches}"
 
     @cached_property
     def notes(self) -> list[str]:
@@ -120,12 +127,15 @@ class BenchJob:
         plot_bandwidth(self.plot, self.title, series, link_ceiling(system, rows[0].collective))
 
     def _measure(self, request: Request, watch: Watcher) -> BaseResult:
+        launches = asdict(self._launches)
         if request.on_baseline:
-            return request.estimate(self._engine, self.seed)
+            return request.estimate(self._engine, self.seed, **launches)
         program, _ = request.build(self.seed)
-        with watch(program) as progress:
+        with watch(program, self._launches.count) as progress:
             options = replace(self._options, progress=progress)
-            result = run_program(program, engine=self._engine, seed=self.seed, options=options)
+            result = run_program(
+                program, engine=self._engine, seed=self.seed, options=options, **launches
+            )
         return replace(result, outputs=None)  # those of a whole table would not fit in memory
 
     def _sized(self, variant: dict[str, Any], size: int, in_place: bool) -> Request:
@@ -135,6 +145,10 @@ class BenchJob:
     @cached_property
     def _engine(self) -> str:
         return choose_engine(self.engine, self.request.system)
+
+    @cached_property
+    def _launches(self) -> Launches:
+        return Launches(self.iters, self.warmup_iters, self.skew)
 
     @cached_property
     def _options(self) -> RtlOptions:

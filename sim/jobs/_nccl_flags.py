@@ -21,21 +21,19 @@ class NcclFlag(NamedTuple):
     """Why the value cannot be honoured, and what to use instead."""
 
 
-_ONE_LAUNCH = "each time is that of one launch on an idle cluster, and is the same in every run"
+_EACH_LAUNCH = "--json gives the time of each launch after those of -w"
 _NO_HOST = "no CUDA stream, graph or kernel takes part"
 
 NCCL_FLAGS = (
-    NcclFlag("-n", "--iters", (1,), _ONE_LAUNCH),
-    NcclFlag("-w", "--warmup_iters", (0,), _ONE_LAUNCH),
-    NcclFlag("-N", "--run_cycles", (1,), _ONE_LAUNCH),
-    NcclFlag("-z", "--blocking", (0,), _ONE_LAUNCH),
-    NcclFlag("-I", "--per_iter_timing", (0,), _ONE_LAUNCH),
-    NcclFlag("-K", "--per_iter_skip", (0,), _ONE_LAUNCH),
+    NcclFlag("-N", "--run_cycles", (1,), "the simulation gives the same times in every run"),
+    NcclFlag("-z", "--blocking", (0,), "a rank starts each launch when its own last one has ended"),
+    NcclFlag("-I", "--per_iter_timing", (0,), _EACH_LAUNCH),
+    NcclFlag("-K", "--per_iter_skip", (0,), _EACH_LAUNCH),
     NcclFlag("-G", "--cudagraph", (0,), _NO_HOST),
     NcclFlag("-y", "--stream_null", (0,), _NO_HOST),
     NcclFlag("-x", "--cta_policy", (0,), _NO_HOST),
     NcclFlag("-V", "--device_cta_count", (16,), _NO_HOST),
-    NcclFlag("-c", "--check", (1,), "an engine that moves data checks every run once"),
+    NcclFlag("-c", "--check", (1,), "an engine that moves data checks every launch once"),
     NcclFlag("-p", "--parallel_init", (0,), "setting up is not timed"),
     NcclFlag("-R", "--local_register", (0,), "buffers are always registered"),
     NcclFlag("-T", "--timeout", (0,), "a run that is stuck is found and reported"),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from hccl_compiler import verifier
@@ -15,6 +15,7 @@ from hccl_compiler.program_file import save_program
 from hccl_compiler.show import listing
 from sim._engines import require_support
 from sim.fabric import Impairments
+from sim.inputs._launches import Launches
 from sim.inputs.tensors import inputs_from_rows, save_rows
 from sim.jobs.request import Request, choose_engine, only_collective
 from sim.native.cluster import Waves
@@ -25,11 +26,11 @@ from sim.run import RecordingError, require_room, run_program
 from sim.tools._deferred import deferring, raise_deferred
 from sim.tools.files import require_distinct
 
-Watcher = Callable[[Program], AbstractContextManager[Progress | None]]
-"""Shows the progress of a program's run."""
+Watcher = Callable[[Program, int], AbstractContextManager[Progress | None]]
+"""Shows the progress of a program's run, over a number of launches."""
 
 
-def unwatched(_: Program) -> AbstractContextManager[None]:
+def unwatched(_program: Program, _launches: int) -> AbstractContextManager[None]:
     return nullcontext()
 
 
@@ -40,6 +41,8 @@ class RunJob:
     request: Request
     engine: str | None = None
     seed: int = 1
+    repeat: int = 1
+    skew: float = 0
     loss: float = 0
     threads: int | None = None
     output: Path | None = None
@@ -54,6 +57,7 @@ class RunJob:
         request, engine = self.request, choose_engine(self.engine, self.request.system)
         given = {"loss": self.loss, "threads": self.threads, "input": request.input, **self._files}
         require_support(engine, {f"--{name}": value for name, value in given.items()})
+        launches = Launches(self.repeat, skew_us=self.skew)
         options = RtlOptions(
             impairments=Impairments(loss=self.loss),
             threads=self.threads,
@@ -64,17 +68,18 @@ class RunJob:
         if request.on_baseline:
             if self.trace:
                 raise HcclError(f"--trace has no meaning with {request.system}")
-            return request.estimate(engine, self.seed).with_warnings(request.warnings), []
+            estimate = request.estimate(engine, self.seed, **asdict(launches))
+            return estimate.with_warnings(request.warnings), []
 
         program, rows = request.build(self.seed)
-        require_room(program, engine)  # before the rows are read from their file
+        require_room(program, engine, launches=launches.count)  # before the rows are read
         inputs = None
         if rows is not None:
             inputs = [inputs_from_rows(only_collective(program, "--input"), rows)]
         if self.output:
             only_collective(program, "--output")
         try:
-            with watch(program) as progress:
+            with watch(program, launches.count) as progress:
                 result = run_program(
                     program,
                     inputs,
@@ -82,6 +87,7 @@ class RunJob:
                     seed=self.seed,
                     trace=bool(self.trace),
                     options=replace(options, progress=progress),
+                    **asdict(launches),
                 )
             unsaved = []
         except RecordingError as error:

@@ -90,7 +90,9 @@ class Request:
     def on_baseline(self) -> bool:
         return names_baseline(self.system)
 
-    def estimate(self, engine: str, seed: int = 1) -> BaseResult:
+    def estimate(
+        self, engine: str, seed: int = 1, *, repeat: int = 1, warmup: int = 0, skew_us: float = 0
+    ) -> BaseResult:
         """What takes the place of building and running, on the baseline."""
         unknown = ["program", "msccl", "input", "memory", "chunk", "triggered"]
         self._refuse(unknown, f"--system {self.system}")
@@ -101,6 +103,9 @@ class Request:
             load_any_system(self.system or "", self.rack_size),
             engine=engine,
             algorithm=self.algorithm or "auto",
+            repeat=repeat,
+            warmup=warmup,
+            skew_us=skew_us,
         )
 
     @property

@@ -177,10 +177,12 @@ class NativeCluster:
         start = self.cycle
         while True:
             raised = {r: at for r in ranks if (at := self._status[r].interrupted_at) >= 0}
-            last_write = max(start, *(status.last_write for status in self._status))
-            if raised or self.cycle - last_write > quiet_cycles:
+            if raised or self._quiet_cycles(since=start) > quiet_cycles:
                 return raised
             self._advance(_POLL_CYCLES)
+
+    def _quiet_cycles(self, since: int) -> int:
+        return self.cycle - max(since, *(status.last_write for status in self._status))
 
     def _interleave(self, jobs: list[Coroutine[Any, Any, T]]) -> list[T]:
         """Steps each job up to its next read, then runs the chips until all accesses are done."""
@@ -206,14 +208,29 @@ class NativeCluster:
             self._advance(min(pending * _ACCESS_CYCLES, _POLL_CYCLES))
 
     def _advance(self, cycles: int) -> None:
-        end = self.cycle + cycles
+        self._reach(self.cycle + cycles)
+        self.on_progress()
+
+    def _reach(self, end: int) -> None:
         while self.cycle < end:
             self._call("advance", end, ctypes.byref(self._cycle))
+        self._read_status()
+
+    def _advance_to_hosts(self) -> dict[int, int]:
+        """Runs for a while. Gives the cycle of each chip that has stopped to wake its host."""
+        end, woken = self.cycle + _POLL_CYCLES, dict[int, int]()
+        while self.cycle < end and not woken:
+            self._call("advance", end, ctypes.byref(self._cycle))
+            self._read_status()
+            woken = {r: at for r, status in enumerate(self._status) if (at := status.woken_at) >= 0}
+        self.on_progress()
+        return woken
+
+    def _read_status(self) -> None:
         self._call("status", self._status)
         for rank, status in enumerate(self._status):
             if status.refused >= 0:
                 raise BusError(f"rank {rank} refused the access to register {status.refused:#x}")
-        self.on_progress()
 
     def _port(self, rank: int, nic: int) -> int:
         if not (0 <= rank < self.ranks and 0 <= nic < self.system.network.nics):

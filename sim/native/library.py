@@ -61,7 +61,7 @@ class PortCounters(ctypes.Structure):
 class NodeStatus(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "pending_accesses last_read refused interrupted_at last_write"),
-        ("probe_events", c_int64),
+        *_fields(c_int64, "probe_events woken_at"),
         *_fields(c_int64 * 2, "bytes_read bytes_written"),
     )
 
@@ -73,6 +73,7 @@ _ARGUMENTS = {
     "advance": [c_void_p, c_uint64, c_void_p],
     "copy": [c_void_p, c_uint64, c_uint64, c_void_p, c_uint64, c_uint64],
     "access": [c_void_p, c_uint64, c_uint64, c_uint64, c_uint64],
+    "wake_host": [c_void_p, c_uint64, c_uint64, c_uint64],
     "status": [c_void_p, c_void_p],
     "impair": [c_void_p, c_void_p],
     "set_link": [c_void_p, c_uint64, c_uint64],

@@ -6,16 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from hccl_compiler.program import Buffer, Program
 from hccl_compiler.system import System
 from sim.fabric import Impairments, link_bytes_per_cycle
 from sim.host.driver import Driver
+from sim.inputs._launches import Launches, seed_of_launch
+from sim.native._relaunch import relaunch
 from sim.native.cluster import NativeCluster, Waves
 from sim.native.timeline import take_timeline
+from sim.reference._ledger import Ledger
 from sim.reference.dtypes import Tensors
-from sim.reference.scoreboard import count_wrong, seeded_inputs
+from sim.reference.scoreboard import _seeded_on_demand, count_wrong
 from sim.results.result import Result
 
 Progress = Callable[[int, int], object]
@@ -39,6 +42,14 @@ class RtlOptions:
     waves: Waves | None = None
     progress: Progress | None = None
     open_gates: bool = False
+
+
+class _Launched(NamedTuple):
+    result: Result
+    elapsed_cycles: int
+    """Over all launches, the warm-up included."""
+    last_started: int
+    """The cluster's cycle in which the first rank started the last launch."""
 
 
 class RtlSession:
@@ -81,32 +92,52 @@ class RtlSession:
         *,
         check: bool = True,
         trace: bool = False,
+        repeat: int = 1,
+        warmup: int = 0,
+        skew_us: float = 0,
     ) -> Result:
-        """Runs on `inputs`, or on seeded data. Without `check`, `Result.wrong` is None."""
-        return self._run(program, inputs, check=check, trace=trace, is_last=False)
+        """Runs on `inputs`, or on seeded data. Without `check`, `Result.wrong` is None.
+
+        The other arguments are those of `run_program`.
+        """
+        began, launches = time.monotonic(), Launches(repeat, warmup, skew_us)
+        launches.require_fit(program)
+        self._seed += 1
+        inputs_of = _inputs_by_launch(program, inputs, self._seed)
+        result = self._run(
+            program, inputs_of, launches, self._seed, check=check, trace=trace, is_last=False
+        )
+        if check:
+            result = _with_last_checked(result, inputs_of)
+        return replace(result, wall_s=time.monotonic() - began)
 
     def _run(
-        self, program: Program, inputs: Tensors | None, *, check: bool, trace: bool, is_last: bool
+        self,
+        program: Program,
+        inputs_of: Callable[[int], Tensors],
+        launches: Launches,
+        seed: int,
+        *,
+        check: bool,
+        trace: bool,
+        is_last: bool,
     ) -> Result:
-        """The session's last run may free device memory that holds no output."""
-        began = time.monotonic()
+        """Leaves the last launch's outputs unchecked.
+
+        The session's last run may free device memory that holds no output.
+        """
         cluster, driver = self.cluster, self.driver
-        self._seed += 1
-        inputs = seeded_inputs(program, self._seed) if inputs is None else inputs
         # After a fault, what the counters gained in that run must not count in this one.
         before = cluster.run(driver.read_counters()) if self._counters is None else self._counters
         self._counters = None
         wire, memory = self._wire_bytes(), self._memory_bytes()
         if trace:
             cluster.record_probes()
-        cluster.run(driver.load(program))
-        driver.write_inputs(inputs)
-        launch = cluster.run(driver.launch())
-        driver.check_memory(inputs)
-        if is_last:
-            for buffer in _buffers_without_outputs(program):
-                cluster._discard(buffer.address, buffer.bytes)
-        outputs = driver.read_outputs()
+        if launches.is_single:
+            result, elapsed, started = self._launch_once(program, inputs_of(0), is_last=is_last)
+        else:
+            ledger = Ledger(program, inputs_of, launches.count, check=check)
+            result, elapsed, started = self._launch_apart(program, ledger, launches, seed)
         self._counters = after = cluster.run(driver.read_counters())
 
         gained = {block: _gain(before.get(block, Counter()), after[block]) for block in after}
@@ -114,18 +145,43 @@ class RtlSession:
         for (_, kind, _), counters in gained.items():
             totals.update({f"{kind}.{name}": value for name, value in counters.items()})
         busy = self._busy_cycles(gained, self._wire_bytes() - wire, self._memory_bytes() - memory)
-        result = Result(
-            program=program,
-            engine="rtl",
-            wall_s=0,
-            outputs=outputs,
-            wrong=count_wrong(program, inputs, outputs) if check else None,
-            cycles=launch.cycles,
+        return replace(
+            result,
+            wrong=result.wrong if check else None,
             counters=dict(sorted(totals.items())),
-            utilisation={name: cycles / launch.cycles for name, cycles in busy.items()},
-            timeline=take_timeline(cluster, program, launch.started) if trace else None,
+            utilisation={name: cycles / elapsed for name, cycles in busy.items()},
+            timeline=take_timeline(cluster, program, started) if trace else None,
         )
-        return replace(result, wall_s=time.monotonic() - began)
+
+    def _launch_once(self, program: Program, inputs: Tensors, *, is_last: bool) -> _Launched:
+        cluster, driver = self.cluster, self.driver
+        cluster.run(driver.load(program))
+        driver.write_inputs(inputs)
+        launch = cluster.run(driver.launch())
+        driver.check_memory(inputs)
+        if is_last:
+            for buffer in _buffers_without_outputs(program):
+                cluster._discard(buffer.address, buffer.bytes)
+        outputs, cycles = driver.read_outputs(), launch.cycles
+        result = Result(
+            program=program, engine="rtl", wall_s=0, outputs=outputs, wrong=0, cycles=cycles
+        )
+        return _Launched(result, cycles, launch.started)
+
+    def _launch_apart(
+        self, program: Program, ledger: Ledger, launches: Launches, seed: int
+    ) -> _Launched:
+        cluster, driver, delays = self.cluster, self.driver, launches.delays(program, seed)
+        cluster.run(driver.load(program, launches=len(delays), skew_cycles=int(delays.max())))
+        origin = cluster.cycle
+        starts, interrupts = relaunch(cluster, driver, delays, ledger)
+        outputs, wrong = ledger.last_outputs, ledger.wrong
+        result = Result(program=program, engine="rtl", wall_s=0, outputs=outputs, wrong=wrong)
+        return _Launched(
+            result._of_launches(launches, interrupts),
+            int(interrupts.max()),
+            origin + int(starts[-1].min()),
+        )
 
     def _report_progress(self) -> None:
         cycle = self.cluster.cycle
@@ -173,6 +229,21 @@ class RtlSession:
             most = max(combine((memory[r, name, 0], memory[r, name, 1])) for r in ranks)
             busy[name.upper()] = most * system.chip.clock_hz / (tier.gb_per_s * 1e9)
         return busy
+
+
+def _inputs_by_launch(
+    program: Program, inputs: Tensors | None, seed: int
+) -> Callable[[int], Tensors]:
+    """`inputs` for every launch, or else seeded data that differs in each."""
+    if inputs is not None:
+        return lambda _: inputs
+    return lambda launch: _seeded_on_demand(program, seed_of_launch(seed, launch))
+
+
+def _with_last_checked(result: Result, inputs_of: Callable[[int], Tensors]) -> Result:
+    inputs = [list(members) for members in inputs_of(result.warmup + result.repeat - 1)]
+    wrong = count_wrong(result.program, inputs, result.outputs or [])
+    return replace(result, wrong=(result.wrong or 0) + wrong)
 
 
 def _buffers_without_outputs(program: Program) -> list[Buffer]:

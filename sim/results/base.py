@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 
 from hccl_compiler._printable import printable
 from hccl_compiler.collective import Collective
+from sim.inputs._launches import Launches
 from sim.inputs.sizes import bus_factor, format_size, size_of
 
 _BYTES_PER_US = 1000  # at 1 GB/s
@@ -22,6 +23,9 @@ class BaseResult(ABC):
     counters: Mapping[str, int]
     utilisation: Mapping[str, float]
     warnings: tuple[str, ...]
+    repeat: int = 1
+    warmup: int = 0
+    skew_us: float = 0
 
     @property
     @abstractmethod
@@ -42,11 +46,17 @@ class BaseResult(ABC):
 
     @property
     @abstractmethod
-    def time_us(self) -> float | None: ...
+    def time_us(self) -> float | None:
+        """The mean of `launch_times_us`."""
 
     @property
     @abstractmethod
     def bottleneck(self) -> str | None: ...
+
+    @property
+    def launch_times_us(self) -> tuple[float, ...] | None:
+        """The time of each launch after the warm-up."""
+        return None if self.time_us is None else (self.time_us,) * self.repeat
 
     @property
     def bytes(self) -> int:
@@ -73,6 +83,7 @@ class BaseResult(ABC):
         def joined(names: Iterable[str]) -> str | None:
             return ",".join(names) or None
 
+        times = self.launch_times_us
         return {
             "collective": joined(collective.kind.value for collective in self.collectives),
             "algorithm": joined(self.algorithms),
@@ -83,6 +94,10 @@ class BaseResult(ABC):
             "bytes": self.bytes,
             "cycles": self.cycles,
             "time_us": self.time_us,
+            "repeat": self.repeat,
+            "warmup": self.warmup,
+            "skew_us": self.skew_us,
+            "launch_times_us": None if times is None else list(times),
             "algbw": self.algbw,
             "busbw": self.busbw,
             "wrong": self.wrong,
@@ -101,11 +116,15 @@ class BaseResult(ABC):
             for each, name in zip(self.collectives, self.algorithms, strict=True)
         ]
         rows.append(("system", self._describe_system()))
+        if not (launches := Launches(self.repeat, self.warmup, self.skew_us)).is_single:
+            rows.append(("launches", str(launches)))
         if self.wrong is not None:
             rows.append(("result", self._verdict()))
         if self.time_us is not None:
             cycles = "" if self.cycles is None else f" ({self.cycles:,} cycles)"
-            rows.append(("time", f"{self.time_us:,.2f} us{cycles}"))
+            times = self.launch_times_us or ()
+            span = f" on average, from {min(times):,.2f} to {max(times):,.2f}" * (len(times) > 1)
+            rows.append(("time", f"{self.time_us:,.2f} us{cycles}{span}"))
         if self.algbw:
             rows.append(
                 ("bandwidth", f"{self.busbw:.2f} GB/s bus, {self.algbw:.2f} GB/s algorithm")

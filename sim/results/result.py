@@ -1,10 +1,16 @@
 """What a run found."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from statistics import fmean
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hccl_compiler.collective import Collective
 from hccl_compiler.program import Program
+from sim.inputs._launches import Launches
 from sim.reference.dtypes import Tensors
 from sim.results.base import BaseResult
 from sim.results.trace import Timeline
@@ -20,16 +26,23 @@ class Result(BaseResult):
     engine: str
     wall_s: float
     outputs: Tensors | None = None
+    """Those of the last launch."""
     wrong: int | None = None
-    """Wrong output elements, as `sim.reference.scoreboard.count_wrong` counts them."""
+    """Wrong output elements, as `sim.reference.scoreboard.count_wrong` counts, in all launches."""
     cycles: int | None = None
-    """From the launch to the last rank's interrupt."""
+    """From the launch to the last rank's interrupt; or the mean of `launch_cycles`, rounded."""
+    launch_cycles: tuple[int, ...] = ()
+    """If launches were repeated or skewed, the time of each after the warm-up. It runs from the
+    last interrupt of the launch before, or from the start of the run, to its own last interrupt."""
+    repeat: int = 1
+    warmup: int = 0
+    skew_us: float = 0
     counters: Mapping[str, int] = field(default_factory=dict[str, int])
     """The hardware's counters over this run, summed over all blocks and ranks."""
     utilisation: Mapping[str, float] = field(default_factory=dict[str, float])
     """For each kind of resource, the share of the run for which the busiest one was in use."""
     timeline: Timeline | None = None
-    """Only if the run was traced."""
+    """That of the last launch, and only if the run was traced."""
     warnings: tuple[str, ...] = ()
     """Sentences that say why the figures may not be trusted. There are none if they can be."""
 
@@ -51,9 +64,15 @@ class Result(BaseResult):
 
     @property
     def time_us(self) -> float | None:
-        return (
-            None if self.cycles is None else self.cycles / self.program.system.chip.clock_hz * 1e6
-        )
+        if self.cycles is None:
+            return None
+        return self._microseconds(fmean(self.launch_cycles) if self.launch_cycles else self.cycles)
+
+    @property
+    def launch_times_us(self) -> tuple[float, ...] | None:
+        if self.cycles is None:
+            return None
+        return tuple(map(self._microseconds, self.launch_cycles or [self.cycles]))
 
     @property
     def bottleneck(self) -> str | None:
@@ -62,3 +81,15 @@ class Result(BaseResult):
             return None
         busiest = max(self.utilisation, key=lambda name: self.utilisation[name])
         return busiest if self.utilisation[busiest] >= _LEAST_BOTTLENECK else "latency"
+
+    def _of_launches(self, launches: Launches, interrupts: NDArray[Any] | None = None) -> Self:
+        """`interrupts` has a cycle for each launch and rank, counted from the start of the run."""
+        found = replace(self, **asdict(launches))
+        if interrupts is None:
+            return found
+        ends = np.ceil(interrupts.max(axis=1)).astype(np.int64)
+        timed = tuple(np.diff(ends, prepend=0)[launches.warmup :].tolist())
+        return replace(found, cycles=round(fmean(timed)), launch_cycles=timed)
+
+    def _microseconds(self, cycles: float) -> float:
+        return cycles / self.program.system.chip.clock_hz * 1e6

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hccl_compiler._files import write_whole
 from hccl_compiler.program import Program
-from rtl.spec.wqe import NETWORK_OPCODES, Opcode
+from rtl.spec.wqe import NETWORK_OPCODES, Mode, Opcode, ReduceOp
 
 Timeline = tuple[NDArray[np.int64], NDArray[np.int64]]
 """For each of a program's WQEs, the cycles from the launch to its issue and to its completion."""
@@ -45,7 +45,7 @@ def _events(
             wqe = program.wqes[index]
             opcode = Opcode(wqe["opcode"])
             details = {"wqe": index - first, "subgraph": number, "packet": packet, "engine": engine}
-            details |= {"opcode": opcode.name, "bytes": int(wqe["length"])}
+            details |= {"opcode": opcode.name, "bytes": int(wqe["length"])} | _extras(wqe)
             if opcode in NETWORK_OPCODES:
                 track = f"NIC {wqe['nic']:02} {'receive' if opcode is Opcode.RECV else 'send'}"
                 details["qp"] = int(wqe["qp"])
@@ -59,3 +59,14 @@ def _events(
                 "args": details,
             }
             yield common | {"ph": "e", "ts": round(completed[index] * us_per_cycle, 4)}
+
+
+def _extras(wqe: np.void) -> dict[str, int]:
+    """A REDUCE's `bytes` are those of each operand, and a WRITE's leave out its flag."""
+    if wqe["opcode"] == Opcode.REDUCE:
+        return {"operands": 1 if wqe["op"] == ReduceOp.COPY else int(wqe["count"]) or 2}
+    if not int(wqe["mode"]) & Mode.SIGNAL:
+        return {}
+    return (
+        {"flags_awaited": int(wqe["count"])} if wqe["opcode"] == Opcode.WAIT else {"signals": True}
+    )

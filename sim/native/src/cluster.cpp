@@ -38,13 +38,17 @@ struct Cluster {
 
     // Runs towards `end`, but returns early after a while, so that Python can act on Ctrl-C. The
     // next call takes up the same span again, so results do not depend on when that happens.
+    // It also returns once every rank has either ended the span or stopped to wake its host.
     void advance(Cycle end) {
         const auto deadline = Clock::now() + LONGEST_CALL;
         while (now < end && Clock::now() < deadline) {
             if (span_end == now) span_end += Cycle(std::clamp<double>(fabric.lookahead(), 1, end - now));
             run_nodes(now, span_end, deadline);
             if (next_rank < nodes.size()) return;
-            now = span_end, next_rank = 0;
+            next_rank = 0;
+            for (const auto& node : nodes)
+                if (node->cycle < span_end) return;
+            now = span_end;
             if (pcap) capture();
             fabric.exchange(now);
         }
@@ -55,7 +59,7 @@ struct Cluster {
         const auto work = [&] {
             for (size_t rank; (rank = next_rank++) < nodes.size();) {
                 try {
-                    nodes[rank]->run(from, until);
+                    nodes[rank]->run(until);
                 } catch (const std::exception& failure) {
                     failures[rank] = "rank " + std::to_string(rank) + ": " + failure.what();
                 }
@@ -70,6 +74,11 @@ struct Cluster {
         for (std::thread& helper : helpers) helper.join();
         for (const std::string& failure : failures)
             if (!failure.empty()) throw std::runtime_error(failure);
+    }
+
+    // Not before all ranks have had their turn, so that which hosts wake together is repeatable.
+    bool waits_for_host(const Node& node) const {
+        return next_rank == 0 && node.cycle < span_end && node.wakes_host();
     }
 
     void capture() {
@@ -157,8 +166,15 @@ int64_t mtia_access(Cluster* cluster, uint64_t rank, uint64_t address, uint64_t 
     });
 }
 
+int64_t mtia_wake_host(Cluster* cluster, uint64_t rank, uint64_t at, uint64_t on_interrupt) {
+    return guarded([&] {
+        Node& node = *cluster->nodes.at(rank);
+        node.wake_at = at, node.wake_on_interrupt = on_interrupt;
+    });
+}
+
 struct NodeStatus {
-    int64_t pending_accesses, last_read, refused, interrupted_at, last_write, probe_events;
+    int64_t pending_accesses, last_read, refused, interrupted_at, last_write, probe_events, woken_at;
     int64_t bytes_read[2], bytes_written[2];
 };
 
@@ -172,6 +188,7 @@ int64_t mtia_status(Cluster* cluster, NodeStatus* status) {
                      int64_t(node->interrupted_at),
                      int64_t(node->memory.last_write),
                      int64_t(node->probe_events.size()),
+                     cluster->waits_for_host(*node) ? int64_t(node->cycle) : -1,
                      {int64_t(tiers[0].bytes_read), int64_t(tiers[1].bytes_read)},
                      {int64_t(tiers[0].bytes_written), int64_t(tiers[1].bytes_written)}};
         node->host.refused = -1;

@@ -35,9 +35,10 @@ public:
         chip_->each_part([](auto& part) { part.final(); });
     }
 
-    void run(Cycle from, Cycle until) {
+    // Stops short of `until` if the host is to act first.
+    void run(Cycle until) {
         Verilated::threadContextp(&context_);
-        for (Cycle now = from; now < until; now++) {
+        for (Cycle& now = cycle; now < until && !wakes_host(); now++) {
             drive(now);
             chip_->settle();
             dump_waves(now, 0);
@@ -45,6 +46,11 @@ public:
             chip_->rise();
             dump_waves(now, 1);
         }
+    }
+
+    bool wakes_host() const {
+        const bool due = cycle >= wake_at || (wake_on_interrupt && interrupted_at != NEVER);
+        return due && host.queue.empty();
     }
 
     void record_waves(const char* path, Cycle from, Cycle until, double clock_hz) {
@@ -62,6 +68,9 @@ public:
     Memory memory;
     Host host;
     std::vector<Mac> macs;
+    Cycle cycle = 0;  // the next to simulate
+    Cycle wake_at = NEVER;
+    bool wake_on_interrupt = false;
     Cycle interrupted_at = NEVER;  // when the interrupt rose, while it is high
     bool probing = false;
     std::vector<ProbeEvent> probe_events;
