@@ -81,7 +81,8 @@ def _run_model(program: Program, launches: Launches, seed: int, *, trace: bool) 
     result = found.result._of_launches(launches, found.interrupts)
     if result.timeline is None:
         return result
-    started = int((delays[-1] + (found.interrupts[-2] if len(delays) > 1 else 0)).min())
+    before = found.interrupts[-2] if len(delays) > 1 else 0
+    started = int((before + delays[-1]).min())
     issued, completed = result.timeline
     return replace(result, timeline=(issued - started, completed - started))
 

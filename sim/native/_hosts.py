@@ -71,10 +71,9 @@ def run_hosts(
 
 
 def _unattend(cluster: NativeCluster) -> None:
-    """Brings all chips to the same cycle again."""
+    """Chips that have stopped in a span catch up when the cluster next runs."""
     for rank in range(cluster.ranks):
         cluster._call("wake_host", rank, _NEVER, False)
-    cluster._reach(cluster.cycle + 1)
 
 
 @types.coroutine

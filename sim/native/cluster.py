@@ -208,13 +208,11 @@ class NativeCluster:
             self._advance(min(pending * _ACCESS_CYCLES, _POLL_CYCLES))
 
     def _advance(self, cycles: int) -> None:
-        self._reach(self.cycle + cycles)
-        self.on_progress()
-
-    def _reach(self, end: int) -> None:
+        end = self.cycle + cycles
         while self.cycle < end:
             self._call("advance", end, ctypes.byref(self._cycle))
         self._read_status()
+        self.on_progress()
 
     def _advance_to_hosts(self) -> dict[int, int]:
         """Runs for a while. Gives the cycle of each chip that has stopped to wake its host."""

@@ -7,8 +7,6 @@ import pytest
 QUICK = "--engine reference --placement out"
 # Every option of nccl-tests' src/common.cu that can have no effect, with an unusual value.
 ACCEPTED = {
-    "-n": "--iters 50",
-    "-w": "--warmup_iters 5",
     "-N": "--run_cycles 0",
     "-p": "--parallel_init 1",
     "-c": "--check 0",
@@ -57,7 +55,8 @@ def test_options_that_change_nothing_are_accepted_and_say_so(mtia):
         ("all_reduce -d double", "fp32"),
         ("all_reduce -g 8 --ranks 4", "use --ranks alone"),
         ("all_reduce -g 4096 -t 2", "-g and -t must give 1 to 4096"),
-        ("all_reduce -n 99999999999", "-n takes a whole number"),
+        ("all_reduce -n 99999999999", "timed launches must be a whole number from 1 to 100,000"),
+        ("all_reduce -N 99999999999", "-N takes a whole number"),
         ("all_reduce -e 999999T -f 2", "-e is at most"),
         ("all_reduce -i 1X", "-i: "),
         ("broadcast -r -2", "-r takes"),
