@@ -63,13 +63,13 @@ class Chip(wiring.Component):
         buses = iter(router.o)
 
         m.submodules.network = network = Network(config)
-        m.submodules.control = control = Control(config)
+        m.submodules.control = control = Control(config, extended=True)
         wiring.connect(m, next(buses), control.registers)
         wiring.connect(m, control.read, wiring.flipped(self.control))
         m.d.comb += self.irq.eq(control.interrupt)
 
         for index in range(config.engines):
-            engine = MessageEngine(config)
+            engine = MessageEngine(config, extended=True)
             m.submodules[f"engine{index}"] = replicated(platform, ENGINE_MODULE, engine)
             wiring.connect(m, next(buses), engine.registers)
             wiring.connect(m, control.engines[index], engine.link)

@@ -13,7 +13,7 @@ from rtl.common.streams import chain
 from rtl.nic.nic import Nic
 from rtl.spec.config import ChipConfig
 from rtl.spec.registers import nic_base
-from rtl.spec.work import Outcome, RoutedRequest
+from rtl.spec.work import ExtendedRoutedRequest, Outcome
 
 NIC_MODULE = "mtia_nic"
 
@@ -47,7 +47,7 @@ class Chiplet(wiring.Component):
         super().__init__(
             {
                 "registers": In(RegisterBus()),
-                "requests": In(stream.Signature(RoutedRequest)),
+                "requests": In(stream.Signature(ExtendedRoutedRequest)),
                 "completions": Out(stream.Signature(Outcome)),
                 "nic": Out(nic_ports(config)).array(config.nics_per_chiplet),
                 "health": Out(Health()).array(config.nics_per_chiplet),
@@ -58,14 +58,14 @@ class Chiplet(wiring.Component):
         m = Module()
         m.submodules.router = router = RegisterRouter([[nic_base(n)] for n in self._numbers])
         m.submodules.doorbells = doorbells = Distributor(
-            RoutedRequest, key=lambda routed: routed.nic, keys=[[n] for n in self._numbers]
+            ExtendedRoutedRequest, key=lambda routed: routed.nic, keys=[[n] for n in self._numbers]
         )
         wiring.connect(m, wiring.flipped(self.registers), router.i)
         chain(m, self.requests, doorbells.i)
 
         outcomes = []
         for index, number in enumerate(self._numbers):
-            nic = Nic(self._config.nic, clock_hz=self._config.clock_hz)
+            nic = Nic(self._config.nic, clock_hz=self._config.clock_hz, extended=True)
             m.submodules[f"nic{number}"] = replicated(platform, NIC_MODULE, nic)
             wiring.connect(m, router.o[index], nic.registers)
             wiring.connect(m, nic.health, wiring.flipped(self.health[index]))

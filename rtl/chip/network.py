@@ -13,7 +13,7 @@ from amaranth.lib.wiring import In, Out
 
 from rtl.common.streams import Arbiter, SkidBuffer, chain
 from rtl.spec.config import ChipConfig
-from rtl.spec.work import Outcome, RoutedRequest
+from rtl.spec.work import ExtendedRoutedRequest, Outcome
 
 
 class Distributor(wiring.Component):
@@ -67,7 +67,7 @@ class Network(wiring.Component):
 
     def __init__(self, config: ChipConfig) -> None:
         self._config = config
-        requests, outcomes = stream.Signature(RoutedRequest), stream.Signature(Outcome)
+        requests, outcomes = stream.Signature(ExtendedRoutedRequest), stream.Signature(Outcome)
         super().__init__(
             {
                 "from_engines": In(requests).array(config.engines),
@@ -81,7 +81,7 @@ class Network(wiring.Component):
         m = Module()
         config = self._config
         m.submodules.outbound = outbound = Distributor(
-            RoutedRequest,
+            ExtendedRoutedRequest,
             key=lambda routed: routed.nic,
             keys=[chiplet_nics(config, chiplet) for chiplet in range(config.chiplets)],
         )

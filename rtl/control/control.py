@@ -10,6 +10,7 @@ from rtl.common._health import Health
 from rtl.common.buses import AxiRead, RegisterBus
 from rtl.common.register_file import RegisterFile
 from rtl.common.streams import Arbiter, chain, fires
+from rtl.control._launch_counter import LaunchCounter
 from rtl.control.run_reader import RunReader
 from rtl.control.walker import Walker
 from rtl.engine.link import EngineLink
@@ -40,17 +41,21 @@ class Control(wiring.Component):
     A QP that fails is a fault too, even if no WQE is in flight on it. A flag may have landed
     although the data before it did not, so from then until an ABORT, `isolate` is high, and no
     work request may reach a NIC: it could pass the stale data on to another chip.
+
+    Only an `extended` block runs packets that name a launch counter, and it needs extended engines.
     """
 
-    def __init__(self, config: ChipConfig) -> None:
+    def __init__(self, config: ChipConfig, *, extended: bool = False) -> None:
+        self._extended = extended
         self._file = RegisterFile(ControlRegisters)
         self._reader = RunReader()
-        self._walker = Walker(config)
+        self._counter = LaunchCounter()
+        self._walker = Walker(config, extended=extended)
         self._naming_cycles = _fault_naming_cycles(config.nic)
         super().__init__(
             {
                 "registers": In(RegisterBus()),
-                "engines": Out(EngineLink()).array(config.engines),
+                "engines": Out(EngineLink(extended=extended)).array(config.engines),
                 "read": Out(AxiRead(CONTROL_WIDTH)),
                 "interrupt": Out(1),
                 "nics": In(Health()).array(config.nics),
@@ -65,7 +70,6 @@ class Control(wiring.Component):
         m.submodules.reader = reader
         m.submodules.walker = walker
         wiring.connect(m, wiring.flipped(self.registers), file.bus)
-        wiring.connect(m, reader.memory, wiring.flipped(self.read))
         chain(m, reader.entries, walker.entries)
         m.d.comb += [
             reader.address.eq(file[ControlRegisters.RUN_ADDRESS]),
@@ -78,9 +82,26 @@ class Control(wiring.Component):
         ]
         for link, offered in zip(self.engines, walker.offered, strict=True):
             m.d.comb += [link.subgraphs.valid.eq(offered), link.subgraphs.p.eq(walker.subgraph)]
+        self._number_launches(m)
         self._run(m)
         self._abort(m)
         return m
+
+    def _number_launches(self, m: Module) -> None:
+        """The counter is read while the engines take their subgraphs and fetch their first WQEs."""
+        counter, walker = self._counter, self._walker
+        m.submodules.launch_counter = counter
+        wiring.connect(m, self._reader.memory, counter.run)
+        wiring.connect(m, counter.memory, wiring.flipped(self.read))
+        m.d.comb += [
+            counter.start.eq(walker.start),
+            counter.read.eq(walker.counted),
+            counter.address.eq(walker.entries.p.contents.header.spare),
+            walker.pending.eq(counter.launch.pending),
+            self._file[ControlRegisters.LAUNCH_NUMBER].eq(counter.launch.number),
+        ]
+        if self._extended:
+            m.d.comb += [link.launch.eq(counter.launch) for link in self.engines]
 
     def _run(self, m: Module) -> None:
         file, walker = self._file, self._walker
@@ -142,6 +163,8 @@ class Control(wiring.Component):
             with m.Elif(walking & (walker.fault.status != Status.SUCCESS)):
                 m.d.sync += fault.eq(walker.fault)
                 end(RunState.FAULTED)
+            with m.Elif(walking & self._counter.failed):
+                fail(Status.MEMORY_ERROR)
             with m.Elif(~walking & misaligned):
                 fail(Status.BAD_PACKET)
             with m.Elif(timed_out):
@@ -208,7 +231,8 @@ class Control(wiring.Component):
         with m.If(wait_left.any()):
             m.d.sync += wait_left.eq(wait_left - 1)
         with m.If(abort):
-            with m.If(drained.all() & self._reader.idle & ~walker.offered.any()):
+            reading = ~self._reader.idle | ~self._counter.idle
+            with m.If(drained.all() & ~reading & ~walker.offered.any()):
                 m.d.sync += abort.eq(0)
         with m.Elif(~drained.any()):
             m.d.sync += [draining.eq(0), wait_left.eq(0)]

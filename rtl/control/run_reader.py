@@ -11,6 +11,7 @@ from rtl.spec.packet import PACKET_ENTRY_BYTES, PacketHeader, SubgraphDescriptor
 
 _BURST_BEATS = 32  # a burst stays within an aligned block of this size, and so within its page
 _BUFFER_BEATS = 512
+_MOST_BURSTS = _BUFFER_BEATS // _BURST_BEATS + 2  # in flight; the first and last may be short
 _BEATS_PER_ENTRY = PACKET_ENTRY_BYTES // CONTROL_WIDTH
 _BEAT_BITS = (CONTROL_WIDTH - 1).bit_length()
 

@@ -1,6 +1,6 @@
 """Walks a run's packets, checks them, and hands out their subgraphs."""
 
-from amaranth import Cat, Module, Signal
+from amaranth import Cat, Module, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -8,9 +8,9 @@ from rtl.control.run_reader import RunEntry
 from rtl.engine.link import Subgraph
 from rtl.spec.config import MAX_WINDOW, ChipConfig
 from rtl.spec.control_registers import FaultReport
-from rtl.spec.packet import PACKET_ENTRY_BYTES, PACKET_MAGIC
+from rtl.spec.packet import COUNTED_PACKET_MAGIC, PACKET_ENTRY_BYTES, PACKET_MAGIC
 from rtl.spec.work import Status
-from rtl.spec.wqe import WQE_BYTES
+from rtl.spec.wqe import LAUNCH_FLAG_BYTES, WQE_BYTES
 
 
 class Walker(wiring.Component):
@@ -18,10 +18,14 @@ class Walker(wiring.Component):
 
     `offered` has a bit for each engine, which stays high until that engine has `taken` the
     `subgraph`. `stop` ends the walk, but withdraws no offer. `packet` counts packets.
+
+    An `extended` walker lets the first header name a launch counter, and pulses `counted` as it
+    takes that header. No packet ends while the counter is `pending`.
     """
 
-    def __init__(self, config: ChipConfig) -> None:
+    def __init__(self, config: ChipConfig, *, extended: bool = False) -> None:
         self._config = config
+        self._extended = extended
         super().__init__(
             {
                 "start": In(1),
@@ -33,6 +37,8 @@ class Walker(wiring.Component):
                 "taken": In(config.engines),
                 "finished": In(config.engines),
                 "forget": In(1),  # the engines have dropped their subgraphs
+                "counted": Out(1),
+                "pending": In(1),
                 "packet": Out(32),
                 "done": Out(1),
                 "fault": Out(FaultReport),
@@ -48,6 +54,7 @@ class Walker(wiring.Component):
         subgraphs = Signal(32, reset_less=True)
         number = Signal(32, reset_less=True)
         bad = Signal()
+        names_counter = Signal()
         status = Signal(Status)
         engines_busy = self._track_engines(m)
         m.d.sync += self.offered.eq(self.offered & ~self.taken)
@@ -70,7 +77,9 @@ class Walker(wiring.Component):
                 m.next = "packet"
             with m.State("packet"):
                 too_long = header.subgraphs >= entries_left
-                m.d.sync += bad.eq((header.magic != PACKET_MAGIC) | too_long)
+                counted = self._names_counter(m)
+                m.d.sync += bad.eq((header.magic != PACKET_MAGIC) & ~counted | too_long)
+                m.d.sync += names_counter.eq(counted)
                 with m.If(self.stop | (entries_left == 0)):
                     m.d.comb += self.done.eq(~self.stop)
                     m.next = "idle"
@@ -79,6 +88,7 @@ class Walker(wiring.Component):
             with m.State("header"):
                 m.d.sync += [subgraphs.eq(header.subgraphs), number.eq(0)]
                 check_entry(then="subgraph")
+                m.d.comb += self.counted.eq(names_counter & entries.ready)
             with m.State("subgraph"):
                 m.d.sync += bad.eq(self._is_bad_descriptor())
                 with m.If(self.stop):
@@ -95,7 +105,7 @@ class Walker(wiring.Component):
             with m.State("barrier"):
                 with m.If(self.stop):
                     m.next = "idle"
-                with m.Elif(~engines_busy & ~self.offered.any()):
+                with m.Elif(~engines_busy & ~self.offered.any() & ~self.pending):
                     m.d.sync += self.packet.eq(self.packet + 1)
                     m.next = "packet"
         m.d.comb += [
@@ -104,6 +114,16 @@ class Walker(wiring.Component):
             self.fault.subgraph.eq(number),
         ]
         return m
+
+    def _names_counter(self, m: Module) -> Value:
+        header = self.entries.p.contents.header
+        aligned = ~header.spare[: (LAUNCH_FLAG_BYTES - 1).bit_length()].any()
+        counted = Signal()
+        if self._extended:
+            m.d.comb += counted.eq(
+                (header.magic == COUNTED_PACKET_MAGIC) & (self.packet == 0) & aligned
+            )
+        return counted
 
     def _is_bad_descriptor(self) -> Signal:
         descriptor = self.entries.p.contents.descriptor

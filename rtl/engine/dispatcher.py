@@ -8,17 +8,25 @@ from amaranth.lib.wiring import In, Out
 
 from rtl.common._handled import require_handled
 from rtl.common.streams import fires
-from rtl.engine.checker import Checker, Route
-from rtl.engine.link import Subgraph
+from rtl.engine._wqe_loader import WqeLoader
+from rtl.engine.checker import Checker, Route, _has_mode
+from rtl.engine.link import Launch, Subgraph
 from rtl.engine.reader import Read
 from rtl.engine.setter import Set
-from rtl.engine.wqe_bank import BEATS_PER_WQE, ReadPort, bank_address
+from rtl.engine.wqe_bank import ReadPort, bank_address
 from rtl.spec.config import CONTROL_WIDTH, MAX_WINDOW, ChipConfig
 from rtl.spec.control_registers import FaultReport
 from rtl.spec.firmware import Entry, Event, EventKind, Failure, SlotCommands
 from rtl.spec.layout import size_in_bytes
-from rtl.spec.work import Reduction, RoutedRequest, Status, Verb
-from rtl.spec.wqe import NETWORK_OPCODES, Opcode, Wqe
+from rtl.spec.work import (
+    ExtendedReduction,
+    ExtendedRoutedRequest,
+    Reduction,
+    RoutedRequest,
+    Status,
+    Verb,
+)
+from rtl.spec.wqe import FLAG_BYTES, NETWORK_OPCODES, Compare, Mode, Opcode, ReduceOp
 
 _SLOT = data.Layout.cast(Entry)["slot"].shape
 _VERBS = {
@@ -49,14 +57,17 @@ class Dispatcher(wiring.Component):
     """Takes 13 cycles over a WQE, and one over most other commands.
 
     Every WQE and every fetch pulses `started`, and leads to exactly one event. After a fault, and
-    during an abort, commands are discarded, so nothing issues after a bad WQE.
+    during an abort, commands are discarded, so nothing issues after a bad WQE. A WQE waits while
+    `launch` is pending, and the commands behind it wait too.
     """
 
-    def __init__(self, config: ChipConfig) -> None:
+    def __init__(self, config: ChipConfig, *, extended: bool = False) -> None:
         self._config = config
+        self._extended = extended
         self._command = Signal(Command, reset_less=True)
         self._argument = Signal(64, reset_less=True)
-        self._wqe = Signal(Wqe, reset_less=True)
+        self._loader = WqeLoader(config.engine)
+        self._wqe = self._loader.wqe
         self._entry = Signal(Entry)
         self._route = Signal(Route)
         self._fetching = Signal()
@@ -64,12 +75,15 @@ class Dispatcher(wiring.Component):
             {
                 "commands": In(stream.Signature(Command)),
                 "bank": Out(ReadPort(bank_address(config.engine), 8 * CONTROL_WIDTH)),
-                "requests": Out(stream.Signature(RoutedRequest)),
-                "reductions": Out(stream.Signature(Reduction)),
+                "requests": Out(
+                    stream.Signature(ExtendedRoutedRequest if extended else RoutedRequest)
+                ),
+                "reductions": Out(stream.Signature(ExtendedReduction if extended else Reduction)),
                 "sets": Out(stream.Signature(Set)),
                 "reads": Out(stream.Signature(Read)),
                 "nops": Out(stream.Signature(Event)),
                 "offer": In(Subgraph),
+                "launch": In(Launch),
                 "accepted": Out(1),
                 "finished": Out(stream.Signature(range(MAX_WINDOW + 1), always_ready=True)),
                 "live": Out(config.engine.subgraph_slots),
@@ -84,10 +98,16 @@ class Dispatcher(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         config, command, wqe = self._config, self._command, self._wqe
-        m.submodules.checker = checker = Checker(nics=config.nics, qps=config.nic.qps)
+        m.submodules.checker = checker = Checker(
+            nics=config.nics,
+            qps=config.nic.qps,
+            operands=config.nmc.operands,
+            extended=self._extended,
+        )
         m.d.comb += [
             checker.wqe.eq(wqe),
             checker.index.eq(command.word),
+            checker.counted.eq(self.launch.valid),
             self._entry.index.eq(command.word),  # the low bits
             self._entry.slot.eq(command.slot),
         ]
@@ -95,8 +115,10 @@ class Dispatcher(wiring.Component):
         issuing = Signal()
         number = self._remember_numbers(m)
         destination = self._remember_destinations(m, issuing, checker.route.nic)
-        beat = self._read_wqe(m)
+        self._connect_loader(m)
         taken = self._present(m)
+        if self._extended:
+            self._present_extensions(m)
 
         was_issuing = Signal()
         m.d.sync += was_issuing.eq(issuing)
@@ -113,9 +135,14 @@ class Dispatcher(wiring.Component):
                 m.d.comb += [self.idle.eq(1), self.commands.ready.eq(1)]
                 with m.If(self.commands.valid & ~self.abort & (self.fault.status == 0)):
                     self._begin(m)
+            with m.State("await launch"):
+                with m.If(self.abort):
+                    m.next = "idle"
+                with m.Elif(~self.launch.pending):
+                    m.next = "read"
             with m.State("read"):
-                m.d.comb += self.bank.enable.eq(1)
-                with m.If(beat == BEATS_PER_WQE - 1):
+                m.d.comb += self._loader.enable.eq(1)
+                with m.If(self._loader.last):
                     m.next = "arrive"
             with m.State("arrive"):
                 m.next = "check"
@@ -161,6 +188,8 @@ class Dispatcher(wiring.Component):
                 m.next = "present"
             with m.Case(SlotCommands.POST.offset):
                 m.next = "read"
+                with m.If(self.launch.pending):
+                    m.next = "await launch"
             with m.Case(SlotCommands.FAIL.offset):
                 m.next = "look up"
 
@@ -209,20 +238,14 @@ class Dispatcher(wiring.Component):
         ]
         return destination
 
-    def _read_wqe(self, m: Module) -> Signal:
-        """Shifts the command's WQE in while the bank is enabled. Gives the beat being read."""
-        beat = Signal(range(BEATS_PER_WQE))  # wraps back to zero
-        arriving = Signal()
+    def _connect_loader(self, m: Module) -> None:
+        m.submodules.loader = loader = self._loader
+        wiring.connect(m, loader.bank, wiring.flipped(self.bank))
         m.d.comb += [
-            self.bank.address.slot.eq(self._command.slot),
-            self.bank.address.position.eq(self._command.word),
-            self.bank.address.beat.eq(beat),
+            loader.slot.eq(self._command.slot),
+            loader.index.eq(self._command.word),
+            loader.even_launch.eq(self.launch.valid & ~self.launch.number[0]),
         ]
-        m.d.sync += [arriving.eq(self.bank.enable), beat.eq(beat + self.bank.enable)]
-        with m.If(arriving):
-            rest = self._wqe.as_value()[len(self.bank.data) :]
-            m.d.sync += self._wqe.eq(Cat(rest, self.bank.data))
-        return beat
 
     def _present(self, m: Module) -> Any:
         """Shows the WQE to each unit in that unit's form. Gives whether one takes it."""
@@ -279,3 +302,28 @@ class Dispatcher(wiring.Component):
         ]
         units = (self.requests, self.reductions, self.sets, self.reads, self.nops)
         return Cat(fires(unit) for unit in units).any()
+
+    def _present_extensions(self, m: Module) -> None:
+        """Adds to what `_present` shows, and overrules it for a WQE that signals."""
+        wqe, number = self._wqe, self.launch.number
+        request, reduction = self.requests.p.request, self.reductions.payload
+        read, store = self.reads.payload, self.sets.payload
+        word = ~number[0]  # of a launch flag: the first in an odd launch
+        m.d.comb += [
+            request.flag_address.eq(wqe.operand),
+            request.flag_address[(FLAG_BYTES - 1).bit_length()].eq(word),
+            request.flag_rkey.eq(wqe.value),
+            reduction.stride.eq(wqe.value),
+        ]
+        with m.If((wqe.op != ReduceOp.COPY) & wqe.count.any()):
+            m.d.comb += [reduction.count.eq(wqe.count), reduction.place.eq(wqe.place)]  # both fit
+        with m.If(_has_mode(wqe, Mode.SIGNAL)):
+            m.d.comb += [request.signals.eq(1), request.immediate.eq(number)]
+            m.d.comb += [store.address.lane.eq(word), store.value.eq(number)]
+            with m.If(~self._fetching):
+                m.d.comb += [
+                    read.address.lane.eq(word),
+                    read.argument.value.eq(number),
+                    read.compare.eq(Compare.EQ),
+                    read.more_flags.eq(wqe.count - 1),  # checked to fit
+                ]

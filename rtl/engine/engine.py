@@ -5,7 +5,7 @@ from amaranth.lib import wiring
 
 from rtl.common._clock_gate import ClockGate
 from rtl.common.streams import chain
-from rtl.engine.sequencer import SHARED_MEMBERS, Sequencer
+from rtl.engine.sequencer import SHARED_MEMBERS, Sequencer, _shared_members
 from rtl.nmc.nmc import Nmc, _operand_ports
 from rtl.spec.config import ChipConfig
 
@@ -18,16 +18,20 @@ class MessageEngine(wiring.Component):
     Work for the NICs leaves on `requests`, and must come back on `completions`, in any order.
     `read` and `write` carry WQEs and flags; `a`, `b` and `s` are the NMC's. `issued` and
     `completed` are for tracing, and may be left open. No output is combinational from an input.
+
+    An `extended` engine, as in a chip, has a wider `link` and wider `requests`. Any other takes a
+    WQE's `mode`, `count`, `place` and `alternate` for spare fields, which must be zero.
     """
 
-    def __init__(self, config: ChipConfig) -> None:
+    def __init__(self, config: ChipConfig, *, extended: bool = False) -> None:
         self._config = config
-        super().__init__(SHARED_MEMBERS | _operand_ports(config.nmc))
+        self._extended = extended
+        super().__init__(_shared_members(extended=extended) | _operand_ports(config.nmc))
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.sequencer = sequencer = Sequencer(self._config)
-        nmc = Nmc(self._config.nmc)
+        m.submodules.sequencer = sequencer = Sequencer(self._config, extended=self._extended)
+        nmc = Nmc(self._config.nmc, extended=self._extended)
         # A beat takes 8 cycles from memory to the lanes, and 17 from there to the write port.
         # Each queued reduction of no bytes can add one more.
         gate = ClockGate(platform, "nmc", linger=32 + self._config.nmc.queue_depth)

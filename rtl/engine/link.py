@@ -17,6 +17,14 @@ class Subgraph(data.Struct):
     packet: 32
 
 
+class Launch(data.Struct):
+    """Changes only while the engines have no WQE in flight."""
+
+    number: 32
+    valid: 1  # the run has a launch counter, and this is its number
+    pending: 1  # the counter is still being read, so no WQE may issue
+
+
 class EngineLink(wiring.Signature):
     """The control block's side.
 
@@ -26,9 +34,11 @@ class EngineLink(wiring.Signature):
     `abort` and `drained` are a four-phase handshake. While `abort` is high the engine discards
     subgraphs. It raises `drained` once nothing that it started is outstanding, and starts afresh
     when `abort` falls.
+
+    Only an `extended` link has `launch`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, extended: bool = False) -> None:
         super().__init__(
             {
                 "subgraphs": Out(stream.Signature(Subgraph)),
@@ -38,4 +48,5 @@ class EngineLink(wiring.Signature):
                 "abort": Out(1),
                 "drained": In(1),
             }
+            | ({"launch": Out(Launch)} if extended else {})
         )

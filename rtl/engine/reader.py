@@ -13,7 +13,7 @@ from rtl.engine.wqe_bank import BEATS_PER_WQE, bank_address, bank_fill
 from rtl.spec.config import CONTROL_WIDTH, EngineConfig
 from rtl.spec.firmware import Entry, Event, EventKind, Fetch
 from rtl.spec.work import Status
-from rtl.spec.wqe import FLAG_BYTES, Compare
+from rtl.spec.wqe import FLAG_BYTES, MAX_AWAITED_FLAGS, Compare
 
 
 class FlagAddress(data.Struct):
@@ -31,6 +31,7 @@ class Read(data.Struct):
     entry: Entry
     is_fetch: 1
     compare: range(max(Compare) + 1)
+    more_flags: range(MAX_AWAITED_FLAGS)  # in the beats that follow; only for Compare.EQ
     argument: _Argument
     address: FlagAddress
 
@@ -39,6 +40,7 @@ class _Response(data.Struct):
     read: Read
     flag: 8 * FLAG_BYTES
     failed: 1
+    last: 1
 
 
 class _Comparison(data.Struct):
@@ -51,8 +53,9 @@ class _Comparison(data.Struct):
 class Reader(wiring.Component):
     """Serves reads round-robin, all of them in flight at once, and gives an event for each.
 
-    A WAIT whose comparison fails goes to the back of the queue, unless `cancel` is high. There is
-    room for a fetch and a WAIT from every slot, so `i` is never held up by memory.
+    A WAIT reads all its flags in one burst. If any comparison fails, it goes to the back of the
+    queue, unless `cancel` is high. There is room for two reads from every slot, so `i` is never
+    held up by memory.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -86,11 +89,12 @@ class Reader(wiring.Component):
         m.submodules.bursts = bursts = Stage(AxiBurst)
         chain(m, bursts.o, self.memory.ar)
         read = waiting.payload
+        more_beats = read.argument.fetch.count * BEATS_PER_WQE - 1
         m.d.comb += [
             waiting.ready.eq(bursts.i.ready & in_flight.ready),
             bursts.i.valid.eq(waiting.valid & in_flight.ready),
             data.View(FlagAddress, bursts.i.p.addr).beat.eq(read.address.beat),
-            bursts.i.p.len.eq(Mux(read.is_fetch, read.argument.fetch.count * BEATS_PER_WQE - 1, 0)),
+            bursts.i.p.len.eq(Mux(read.is_fetch, more_beats, read.more_flags)),
             in_flight.valid.eq(waiting.valid & bursts.i.ready),
             in_flight.payload.eq(read),
         ]
@@ -103,8 +107,9 @@ class Reader(wiring.Component):
         failed = Signal()
         m.d.comb += [
             beats.o.ready.eq(in_flight.valid & responses.ready),
-            responses.valid.eq(in_flight.valid & beats.o.valid & beat.last),
-            in_flight.ready.eq(fires(responses)),
+            responses.valid.eq(in_flight.valid & beats.o.valid & (beat.last | ~read.is_fetch)),
+            in_flight.ready.eq(fires(beats.o) & beat.last),
+            responses.p.last.eq(beat.last),
             responses.p.read.eq(read),
             responses.p.flag.eq(beat.data.word_select(read.address.lane, 8 * FLAG_BYTES)),
             responses.p.failed.eq(failed | (beat.resp != AxiResponse.OKAY)),
@@ -114,7 +119,7 @@ class Reader(wiring.Component):
         m.d.comb += self.fill.payload.eq(fill)
         m.d.sync += [
             self.fill.valid.eq(fires(beats.o) & read.is_fetch),
-            self.polled.eq(fires(beats.o) & ~read.is_fetch),
+            self.polled.eq(fires(beats.o) & ~read.is_fetch & beat.last),
         ]
         with m.If(fires(beats.o)):
             m.d.sync += [
@@ -129,12 +134,16 @@ class Reader(wiring.Component):
     def _compare(self, m: Module, responses: Any, again: Any) -> None:
         m.submodules.comparisons = comparisons = Stage(_Comparison)
         response, comparison = responses.payload, comparisons.o.payload
+        value = response.read.argument.value
+        equal_so_far = Signal(init=1)
+        with m.If(fires(responses)):
+            m.d.sync += equal_so_far.eq(comparisons.i.p.equal | response.last)
         m.d.comb += [
-            comparisons.i.valid.eq(responses.valid),
+            comparisons.i.valid.eq(responses.valid & response.last),
             responses.ready.eq(comparisons.i.ready),
             comparisons.i.p.read.eq(response.read),
-            comparisons.i.p.equal.eq(response.flag == response.read.argument.value),
-            comparisons.i.p.less.eq(response.flag < response.read.argument.value),
+            comparisons.i.p.equal.eq((response.flag == value) & equal_so_far),
+            comparisons.i.p.less.eq(response.flag < value),
             comparisons.i.p.failed.eq(response.failed),
         ]
 

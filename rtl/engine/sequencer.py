@@ -22,7 +22,14 @@ from rtl.engine.wqe_bank import WqeBank
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 from rtl.spec.engine_registers import CoreCommand, EngineRegisters
 from rtl.spec.firmware import Entry, Event, EventKind, region_ram_bytes
-from rtl.spec.work import Outcome, Reduction, RoutedRequest, Status
+from rtl.spec.work import (
+    ExtendedReduction,
+    ExtendedRoutedRequest,
+    Outcome,
+    Reduction,
+    RoutedRequest,
+    Status,
+)
 
 
 class Completed(data.Struct):
@@ -45,6 +52,14 @@ SHARED_MEMBERS = {
 """The ports that are also the whole engine's."""
 
 
+def _shared_members(*, extended: bool) -> dict[str, wiring.Member]:
+    wider = {
+        "link": In(EngineLink(extended=True)),
+        "requests": Out(stream.Signature(ExtendedRoutedRequest)),
+    }
+    return SHARED_MEMBERS | (wider if extended else {})
+
+
 class Sequencer(wiring.Component):
     """Has at most `config.nmc.queue_depth` reductions outstanding. The `nmc_` inputs are counted.
 
@@ -57,14 +72,15 @@ class Sequencer(wiring.Component):
                 +------ completions, reduced ----------------------------+
     """
 
-    def __init__(self, config: ChipConfig) -> None:
+    def __init__(self, config: ChipConfig, *, extended: bool = False) -> None:
         self._config = config
+        self._extended = extended
         firmware = build_firmware(config)
         self._processor = Processor(
             ram_bytes=region_ram_bytes(config.engine), code=firmware.code, constants=firmware.data
         )
         self._devices = Devices(config.engine)
-        self._dispatcher = Dispatcher(config)
+        self._dispatcher = Dispatcher(config, extended=extended)
         self._reader = Reader(config.engine)
         self._queue = CompletionQueue(
             credits=config.engine_credits, slots=config.engine.subgraph_slots
@@ -73,8 +89,8 @@ class Sequencer(wiring.Component):
         self._aborting = Signal()
         super().__init__(
             {
-                **SHARED_MEMBERS,
-                "reductions": Out(stream.Signature(Reduction)),
+                **_shared_members(extended=extended),
+                "reductions": Out(stream.Signature(ExtendedReduction if extended else Reduction)),
                 "reduced": In(stream.Signature(Outcome)),
                 "nmc_busy": In(1),
                 "nmc_starved": In(1),
@@ -114,6 +130,8 @@ class Sequencer(wiring.Component):
         chain(m, dispatcher.reads, reader.i)
         chain(m, dispatcher.sets, setter.i)
         m.d.comb += [dispatcher.abort.eq(self._aborting), reader.cancel.eq(self._aborting)]
+        if self._extended:
+            m.d.sync += dispatcher.launch.eq(self.link.launch)
 
         sources = [
             self._admit(m),
@@ -244,7 +262,7 @@ class Sequencer(wiring.Component):
         m.d.sync += active.eq(self._dispatcher.live.any())
         for counter, happens, amount in (
             (EngineRegisters.WQES, self.issued.valid, 1),
-            (EngineRegisters.REDUCED_BYTES, fires(self.reductions), self.reductions.p.length),
+            (EngineRegisters.REDUCED_BYTES, *self._reduced_bytes(m)),
             (EngineRegisters.POLLS, self._reader.polled, 1),
             (EngineRegisters.ACTIVE_CYCLES, active, 1),
             (EngineRegisters.CORE_BUSY_CYCLES, active & ~self._processor.pause, 1),
@@ -259,3 +277,20 @@ class Sequencer(wiring.Component):
         ):
             with m.If(happens):
                 m.d.sync += self._file[counter].eq(self._file[counter] + amount)
+
+    def _reduced_bytes(self, m: Module) -> tuple[Any, Any]:
+        """When to count, and how much: a REDUCE's length, once for each operand but the first.
+
+        It multiplies by shifting, which ends before the dispatcher can have another WQE.
+        """
+        reduction = self.reductions.payload
+        if not self._extended:
+            return fires(self.reductions), reduction.length
+        times = Signal(range(self._config.nmc.operands))
+        length = Signal(len(reduction.length) + len(times), reset_less=True)
+        with m.If(fires(self.reductions)):
+            m.d.sync += times.eq(Mux(reduction.count.any(), reduction.count - 1, 1))
+            m.d.sync += length.eq(reduction.length)
+        with m.Elif(times.any()):
+            m.d.sync += [times.eq(times >> 1), length.eq(length << 1)]
+        return times[0], length

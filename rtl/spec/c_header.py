@@ -11,7 +11,12 @@ from rtl.spec.registers import RegisterMap
 
 
 def c_header(
-    name: str, declarations: Sequence[Any], constants: Mapping[str, int] = {}, *, prefix: str = ""
+    name: str,
+    declarations: Sequence[Any],
+    constants: Mapping[str, int] = {},
+    *,
+    prefix: str = "",
+    layouts: Mapping[str, data.Layout] = {},
 ) -> str:
     """The text of the header `name`.h. Every name in it starts with `prefix`.
 
@@ -21,6 +26,8 @@ def c_header(
     | `data.Struct` `Event`      | `EVENT_KIND_SHIFT` and `EVENT_KIND_WIDTH`, in bits; also    |
     |                            | `struct event` if every field is an aligned C integer       |
     | `RegisterMap` `NicRegisters` | `NIC_REGISTERS_MAC` and so on: byte offsets               |
+
+    `layouts` are declared as structs are, under the names that it gives them.
     """
     guard = f"{prefix}{name}_h".upper()
     sections = [
@@ -28,6 +35,7 @@ def c_header(
         ["#include <stdint.h>"],
         [f"#define {(prefix + key).upper()} {value:#x}u" for key, value in constants.items()],
         *(list(_declare(prefix + _snake_case(item.__name__), item)) for item in declarations),
+        *(list(_layout(prefix + key, layout)) for key, layout in layouts.items()),
         ["#endif"],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"

@@ -66,4 +66,7 @@ class ControlRegisters(RegisterMap):
     )
     CYCLES = Register(0x28, Access.READ, 48, "From the launch to the interrupt.")
     PACKET = Register(0x30, Access.READ, 32, "The packet that is running, or that faulted.")
+    LAUNCH_NUMBER = Register(
+        0x34, Access.READ, 32, "Of the last run, once its launch counter is read; 0 if it has none."
+    )
     FAULT = Register(0x40, Access.READ, FaultReport, "The run's first fault.")

@@ -40,8 +40,8 @@ class EngineRegisters(RegisterMap):
     QUEUED = Register(0x24, Access.READ, QueuedSubgraph, "The subgraph that waits for a slot.")
 
     WQES = _counter(0, "WQEs issued.")
-    REDUCED_BYTES = _counter(1, "The lengths of the REDUCEs issued.")
-    POLLS = _counter(2, "Reads of a flag for a WAIT.")
+    REDUCED_BYTES = _counter(1, "Of the REDUCEs issued: each length, times its operands less one.")
+    POLLS = _counter(2, "Reads of a WAIT's flag, or of all its launch flags.")
     ACTIVE_CYCLES = _counter(3, "Cycles in which the engine held a subgraph.")
     CORE_BUSY_CYCLES = _counter(4, "Active cycles in which the core was awake.")
     DOORBELL_STALLED_CYCLES = _counter(5, "Cycles in which a work request waited for the network.")

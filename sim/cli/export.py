@@ -34,6 +34,13 @@ def verilog(
             show_default=False,
         ),
     ] = None,
+    extended: Annotated[
+        bool,
+        typer.Option(
+            "--extended",
+            help="Give the block the wider ports that launch flags and many operands need.",
+        ),
+    ] = False,
 ) -> None:
     """Export Verilog, with a file list, a C header, a FuseSoC core and a clock constraint."""
     from hccl_compiler.system_file import load_system
@@ -43,7 +50,7 @@ def verilog(
         chosen = load_system(system)
         if block is None and merged is None:
             _warn_of_unchosen_ports(chosen)
-        texts = bundle(chosen, block, merged=merged)
+        texts = bundle(chosen, block, merged=merged, extended=extended)
         return {name: text.encode() for name, text in texts.items()}
 
     _save(output, files)

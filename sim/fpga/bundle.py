@@ -12,7 +12,7 @@ from rtl.chip.chiplet import NIC_MODULE
 from rtl.chip.merged import MergedChip
 from rtl.chip.standalone import Standalone
 from rtl.engine.engine import MessageEngine
-from rtl.engine.link import Subgraph
+from rtl.engine.link import Launch, Subgraph
 from rtl.nic.nic import Nic
 from rtl.nmc.nmc import Nmc
 from rtl.spec import control_registers, engine_registers, nic_registers, registers, work, wqe
@@ -33,21 +33,32 @@ _DECLARATIONS = (
     *(nic_registers.QpPolicy, nic_registers.QpStatus, nic_registers.PfcControl),
     *(work.Status, work.Tag, work.Verb, work.WorkRequest, work.Completion),
     *(work.RoutedRequest, work.Outcome, work.Reduction, wqe.DType, wqe.ReduceOp, Subgraph),
+    Launch,
 )
+_EXTENDED_LAYOUTS = {
+    "extended_work_request": work.ExtendedWorkRequest,
+    "extended_routed_request": work.ExtendedRoutedRequest,
+    "extended_reduction": work.ExtendedReduction,
+}
 
 
 def bundle(
-    system: System, block: str | None = None, *, merged: bool | None = None
+    system: System, block: str | None = None, *, merged: bool | None = None, extended: bool = False
 ) -> dict[str, str]:
-    """The text of each file, by name. `merged` overrules the system's choice of memory ports."""
+    """The text of each file, by name. `merged` overrules the system's choice of memory ports.
+
+    `extended` gives a block the wider ports that it has within a chip.
+    """
     if block not in TOPS:
         raise HcclError(f"there is no block {block!r}; choose nmc, engine or nic")
     if block and merged:
         raise HcclError("only the whole chip can have its memory ports merged")
+    if extended and not block:
+        raise HcclError("only a block can be extended; the whole chip's blocks always are")
     if merged is None:
         merged = merged_by_default(system)
     top, config = TOPS[block], system.chip
-    sources = verilog_files(_design(config, block, merged), top)
+    sources = verilog_files(_design(config, block, merged, extended), top)
     return sources | {
         f"{top}.f": "".join(f"{name}\n" for name in sources),
         f"{top}.vlt": control_file(),
@@ -65,13 +76,16 @@ def merged_by_default(system: System) -> bool:
     return replace(system.chip, clock_hz=FPGA.chip.clock_hz) == FPGA.chip
 
 
-def _design(config: ChipConfig, block: str | None, merged: bool) -> wiring.Component:
+def _design(
+    config: ChipConfig, block: str | None, merged: bool, extended: bool
+) -> wiring.Component:
     if block == "nmc":
-        return Nmc(config.nmc)
+        return Nmc(config.nmc, extended=extended)
     if block == "engine":
-        return Standalone(MessageEngine(config), ENGINE_MODULE)
+        return Standalone(MessageEngine(config, extended=extended), ENGINE_MODULE)
     if block == "nic":
-        return Standalone(Nic(config.nic, clock_hz=config.clock_hz), NIC_MODULE)
+        nic = Nic(config.nic, clock_hz=config.clock_hz, extended=extended)
+        return Standalone(nic, NIC_MODULE)
     return MergedChip(config) if merged else Chip(config)
 
 
@@ -85,7 +99,9 @@ def _header(config: ChipConfig) -> str:
         "nic_base": registers.nic_base(0),
         "block_bytes": registers.BLOCK_BYTES,
     }
-    return c_header("registers", _DECLARATIONS, constants, prefix="mtia_")
+    return c_header(
+        "registers", _DECLARATIONS, constants, prefix="mtia_", layouts=_EXTENDED_LAYOUTS
+    )
 
 
 def _core(top: str, sources: list[str]) -> str:
