@@ -15,7 +15,7 @@ class CompletionQueue(wiring.Component):
     """A subgraph must `reserve` its window before it starts, and `release` it when it ends.
 
     That entitles it to window + 1 places in the queue: one for each WQE in flight, and one for its
-    offer or its fetch. As long as every subgraph keeps to that, `i.ready` is high for every event.
+    offer or a fetch. As long as every subgraph keeps to that, `i.ready` is high for every event.
     """
 
     reserve: In(stream.Signature(_WINDOW))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal
+from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -117,8 +117,6 @@ class Dispatcher(wiring.Component):
         destination = self._remember_destinations(m, issuing, checker.route.nic)
         self._connect_loader(m)
         taken = self._present(m)
-        if self._extended:
-            self._present_extensions(m)
 
         was_issuing = Signal()
         m.d.sync += was_issuing.eq(issuing)
@@ -253,6 +251,12 @@ class Dispatcher(wiring.Component):
         request, reduction = self.requests.p.request, self.reductions.payload
         read = self.reads.payload
         require_handled("the engine's dispatcher", NETWORK_OPCODES, _VERBS)
+        signals = Signal()
+        value = Signal.like(wqe.value)
+        m.d.comb += value.eq(Mux(signals, self.launch.number, wqe.value))
+        if self._extended:
+            m.d.comb += signals.eq(_has_mode(wqe, Mode.SIGNAL))
+            self._present_extensions(m, signals)
         verb = Signal(Verb)
         with m.Switch(wqe.opcode):
             for opcode, its_verb in _VERBS.items():
@@ -268,7 +272,7 @@ class Dispatcher(wiring.Component):
             request.local_address.eq(Mux(wqe.opcode == Opcode.RECV, wqe.target, wqe.source)),
             request.remote_address.eq(wqe.target),
             request.rkey.eq(wqe.rkey),
-            request.immediate.eq(wqe.value),
+            request.immediate.eq(value),
         ]
         m.d.comb += [
             self.reductions.valid.eq(route.nmc),
@@ -283,16 +287,19 @@ class Dispatcher(wiring.Component):
         m.d.comb += [
             self.sets.valid.eq(route.set),
             self.sets.p.entry.eq(entry),
-            self.sets.p.address.eq(wqe.target),
-            self.sets.p.value.eq(wqe.value),
+            self.sets.p.address.eq(self._flag_word(wqe.target, signals)),
+            self.sets.p.value.eq(value),
         ]
         m.d.comb += [
             self.reads.valid.eq(route.wait | self._fetching),
             read.entry.eq(entry),
             read.is_fetch.eq(self._fetching),
-            read.compare.eq(wqe.compare),  # checked to fit
-            read.argument.eq(Mux(self._fetching, self._command.word, wqe.value)),
-            read.address.eq(Mux(self._fetching, self._argument, wqe.source)),
+            read.compare.eq(Mux(signals, Compare.EQ, wqe.compare)),  # both have been checked to fit
+            read.more_flags.eq(Mux(signals, wqe.count - 1, 0)),
+            read.argument.eq(Mux(self._fetching, self._command.word, value)),
+            read.address.eq(
+                Mux(self._fetching, self._argument, self._flag_word(wqe.source, signals))
+            ),
         ]
         m.d.comb += [
             self.nops.valid.eq(route.nop),
@@ -303,27 +310,20 @@ class Dispatcher(wiring.Component):
         units = (self.requests, self.reductions, self.sets, self.reads, self.nops)
         return Cat(fires(unit) for unit in units).any()
 
-    def _present_extensions(self, m: Module) -> None:
-        """Adds to what `_present` shows, and overrules it for a WQE that signals."""
-        wqe, number = self._wqe, self.launch.number
-        request, reduction = self.requests.p.request, self.reductions.payload
-        read, store = self.reads.payload, self.sets.payload
-        word = ~number[0]  # of a launch flag: the first in an odd launch
+    def _present_extensions(self, m: Module, signals: Signal) -> None:
+        """Drives the fields that only an extended request or reduction has."""
+        wqe, request, reduction = self._wqe, self.requests.p.request, self.reductions.payload
+        has_count = Signal()
         m.d.comb += [
-            request.flag_address.eq(wqe.operand),
-            request.flag_address[(FLAG_BYTES - 1).bit_length()].eq(word),
+            request.signals.eq(signals),
+            request.flag_address.eq(self._flag_word(wqe.operand, signals)),
             request.flag_rkey.eq(wqe.value),
+            has_count.eq((wqe.op != ReduceOp.COPY) & wqe.count.any()),
+            reduction.count.eq(Mux(has_count, wqe.count, 0)),  # both have been checked to fit
+            reduction.place.eq(Mux(has_count, wqe.place, 0)),
             reduction.stride.eq(wqe.value),
         ]
-        with m.If((wqe.op != ReduceOp.COPY) & wqe.count.any()):
-            m.d.comb += [reduction.count.eq(wqe.count), reduction.place.eq(wqe.place)]  # both fit
-        with m.If(_has_mode(wqe, Mode.SIGNAL)):
-            m.d.comb += [request.signals.eq(1), request.immediate.eq(number)]
-            m.d.comb += [store.address.lane.eq(word), store.value.eq(number)]
-            with m.If(~self._fetching):
-                m.d.comb += [
-                    read.address.lane.eq(word),
-                    read.argument.value.eq(number),
-                    read.compare.eq(Compare.EQ),
-                    read.more_flags.eq(wqe.count - 1),  # checked to fit
-                ]
+
+    def _flag_word(self, flag: Value, signals: Value) -> Value:
+        """The address of this launch's word, if `flag` is a launch flag: the second if it is even."""
+        return flag | Mux(signals & ~self.launch.number[0], FLAG_BYTES, 0)

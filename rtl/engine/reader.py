@@ -54,7 +54,7 @@ class Reader(wiring.Component):
     """Serves reads round-robin, all of them in flight at once, and gives an event for each.
 
     A WAIT reads all its flags in one burst. If any comparison fails, it goes to the back of the
-    queue, unless `cancel` is high. There is room for two reads from every slot, so `i` is never
+    queue, unless `cancel` is high. There is room for three reads from every slot, so `i` is never
     held up by memory.
     """
 
@@ -73,10 +73,10 @@ class Reader(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        depth = 2 * self._config.subgraph_slots
+        slots = self._config.subgraph_slots
         m.submodules.arbiter = arbiter = Arbiter(Read, inputs=2)
-        m.submodules.waiting = waiting = Fifo(Read, depth=depth)
-        m.submodules.in_flight = in_flight = Fifo(Read, depth=depth)
+        m.submodules.waiting = waiting = Fifo(Read, depth=3 * slots)
+        m.submodules.in_flight = in_flight = Fifo(Read, depth=2 * slots)
         m.submodules.responses = responses = Stage(_Response)
         chain(m, self.i, arbiter.i[0])
         chain(m, arbiter.o, waiting.i)

@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 from amaranth import Module
-from amaranth.lib import wiring
+from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
 from rtl.common.buses import AxiRead, RegisterBus
@@ -17,8 +17,13 @@ from rtl.engine.sequencer import Completed
 from rtl.spec.config import CONTROL_WIDTH, FPGA, SLICE, EngineConfig, NmcConfig
 from rtl.spec.control_registers import RunState
 from rtl.spec.layout import unpack
-from rtl.spec.packet import DESCRIPTOR_DTYPE, PACKET_HEADER_DTYPE, PACKET_MAGIC
-from rtl.spec.work import Outcome, RoutedRequest, Status, WorkRequest
+from rtl.spec.packet import (
+    COUNTED_PACKET_MAGIC,
+    DESCRIPTOR_DTYPE,
+    PACKET_HEADER_DTYPE,
+    PACKET_MAGIC,
+)
+from rtl.spec.work import ExtendedRoutedRequest, Outcome, RoutedRequest, Status
 from rtl.spec.wqe import WQE_DTYPE, Flow, Opcode
 from sim.host import control, engine
 from sim.host.bus import Block
@@ -40,6 +45,8 @@ CONFIGS = {
         nmc=NmcConfig(width=8, read_buffer_beats=32, queue_depth=2),
     ),
 }
+UNEXTENDED = "one_slot"
+"""The configuration whose engine has the ports of a block that stands alone."""
 FLAGS = 0x1000  # in SRAM
 SRAM_LATENCY, HBM_LATENCY = 76, 285
 PACKETS = 0x7_0000_0000
@@ -48,8 +55,9 @@ BUFFERS = 0x9_0000_0000
 
 
 class EngineUnderControl(wiring.Component):
-    def __init__(self, config):
-        self._control, self._engine = Control(config), MessageEngine(config)
+    def __init__(self, name):
+        self._control = Control(CONFIGS[name], extended=name != UNEXTENDED)
+        self._engine = MessageEngine(CONFIGS[name], extended=name != UNEXTENDED)
         members = dict(self._engine.signature.members)
         del members["link"]
         self._engine_members = members
@@ -98,7 +106,8 @@ class Subgraph:
 class Nics:
     """Completes each request after `delay(request)` cycles, or holds it if that is None."""
 
-    def __init__(self, bench, stall):
+    def __init__(self, bench, stall, layout):
+        self._layout = data.Layout.cast(layout)
         self.delay = lambda request: 0
         self.requests = []
         self.held = []
@@ -111,8 +120,8 @@ class Nics:
         self._completions = StreamSource(bench, "completions", Outcome, stall=stall)
 
     def _take(self, bits):
-        routed = unpack(RoutedRequest, bits)
-        request = unpack(WorkRequest, routed["request"]) | {"nic": routed["nic"]}
+        routed = unpack(self._layout, bits)
+        request = unpack(self._layout["request"].shape, routed["request"]) | {"nic": routed["nic"]}
         request["cycle"] = self._bench.cycle
         assert request["tag"] not in self.in_flight
         self.in_flight.add(request["tag"])
@@ -146,6 +155,7 @@ class Rig:
     def __init__(self, dut, stall=0.0, latency=None):
         self.dut = dut
         self.config = CONFIGS[parameters()["config"]]
+        extended = parameters()["config"] != UNEXTENDED
         self.bench = bench = Bench(dut)
         self.random = bench.random
         sram, hbm = (latency, latency) if latency else (SRAM_LATENCY, HBM_LATENCY)
@@ -158,7 +168,7 @@ class Rig:
         self.memory.attach_read("b")
         self.memory.attach_write("s")
         self.memory.write(FLAGS, bytes(4096))
-        self.nics = Nics(bench, stall)
+        self.nics = Nics(bench, stall, ExtendedRoutedRequest if extended else RoutedRequest)
         self.control = Block(RegisterPort(bench, "control"))
         self.engine = Block(RegisterPort(bench, "registers"))
         self.issued, self.completed = {}, {}
@@ -182,11 +192,14 @@ class Rig:
             self._in_flight[issued["entry"]] = name
             self.issued[name] = self.bench.cycle
 
-    async def launch(self, *packets, watchdog=20_000):
-        """Each packet is a list of subgraphs."""
+    async def launch(self, *packets, watchdog=20_000, counter=None):
+        """Each packet is a list of subgraphs. `counter` is the address of the launch counter."""
         run, address = b"", WQES
         for packet in packets:
-            run += record(PACKET_HEADER_DTYPE, magic=PACKET_MAGIC, subgraphs=len(packet))
+            header = {"magic": PACKET_MAGIC}
+            if counter and not run:
+                header = {"magic": COUNTED_PACKET_MAGIC, "spare": counter}
+            run += record(PACKET_HEADER_DTYPE, subgraphs=len(packet), **header)
             for subgraph in packet:
                 code = b"".join(record(WQE_DTYPE, **fields) for fields in subgraph.wqes)
                 self.memory.write(address, code)
@@ -212,8 +225,8 @@ class Rig:
         self._check_order()
         return result
 
-    async def run(self, *packets):
-        await self.launch(*packets)
+    async def run(self, *packets, counter=None):
+        await self.launch(*packets, counter=counter)
         return await self.finish()
 
     async def settle(self, cycles=400):

@@ -19,7 +19,6 @@ from sim.host.engine import InFlight, Waiting
 from sim.testbench.launcher import run_testbench
 from tests.engine.rig import (
     BUFFERS,
-    CONFIGS,
     FLAGS,
     SRAM_LATENCY,
     WQES,
@@ -444,5 +443,5 @@ async def speed_of_launches_dependencies_and_waits(dut):
     ],
 )
 def test_engine(config, tests):
-    design = EngineUnderControl(CONFIGS[config])
+    design = EngineUnderControl(config)
     run_testbench(design, __name__, name="engine", tests=tests, parameters={"config": config})

@@ -11,7 +11,11 @@
 
 /* A taken branch costs three cycles, so the usual path should fall through. */
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
+#define USUALLY(condition) __builtin_expect(!!(condition), 1)
 #define INLINE static inline __attribute__((always_inline))
+
+#define FIRST_FETCH_WQES 4u /* so few that they issue while the next are still arriving */
+#define STRETCH_WQES 32u    /* neither the ring nor the marks wrap within an aligned stretch */
 
 struct subgraph {
     _Alignas(SLOT_BYTES) union {
@@ -26,6 +30,7 @@ struct subgraph {
     uint32_t received;  /* no RECV before this WQE is in flight */
     uint32_t fetched;   /* WQEs before this one have arrived in the ring */
     uint32_t requested; /* and those before this one have been asked for */
+    uint32_t arriving;  /* a byte for each fetch under way, oldest first: its number of WQEs */
     uint64_t address;   /* of WQE `requested` */
     bool has_nmc_room;  /* handed over by the REDUCE that freed it */
     uintptr_t port;
@@ -39,16 +44,17 @@ _Static_assert(offsetof(struct subgraph, state) == STATE_OFFSET, "the host reads
 _Static_assert(EVENT_KIND_COMPLETED << EVENT_KIND_SHIFT == REGION_BASE(REGION_DATA),
                "a completion with no error is the address of its mark");
 _Static_assert(RING_WQES >= 2 * FETCH_WQES, "fetching overlaps issuing");
+_Static_assert(RING_WQES % STRETCH_WQES == 0 && MAX_WINDOW % STRETCH_WQES == 0, "they wrap after");
 
 struct queue {
     struct subgraph *first;
-    struct subgraph **end; /* the link to set next */
+    struct subgraph *last; /* stale while there is no first */
 };
 
 static struct subgraph slots[SLOTS] __attribute__((section(".bss.slots")));
 
+/* The queue of ready subgraphs is not here: as a local variable of `run`, it stays in registers. */
 static struct {
-    struct queue ready;
     struct queue nmc_waiters;
     uint32_t nmc_room;
     struct subgraph *free;
@@ -68,31 +74,26 @@ INLINE bool is_plain(uint32_t header_or_mark)
 
 /* ---- Lists ---- */
 
-INLINE void clear(struct queue *queue)
-{
-    queue->first = NULL;
-    queue->end = &queue->first;
-}
-
 INLINE void push(struct queue *queue, struct subgraph *s)
 {
-    s->link = NULL;
-    *queue->end = s;
-    queue->end = &s->link;
+    if (RARELY(queue->first))
+        queue->last->link = s;
+    else
+        queue->first = s;
+    queue->last = s;
 }
 
 INLINE struct subgraph *pop(struct queue *queue)
 {
     struct subgraph *s = queue->first;
-    if (!(queue->first = s->link))
-        queue->end = &queue->first;
+    queue->first = RARELY(s != queue->last) ? s->link : NULL;
     return s;
 }
 
-INLINE void wake(struct subgraph *s)
+INLINE void wake(struct queue *ready, struct subgraph *s)
 {
     s->state.held = HOLD_NONE;
-    push(&engine.ready, s);
+    push(ready, s);
 }
 
 INLINE void free_slot(struct subgraph *s)
@@ -115,23 +116,49 @@ static void prepare_slot(void)
     free_slot(s);
 }
 
-/* ---- Issuing ---- */
+/* ---- Fetching ---- */
 
-/* A subgraph has one fetch under way at most, which its place in the completion queue covers. */
-INLINE void prefetch(struct subgraph *s)
+/* Asks for up to `most` WQEs, if any are left. Gives their number. */
+INLINE uint32_t fetch(struct subgraph *s, uint32_t most)
 {
-    const uint32_t first = s->requested, left = s->count - first;
-    if (!left || first != s->fetched || first - s->state.next > RING_WQES - FETCH_WQES)
-        return;
     const uint64_t address = s->address;
     const uintptr_t port = s->port;
-    const uint32_t count = min(left, FETCH_WQES - (uint32_t)address / WQE_BYTES % FETCH_WQES);
+    const uint32_t first = s->requested, left = s->count - first;
+    if (RARELY(!left))
+        return 0;
+    const uint32_t in_block = FETCH_WQES - (uint32_t)address / WQE_BYTES % FETCH_WQES;
+    const uint32_t count = min(min(left, most), in_block);
     command(port, SLOT_COMMANDS_ARGUMENT, (uint32_t)address);
     command(port, SLOT_COMMANDS_ARGUMENT + 4, address >> 32);
     command(port, SLOT_COMMANDS_FETCH, first % RING_WQES | count << FETCH_COUNT_SHIFT);
     s->requested = first + count;
     s->address = address + count * WQE_BYTES;
+    return count;
 }
+
+/* A subgraph has window + 1 places in the completion queue. While its second and third fetch are
+ * both under way, only the WQEs of its first can be in flight, so a wider window covers them all.
+ */
+INLINE void start_fetching(struct subgraph *s)
+{
+    if (RARELY(s->window <= FIRST_FETCH_WQES)) {
+        s->arriving = fetch(s, FETCH_WQES);
+        return;
+    }
+    const uint32_t first = fetch(s, FIRST_FETCH_WQES);
+    const uint32_t second = fetch(s, FETCH_WQES - FIRST_FETCH_WQES);
+    const uint32_t third = fetch(s, FETCH_WQES);
+    s->arriving = first | second << 8 | third << 16;
+}
+
+/* From then on it has one fetch under way at most. */
+INLINE void prefetch(struct subgraph *s)
+{
+    if (RARELY(!s->arriving && s->requested - s->state.next <= RING_WQES - FETCH_WQES))
+        s->arriving = fetch(s, FETCH_WQES);
+}
+
+/* ---- Issuing ---- */
 
 /* Whether WQE `index` is in flight. If so, its completion will wake the subgraph. */
 INLINE bool await(struct subgraph *s, uint32_t index)
@@ -193,20 +220,21 @@ INLINE enum hold check(struct subgraph *s, uint32_t next, uint32_t header, uint3
     return HOLD_NONE;
 }
 
-/* Posts WQEs, counting them in `*next`, until something holds the subgraph. Says what. */
-INLINE enum hold issue(struct subgraph *s, uint32_t *next)
+/* Posts WQEs up to `end`, within one stretch, and counts them in `*next`. Says what held them. */
+INLINE enum hold issue_stretch(struct subgraph *s, uint32_t *next, uint32_t end)
 {
-    const uint32_t fetched = s->fetched, window = s->window;
-    const volatile uint32_t *headers = s->headers;
+    const uint32_t window = s->window;
     const uintptr_t port = s->port;
+    const volatile uint32_t *headers = &s->headers[*next % RING_WQES];
+    uint8_t *mark = &s->marks[*next % MAX_WINDOW];
 
-    while (*next != fetched) {
-        const uint32_t index = *next, header = headers[index % RING_WQES];
-        uint8_t *mark = &s->marks[index % MAX_WINDOW];
-        if (RARELY(await(s, index - window)))
-            return HOLD_WINDOW;
-        if (RARELY(!is_plain(header))) {
-            enum hold hold = check(s, index, header, window);
+    do {
+        const uint32_t header = *headers++;
+        const bool window_is_full = s->marks[(*next - window) % MAX_WINDOW];
+        if (RARELY(!is_plain(header)) || RARELY(window_is_full)) {
+            if (RARELY(await(s, *next - window)))
+                return HOLD_WINDOW;
+            enum hold hold = check(s, *next, header, window);
             if (RARELY(hold != HOLD_NONE))
                 return hold;
             bool waits = FIELD(header, WQE_OPCODE) == OPCODE_WAIT;
@@ -216,10 +244,31 @@ INLINE enum hold issue(struct subgraph *s, uint32_t *next)
                 return waits ? HOLD_WAIT : HOLD_FENCE;
             }
         }
-        command(port, SLOT_COMMANDS_POST, (*next)++);
-        *mark = FIELD(header, WQE_OPCODE);
+        command(port, SLOT_COMMANDS_POST, *next);
+        *mark++ = FIELD(header, WQE_OPCODE);
+    } while (++*next != end);
+    return HOLD_NONE;
+}
+
+/* Posts WQEs, counting them in `*next`, until something holds the subgraph. Says what. */
+INLINE enum hold issue(struct subgraph *s, uint32_t *next)
+{
+    const uint32_t fetched = s->fetched;
+    while (USUALLY(*next != fetched)) {
+        uint32_t end = fetched;
+        if (RARELY((*next ^ fetched) >= STRETCH_WQES))
+            end = (*next | (STRETCH_WQES - 1)) + 1;
+        enum hold hold = issue_stretch(s, next, end);
+        if (hold != HOLD_NONE)
+            return hold;
     }
     return fetched == s->count ? HOLD_FINISHING : HOLD_FETCH;
+}
+
+INLINE void finish(struct subgraph *s)
+{
+    command(s->port, SLOT_COMMANDS_FINISH, s->window);
+    free_slot(s);
 }
 
 INLINE void advance(struct subgraph *s)
@@ -228,62 +277,69 @@ INLINE void advance(struct subgraph *s)
     enum hold hold = issue(s, &next);
     s->state.next = next;
     s->state.held = hold;
-    if (hold != HOLD_FINISHING) {
+    if (hold != HOLD_FINISHING)
         prefetch(s);
-    } else if (!await_all(s, next)) {
-        command(s->port, SLOT_COMMANDS_FINISH, s->window);
-        free_slot(s);
-    }
+    else if (!await_all(s, next))
+        finish(s);
 }
 
 /* ---- Events ---- */
 
-INLINE void on_offered(void)
+INLINE void on_offered(struct queue *ready)
 {
     if (RARELY(!engine.free))
         prepare_slot();
     struct subgraph *s = engine.free;
-    engine.free = s->link;
-    s->state.next = s->completed = s->wake_at = s->received = s->fetched = s->requested = 0;
-    s->state.held = HOLD_FETCH;
-    s->state.number = read_register(CORE_REGISTERS_OFFER_NUMBER);
     s->window = read_register(CORE_REGISTERS_OFFER_WINDOW);
     s->count = read_register(CORE_REGISTERS_OFFER_COUNT);
     s->address = read_register(CORE_REGISTERS_OFFER_ADDRESS) |
                  (uint64_t)read_register(CORE_REGISTERS_OFFER_ADDRESS + 4) << 32;
+    s->requested = 0;
+    start_fetching(s); /* first, as memory takes longer than all the rest */
+
+    engine.free = s->link;
+    s->state.next = s->completed = s->wake_at = s->received = s->fetched = 0;
+    s->state.held = HOLD_FETCH;
+    s->state.number = read_register(CORE_REGISTERS_OFFER_NUMBER);
     command(s->port, SLOT_COMMANDS_ACCEPT, 1);
     if (RARELY(!s->count))
-        wake(s);
-    else
-        prefetch(s);
+        wake(ready, s);
 }
 
-INLINE void on_fetched(struct subgraph *s)
+INLINE void on_fetched(struct queue *ready, struct subgraph *s)
 {
-    s->fetched = s->requested;
-    if (s->state.held == HOLD_FETCH)
-        wake(s);
+    s->fetched += s->arriving & 0xFF;
+    s->arriving >>= 8;
+    if (USUALLY(s->state.held == HOLD_FETCH))
+        wake(ready, s);
     prefetch(s);
 }
 
-INLINE void on_completed(uint8_t *mark)
+INLINE struct subgraph *owner_of(uint8_t *mark)
 {
-    struct subgraph *s = (struct subgraph *)((uintptr_t)mark & -SLOT_BYTES);
+    return (struct subgraph *)((uintptr_t)mark & -SLOT_BYTES);
+}
+
+INLINE void on_completed(struct queue *ready, uint8_t *mark)
+{
+    struct subgraph *s = owner_of(mark);
     const uint32_t was = *mark, completed = s->completed + 1;
     *mark = 0;
     s->completed = completed;
-    if (RARELY(completed == s->wake_at))
-        wake(s);
-    if (!RARELY(!is_plain(was)))
-        return;
-    if (was & AWAITED)
-        wake(s);
+    if (USUALLY(was >= AWAITED)) {
+        wake(ready, s);
+    } else if (completed == s->wake_at) {
+        if (USUALLY(s->state.held == HOLD_FINISHING))
+            finish(s);
+        else
+            wake(ready, s);
+    }
     if ((was & ~AWAITED) != OPCODE_REDUCE)
         return;
     if (RARELY(engine.nmc_waiters.first)) {
         struct subgraph *waiter = pop(&engine.nmc_waiters);
         waiter->has_nmc_room = true;
-        wake(waiter);
+        wake(ready, waiter);
     } else {
         engine.nmc_room++;
     }
@@ -303,26 +359,44 @@ static _Noreturn void on_failed(struct subgraph *s, uint32_t event)
         read_register(CORE_REGISTERS_NEXT_EVENT);
 }
 
-/* Handles `event`, and all those behind it. */
-INLINE void drain(uint32_t event)
+INLINE bool is_completion(uint32_t event)
 {
-    for (;;) {
-        while (event - REGION_BASE(REGION_DATA) < 1u << EVENT_ENTRY_WIDTH) {
-            const uint32_t following = read_register(CORE_REGISTERS_POLL_EVENT);
-            on_completed((uint8_t *)event);
-            event = following;
-        }
-        if (!RARELY(event))
-            return;
-        struct subgraph *s = &slots[FIELD(event, ENTRY_SLOT)];
-        if (RARELY(FIELD(event, EVENT_STATUS) != STATUS_SUCCESS))
-            on_failed(s, event);
-        if (FIELD(event, EVENT_KIND) == EVENT_KIND_FETCHED)
-            on_fetched(s);
-        else
-            on_offered();
+    return event - REGION_BASE(REGION_DATA) < 1u << EVENT_ENTRY_WIDTH;
+}
+
+/* Notes completions for as long as they need nothing more. Gives the first other event. */
+INLINE uint32_t take_plain_completions(uint32_t event)
+{
+    do {
+        uint8_t *mark = (uint8_t *)event;
+        struct subgraph *s = owner_of(mark);
+        const uint32_t was = *mark, completed = s->completed + 1, wake_at = s->wake_at;
+        if (RARELY(!is_plain(was)) || RARELY(completed == wake_at))
+            break;
         event = read_register(CORE_REGISTERS_POLL_EVENT);
-    }
+        *mark = 0;
+        s->completed = completed;
+    } while (USUALLY(is_completion(event)));
+    return event;
+}
+
+/* Handles `event`, and all those behind it. */
+INLINE void drain(struct queue *ready, uint32_t event)
+{
+    do {
+        struct subgraph *s = &slots[FIELD(event, ENTRY_SLOT)];
+        if (USUALLY(is_completion(event)))
+            on_completed(ready, (uint8_t *)event);
+        else if (RARELY(FIELD(event, EVENT_STATUS) != STATUS_SUCCESS))
+            on_failed(s, event);
+        else if (FIELD(event, EVENT_KIND) == EVENT_KIND_FETCHED)
+            on_fetched(ready, s);
+        else
+            on_offered(ready);
+        event = read_register(CORE_REGISTERS_POLL_EVENT);
+        if (RARELY(event) && is_completion(event))
+            event = take_plain_completions(event);
+    } while (RARELY(event));
 }
 
 /* Slots are prepared in idle time, so that a launch waits neither for all of them nor for each. */
@@ -340,14 +414,13 @@ INLINE uint32_t next_event(void)
 /* Events come before issuing, so that a busy engine wakes a subgraph once for many completions. */
 _Noreturn void run(void)
 {
-    clear(&engine.ready);
-    clear(&engine.nmc_waiters);
+    struct queue ready = {NULL, NULL};
+    engine.nmc_waiters.first = engine.free = NULL;
     engine.nmc_room = NMC_QUEUE_DEPTH;
-    engine.free = NULL;
     engine.unprepared = SLOTS;
     for (;;) {
-        drain(next_event());
-        while (engine.ready.first)
-            advance(pop(&engine.ready));
+        drain(&ready, next_event());
+        while (USUALLY(ready.first))
+            advance(pop(&ready));
     }
 }
