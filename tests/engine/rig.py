@@ -152,17 +152,17 @@ class Nics:
 class Rig:
     """`issued` and `completed` give the cycle of each (packet, subgraph, index) of the last run."""
 
-    def __init__(self, dut, stall=0.0, latency=None):
+    def __init__(self, dut, stall=0.0, latency=(SRAM_LATENCY, HBM_LATENCY)):
         self.dut = dut
         self.config = CONFIGS[parameters()["config"]]
         extended = parameters()["config"] != UNEXTENDED
         self.bench = bench = Bench(dut)
         self.random = bench.random
-        sram, hbm = (latency, latency) if latency else (SRAM_LATENCY, HBM_LATENCY)
+        sram, hbm = (latency, latency) if isinstance(latency, int) else latency
         tiers = [Tier(range(1 << 32), sram), Tier(latency=hbm)]
         self.memory = Memory(bench, tiers, stall=stall, jitter=int(40 * stall))
         self.memory.attach_read("packets")
-        self.memory.attach_read("read")
+        self.reads = self.memory.attach_read("read")
         self.flag_writes = self.memory.attach_write("write")
         self.memory.attach_read("a")
         self.memory.attach_read("b")

@@ -153,6 +153,7 @@ async def the_widest_window_fills_and_its_completions_all_fit(dut):
     await rig.bench.until(lambda: len(rig.completed) == MAX_WINDOW - 1, timeout=1000)
     await rig.engine.apply(engine.resume())
     await rig.bench.until(lambda: len(rig.issued) == MAX_WINDOW + 3, timeout=8000)
+    await rig.bench.cycles(50)  # for the firmware to note how far it has come
     assert (await rig.waiting())[0].oldest == InFlight(4, RECV)
     rig.nics.release_all()
     await rig.finish()
