@@ -325,5 +325,5 @@ class Dispatcher(wiring.Component):
         ]
 
     def _flag_word(self, flag: Value, signals: Value) -> Value:
-        """The address of this launch's word, if `flag` is a launch flag: the second if it is even."""
+        """`flag`, or its second word if it is a launch flag and the launch is even."""
         return flag | Mux(signals & ~self.launch.number[0], FLAG_BYTES, 0)
