@@ -13,7 +13,17 @@ from hccl_compiler._printable import printable
 from hccl_compiler.collective import REDUCING, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Buffer, Operation, Program
-from rtl.spec.wqe import SENDING_OPCODES, Compare, DType, Flow, Opcode, ReduceOp
+from rtl.spec.wqe import (
+    ALTERNATES,
+    FLAG_BYTES,
+    SENDING_OPCODES,
+    Compare,
+    DType,
+    Flow,
+    Mode,
+    Opcode,
+    ReduceOp,
+)
 
 _SIGNS: dict[int, str] = {Compare.EQ: "==", Compare.NE: "!=", Compare.GE: ">=", Compare.LT: "<"}
 _MOST_BUFFERS = 12
@@ -21,7 +31,7 @@ _MOST_BUFFERS = 12
 
 @dataclass(frozen=True, kw_only=True)
 class Traffic:
-    """Payload bytes that all ranks send, flags included."""
+    """Payload bytes that all ranks send, flags included: a signal is a word of 4 bytes."""
 
     scale_up: int
     scale_out: int
@@ -35,6 +45,7 @@ def traffic(program: Program) -> Traffic:
     sends = np.flatnonzero(np.isin(wqes["opcode"], SENDING_OPCODES))
     rank = np.repeat(program.subgraphs["rank"], program.subgraphs["count"])[sends]
     nic, length = wqes["nic"][sends], wqes["length"][sends].astype(np.int64)
+    length += FLAG_BYTES * (wqes["mode"][sends] & Mode.SIGNAL.value != 0)
     by_nic = tuple(int(length[nic == each].sum()) for each in range(network.nics))
     rack_size = np.uint64(network.rack_size)
     far = ends[ends["rank"] // rack_size != ends["peer"] // rack_size]
@@ -148,7 +159,8 @@ class _RankListing:
                 yield f"        ... and {count - len(wqes):,} more"
 
     def _effect(self, wqe: dict[str, int]) -> str:
-        source, operand, target = (self._place(wqe[x]) for x in ("source", "operand", "target"))
+        source, operand, target = (self._field(wqe, x) for x in ("source", "operand", "target"))
+        signals, count = wqe["mode"] & Mode.SIGNAL, wqe["count"]
         size, peer = f"{wqe['length']:,} B", f"rank {self._peers.get((wqe['nic'], wqe['qp']), '?')}"
         link = f"{size}, NIC {wqe['nic']} QP {wqe['qp']}"
         match wqe["opcode"]:
@@ -156,6 +168,10 @@ class _RankListing:
                 return f"{source} -> {peer}, {link}"
             case Opcode.RECV:
                 return f"{target} <- {peer}, {link}"
+            case Opcode.WRITE if signals and not wqe["length"]:
+                return f"signal {peer} {operand}, NIC {wqe['nic']} QP {wqe['qp']}"
+            case Opcode.WRITE if signals:
+                return f"{source} -> {peer} {target}, {link}, signal {operand}"
             case Opcode.WRITE:
                 return f"{source} -> {peer} {target}, {link}"
             case Opcode.WRITE_IMM:
@@ -164,13 +180,30 @@ class _RankListing:
                 return f"{target} = {source}, {size}"
             case Opcode.REDUCE:
                 op, dtype = _name(ReduceOp, wqe["op"]), _name(DType, wqe["dtype"])
-                return f"{target} = {op}({source}, {operand}), {size} of {dtype}"
+                operands = f"{source}, {operand}"
+                if count > 2:
+                    others = f"{count - 1} from {operand} every {wqe['value']:,} B"
+                    operands = f"{others}, with {source} in place {wqe['place']}"
+                return f"{target} = {op}({operands}), {size} of {dtype}"
+            case Opcode.SET if signals:
+                return f"signal {target}"
+            case Opcode.WAIT if signals:
+                return f"signal at {source}" if count == 1 else f"{count} signals from {source} on"
             case Opcode.SET:
                 return f"{target} = {wqe['value']}"
             case Opcode.WAIT:
                 return f"{source} {_SIGNS.get(wqe['compare'], '?')} {wqe['value']}"
             case _:
                 return "-"
+
+    def _field(self, wqe: dict[str, int], field: str) -> str:
+        """An address that alternates is followed by its offset in even launches."""
+        place = self._place(wqe[field])
+        if not wqe["mode"] & ALTERNATES[field]:
+            return place
+        name, plus, _ = place.rpartition("+")
+        even = self._place(wqe[field] + wqe["alternate"])
+        return f"{place}|{even.removeprefix(name + plus)}"
 
     def _place(self, address: int) -> str:
         after = bisect.bisect_right(self._buffers, address, key=lambda buffer: buffer.address)

@@ -101,6 +101,9 @@ class Gpu:
     def steps(self) -> Iterator[Step]:
         return (step for block in self.blocks for step in block.steps)
 
+    def step(self, block: int, index: int) -> Step:
+        return self.blocks[block].steps[index]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
@@ -112,8 +115,8 @@ class Algorithm:
     in_place: bool
     out_of_place: bool
     gpus: list[Gpu]
-    receiver: dict[Step, tuple[int, Step]]
-    """For each step that sends, the number of the peer's block that receives, and its step."""
+    receiver: dict[Step, Step]
+    """For each step that sends, the peer's step that receives."""
 
 
 def read_algorithm(root: Element) -> Algorithm:
@@ -187,29 +190,29 @@ def _step(element: Element, name: str, peers: dict[str, int], lengths: list[int]
     )
 
 
-def _match(gpus: list[Gpu]) -> dict[Step, tuple[int, Step]]:
+def _match(gpus: list[Gpu]) -> dict[Step, Step]:
     """Messages match in order, for each sender, receiver and channel."""
     sends: dict[tuple[int, int, int], list[Step]] = {}
-    receives: dict[tuple[int, int, int], list[tuple[int, Step]]] = {}
+    receives: dict[tuple[int, int, int], list[Step]] = {}
     for rank, gpu in enumerate(gpus):
-        for number, block in enumerate(gpu.blocks):
+        for block in gpu.blocks:
             for step in block.steps:
                 if step.effect.sends:
                     sends.setdefault((rank, block.send_peer, block.channel), []).append(step)
                 if step.effect.receives:
                     path = block.receive_peer, rank, block.channel
-                    receives.setdefault(path, []).append((number, step))
-    receiver: dict[Step, tuple[int, Step]] = {}
+                    receives.setdefault(path, []).append(step)
+    receiver: dict[Step, Step] = {}
     for path in sorted(sends.keys() | receives.keys()):
         for send, receive in zip_longest(sends.get(path, ()), receives.get(path, ())):
             if send is None:
-                raise HcclError(f"{receive[1].where}: deadlock: gpu {path[0]} never sends this")
+                raise HcclError(f"{receive.where}: deadlock: gpu {path[0]} never sends this")
             if receive is None:
                 raise HcclError(f"{send.where}: gpu {path[1]} never receives this")
-            if send.chunks != receive[1].chunks:
+            if send.chunks != receive.chunks:
                 raise HcclError(
                     f"{send.where} sends {send.chunks} chunks, "
-                    f"but {receive[1].where} receives {receive[1].chunks}"
+                    f"but {receive.where} receives {receive.chunks}"
                 )
             receiver[send] = receive
     return receiver
