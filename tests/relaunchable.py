@@ -6,7 +6,7 @@ from hccl_compiler.builder import ProgramBuilder
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.system import SLICE
 from rtl.spec.wqe import LAUNCH_FLAG_BYTES, DType, Flow, Mode
-from sim.reference.engine import run_launches
+from sim.reference.engine import ProgramFaultError, run_launches
 from sim.reference.oracle import wrong_elements
 from sim.reference.scoreboard import seeded_inputs
 
@@ -40,6 +40,10 @@ class Mesh:
     def peers(self, rank):
         return [peer for peer in range(self.ranks) if peer != rank]
 
+    def flag(self, flags, rank, peer):
+        """The one of `flags` that the rank raises at the peer."""
+        return flags + LAUNCH_FLAG_BYTES * self.peers(peer).index(rank)
+
     def put(self, rank, peer, *, alternate=True, **fields):
         """Writes the rank's input to its slot of the peer's inbox, and signals."""
         if alternate:
@@ -48,7 +52,7 @@ class Mesh:
         return self.signal(rank, peer, self.flags, target, SIZE, self.inbox_region, **fields)
 
     def signal(self, rank, peer, flags, target=0, length=0, region=None, **fields):
-        flag = flags + LAUNCH_FLAG_BYTES * self.peers(peer).index(rank)
+        flag = self.flag(flags, rank, peer)
         end, region = self.ends[rank, peer], region or self._flag_region
         return self.wqes[rank].write_and_signal(
             end, self.data, target, length, region, flag, self._flag_region, **fields
@@ -108,3 +112,10 @@ def wrong_launches(program, launches, seed):
         )
         for tensors in results
     )
+
+
+def fails_with_skew(program, *, seeds=10, launches=8):
+    try:
+        return any(wrong_launches(program, launches, seed) for seed in range(seeds))
+    except ProgramFaultError:
+        return True

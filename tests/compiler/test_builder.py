@@ -10,6 +10,7 @@ from hccl_compiler.image import image
 from hccl_compiler.program import GUARD_BYTES
 from hccl_compiler.system import FPGA
 from rtl.spec.wqe import Compare, DType, Flow, ReduceOp
+from tests import relaunchable
 from tests.compiler.support import racks_of
 
 
@@ -80,6 +81,23 @@ def test_a_listing_names_buffers_peers_and_flow_control(program):
         "     1  WAIT      flag+0 < 3  [fence, sync]",
     ]
     assert "... and 3 more" in listing(program, ranks=[1], limit=2)
+
+
+def test_signals_operands_and_both_halves_are_listed_and_counted():
+    assert listing(relaunchable.all_reduce(3), ranks=[1]).splitlines()[-5:] == [
+        "     0  SET       signal launches+0",
+        "     1  WRITE     data+0 -> rank 0 inbox+0|128, 64 B, NIC 0 QP 0, signal flags+0",
+        "     2  WRITE     data+0 -> rank 2 inbox+64|192, 64 B, NIC 0 QP 1, signal flags+8",
+        "     3  WAIT      2 signals from flags+0 on",
+        "     4  REDUCE    out+0 = sum(2 from inbox+0|128 every 64 B, with data+0 in place 1), "
+        "64 B of bf16",
+    ]
+    granted = relaunchable.broadcast(2)
+    assert listing(granted, ranks=[1]).splitlines()[-2:] == [
+        "     1  WRITE     signal rank 0 flags+16, NIC 0 QP 0",
+        "     2  WAIT      signal at flags+0",
+    ]
+    assert traffic(granted).scale_up == 64 + 4 + 4
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 
 from sim.reference.engine import run_reference
 from sim.reference.oracle import random_inputs, wrong_elements
+from tests.relaunchable import wrong_launches
 
 OURS = Path(__file__).parent / "algorithms"
 _PUBLISHED = Path(__file__).parents[3] / "shared" / "data" / "msccl"  # absent in a plain clone
@@ -46,3 +47,4 @@ def assert_right(program):
     [outputs] = run_reference(program, [inputs], seed=1)
     assert sum(map(len, outputs))
     assert not any(mask.any() for mask in wrong_elements(collective, inputs, outputs))
+    assert wrong_launches(program, 4, seed=1) == 0

@@ -18,6 +18,18 @@ def test_sample_algorithms_are_proved_and_give_the_right_result(path):
 
 
 @sample_files
+def test_an_inbox_too_large_to_double_is_granted(path):
+    def inbox_bytes(program):
+        return next(buffer.bytes for buffer in program.buffers if buffer.name == "inbox")
+
+    doubled = inbox_bytes(import_msccl(path, SLICE, size=300_000, verify=False))
+    small = override_system(SLICE, {"memory.hbm.bytes": 15 * doubled})
+    program = import_msccl(path, small, size=300_000)
+    assert inbox_bytes(program) == doubled // 2
+    assert_right(program)
+
+
+@sample_files
 def test_sample_algorithms_use_every_engine_and_cross_racks(path):
     program = import_msccl(path, override_system(MTIA300, {"network.rack_size": 1}), size=1 << 20)
     assert set(program.connections["nic"]) <= {8, 9}

@@ -11,14 +11,7 @@ from sim.errors import SimulationError
 from sim.reference.engine import ProgramFaultError, run_launches, run_on_memories
 from sim.reference.memory import POISON, RankMemory
 from sim.reference.scoreboard import seeded_inputs
-from tests.relaunchable import SIZE, Mesh, all_reduce, broadcast, wrong_launches
-
-
-def goes_wrong(program, seed):
-    try:
-        return wrong_launches(program, 12, seed) > 0
-    except ProgramFaultError:
-        return True
+from tests.relaunchable import SIZE, Mesh, all_reduce, broadcast, fails_with_skew, wrong_launches
 
 
 @pytest.mark.parametrize("seed", [None, *range(5)])
@@ -30,7 +23,7 @@ def test_programs_that_alternate_or_grant_are_right_in_every_launch(seed):
 @pytest.mark.parametrize("program", [all_reduce(3, alternate=False), broadcast(3, granted=False)])
 def test_skew_exposes_programs_that_are_right_only_once(program):
     assert not any(wrong_launches(program, 1, seed) for seed in range(10))
-    assert sum(goes_wrong(program, seed) for seed in range(10)) >= 8
+    assert fails_with_skew(program, seeds=2)
 
 
 @pytest.mark.parametrize("last", [0, 1, 2**32 - 2, 2**32 - 1])

@@ -3,7 +3,7 @@ import pytest
 
 from hccl_compiler.collective import Collective, Kind
 from rtl.spec.wqe import DType, ReduceOp
-from sim.reference.arithmetic import reduce_bytes
+from sim.reference.arithmetic import reduce_many
 from sim.reference.dtypes import FLOATS, NUMPY_DTYPE, bits_of
 from sim.reference.oracle import expected_outputs, random_inputs, wrong_elements
 from tests.reference.values import awkward_values
@@ -13,9 +13,10 @@ def reduce_in_random_order(collective, inputs, seed):
     rng = np.random.default_rng(seed)
     parts = [x.copy().view(np.uint8) for x in inputs]
     while len(parts) > 1:
-        a = parts.pop(rng.integers(len(parts)))
-        b = parts[rng.integers(len(parts))]
-        reduce_bytes(collective.op, collective.dtype, a, b, b)
+        count = rng.integers(2, len(parts) + 1) if seed % 2 else 2  # which is rounded only once
+        operands = [parts.pop(rng.integers(len(parts))) for _ in range(count)]
+        reduce_many(collective.op, collective.dtype, operands, operands[0])
+        parts.append(operands[0])
     return parts[0].view(inputs[0].dtype)
 
 

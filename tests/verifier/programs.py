@@ -8,7 +8,7 @@ from hccl_compiler.builder import ProgramBuilder
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.system import SLICE
 from hccl_compiler.verifier import VerificationError, verify
-from rtl.spec.wqe import DType, Flow
+from rtl.spec.wqe import DType, Flow, Mode, Opcode, ReduceOp
 
 
 class Pair:
@@ -84,3 +84,19 @@ def edited(program, table, row, **fields):
     for name, value in fields.items():
         rows[name][row] = value
     return replace(program, **{table: rows})
+
+
+def with_fields_changed(program):
+    """Each way to drop a mode or a WQE that has one, or to miscount flags or operands."""
+    for index, wqe in enumerate(program.wqes):
+        mode, count, place, stride = (int(wqe[x]) for x in ("mode", "count", "place", "value"))
+        changes = [{"mode": mode & ~bit.value} for bit in Mode if mode & bit]
+        if mode:
+            changes.append({"opcode": Opcode.NOP, "mode": 0})
+        if mode & ~Mode.SIGNAL.value:
+            changes.append({"alternate": wqe["alternate"] + 64})
+        if count:
+            changes += [{"count": count - 1}, {"count": count + 1}]
+        if count and wqe["opcode"] == Opcode.REDUCE and wqe["op"] != ReduceOp.COPY:
+            changes += [{"place": (place + 1) % count}, {"value": 0}, {"value": stride + 4}]
+        yield from (edited(program, "wqes", index, **change) for change in changes)

@@ -8,6 +8,7 @@ from hccl_compiler.builder import ProgramBuilder
 from hccl_compiler.system import SLICE
 from hccl_compiler.verifier import VerificationError, verify
 from rtl.spec.wqe import DType, Opcode
+from tests.relaunchable import all_reduce
 from tests.verifier.programs import Pair, edited, one_shot, verdict
 
 _HOSTILE = [-1, 0, 1, 2, 3, 255, 4097, 2**31, 2**32 - 1, 2**40, 2**63 - 4, 2**63, 2**64 - 4, 2**70]
@@ -99,7 +100,8 @@ def with_garbage(program, rng):
     return edited(program, table, rng.randrange(len(rows)), **{name: value})
 
 
-def test_garbage_in_any_field_raises_nothing_but_the_verifiers_error():
-    program, rng = one_shot(3), random.Random(1)
+@pytest.mark.parametrize("program", [one_shot(3), all_reduce(3)])
+def test_garbage_in_any_field_raises_nothing_but_the_verifiers_error(program):
+    rng = random.Random(1)
     verdicts = [verdict(with_garbage(program, rng)) for _ in range(600)]
     assert verdicts.count("right") < 200

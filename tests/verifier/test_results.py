@@ -1,8 +1,11 @@
 import pytest
 
 from hccl_compiler.collective import Kind
-from rtl.spec.wqe import Compare, DType, Flow, ReduceOp
-from tests.verifier.programs import Pair, one_shot, verdict
+from rtl.spec.wqe import Compare, DType, Flow, Mode, ReduceOp
+from sim.reference.engine import run_reference
+from sim.reference.scoreboard import seeded_inputs
+from tests.relaunchable import SIZE, Mesh, all_reduce
+from tests.verifier.programs import Pair, edited, one_shot, verdict
 
 
 @pytest.mark.parametrize(
@@ -97,3 +100,35 @@ def test_nobody_leaves_a_barrier_before_everybody_has_come(both):
     if both:
         p.second.wait(p.flag, 1)
     assert ("right" if both else "rank 1 can leave the barrier before rank 0") in p.verdict()
+
+
+def test_the_place_of_an_operand_decides_the_bits():
+    program = all_reduce(4)
+    last = len(program.wqes) - 1
+    moved = edited(program, "wqes", last, place=0)
+    assert verdict(moved) == "right"
+    assert verdict(moved, same_bits=True).startswith("bits differ")
+    assert "counts an input twice" in verdict(edited(program, "wqes", last, value=0))
+    assert "all but rank 2" in verdict(edited(program, "wqes", last, count=3, place=2))
+    assert verdict(edited(program, "wqes", last, count=8)).startswith("out of bounds")
+
+
+@pytest.mark.parametrize(("dtype", "same"), [(DType.BF16, False), (DType.FP32, True)])
+def test_a_sum_rounded_once_differs_from_one_rounded_at_each_step(dtype, same):
+    mesh = Mesh(3)
+    moved = {"mode": Mode.ALTERNATE_OPERAND, "alternate": mesh.half}
+    for rank, wqes in enumerate(mesh.wqes):
+        for peer in mesh.peers(rank):
+            mesh.put(rank, peer)
+        wqes.wait_for_signals(mesh.flags, 2)
+        if rank:
+            operands = {"count": 3, "place": rank, "stride": SIZE}
+            wqes.reduce(mesh.out, mesh.data, mesh.inbox, SIZE, dtype, **operands, **moved)
+        else:
+            wqes.reduce(mesh.out, mesh.data, mesh.inbox, SIZE, dtype, flow=Flow.FENCE, **moved)
+            wqes.reduce(mesh.out, mesh.out, mesh.inbox + SIZE, SIZE, dtype, **moved)
+    program = mesh.claim(Kind.ALL_REDUCE, dtype)
+    assert verdict(program) == "right"
+    assert verdict(program, same_bits=True).startswith("right" if same else "bits differ")
+    [outputs] = run_reference(program, seeded_inputs(program, 1))
+    assert (len({output.tobytes() for output in outputs}) == 1) == same
