@@ -71,6 +71,18 @@ def find(keys: Array, wanted: Array) -> Array:
     return np.where(keys[index] == wanted, index, NONE)
 
 
+@kernel
+def lower_bound(values: Array, low: Int, high: Int, value: Int) -> int:
+    """The first index from `low` to `high` whose value is not below `value`, or else `high`."""
+    while low < high:
+        middle = (low + high) // 2
+        if values[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
 class Groups:
     """Values by key. Those of one key keep their order."""
 

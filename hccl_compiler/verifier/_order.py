@@ -15,6 +15,7 @@ from hccl_compiler.verifier._arrays import (
     Int,
     kernel,
     least_from_here,
+    lower_bound,
     run_starts,
 )
 from hccl_compiler.verifier._events import Edges, Events
@@ -112,20 +113,9 @@ class Order:
 
 
 @kernel
-def _lower_bound(values: Array, low: Int, high: Int, value: Int) -> int:
-    while low < high:
-        middle = (low + high) // 2
-        if values[middle] < value:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-@kernel
 def _cross(links: _Links, link: Int, event: Int) -> int:
     high = links.end_edge[link]
-    edge = _lower_bound(links.departure, links.first_edge[link], high, event)
+    edge = lower_bound(links.departure, links.first_edge[link], high, event)
     return links.arrival[edge] if edge < high else _NEVER
 
 
@@ -147,7 +137,7 @@ def _explore(
         if goal_chain != NONE and search.earliest[goal_chain] <= goal:
             continue  # only to clear the marks
         low, high = links.first_link[chain], links.first_link[chain + 1]
-        low = _lower_bound(links.latest_departure, low, high, search.earliest[chain])
+        low = lower_bound(links.latest_departure, low, high, search.earliest[chain])
         for link in range(low, high):
             if time[links.departure[links.first_edge[link]]] > deadline:
                 break

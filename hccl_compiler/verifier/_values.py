@@ -16,7 +16,16 @@ import numpy as np
 
 from hccl_compiler.collective import REDUCING
 from hccl_compiler.verifier._accesses import Accesses, Role
-from hccl_compiler.verifier._arrays import NONE, Array, Int, expand, ints, kernel, offsets
+from hccl_compiler.verifier._arrays import (
+    NONE,
+    Array,
+    Int,
+    expand,
+    ints,
+    kernel,
+    lower_bound,
+    offsets,
+)
 from hccl_compiler.verifier._segments import MAX_SEGMENTS, Segments, too_fragmented
 from hccl_compiler.verifier._wqes import Wqes, element_bytes
 from rtl.spec.wqe import DType, ReduceOp
@@ -166,7 +175,7 @@ def _read_operand(state: _State, step: Array, nth: Int, run: Array) -> None:
         start = step[_OPERAND] + (nth - (nth > step[_PLACE])) * step[_STRIDE]
         segment = step[_OPERAND_LOW]
         if start != step[_OPERAND]:
-            segment += np.searchsorted(state.cuts[segment:], start)
+            segment = lower_bound(state.cuts, segment, len(state.cuts), start)
     _read(state, segment, start, step[_LENGTH], run)
 
 
