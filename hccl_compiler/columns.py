@@ -16,6 +16,8 @@ Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
 
+NO_ROWS: Ints = np.zeros(0, np.int64)
+
 
 def run_starts(*columns: Ints) -> Mask:
     """Which rows differ from the row before in some column."""
@@ -49,4 +51,4 @@ def positions(order: Ints) -> Ints:
 
 
 def joined(*parts: Ints) -> Ints:
-    return np.concatenate([np.zeros(0, np.int64), *parts])
+    return np.concatenate([NO_ROWS, *parts])

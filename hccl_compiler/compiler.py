@@ -74,7 +74,8 @@ def compile_program(
     ):
         inputs, outputs = _addresses(assembly, collective, prefix, memory, source)
         problem = pose(collective, system)
-        tuning = _choose(problem, chosen, chunk_bytes, assembly.allocator.spare("hbm"))
+        room = assembly.allocator.spare("hbm") + assembly.scratch.free_bytes("hbm")
+        tuning = _choose(problem, chosen, chunk_bytes, room)
         if trigger is not None:
             _add_packet(assembly, collective, Opcode.WAIT, source=trigger, compare=Compare.NE)
         Lowering(

@@ -1,7 +1,8 @@
 """Collects the subgraphs, buffers and QPs of a stream of collectives into one program.
 
 Lanes are compiled one after another, each for all ranks, but a program lists its subgraphs rank by
-rank. Were the example's WQEs added as two lanes, they would be interleaved like this:
+rank. Were the example's WQEs added as two lanes, they would be interleaved like this. Each rank's
+first subgraph gains a SET, which raises the launch counter:
 
 >>> assembly = Assembly(system, ranks=3)
 >>> for lane in range(2):
@@ -9,12 +10,12 @@ rank. Were the example's WQEs added as two lanes, they would be interleaved like
 >>> subgraphs = assembly.finish([]).subgraphs
 >>> table(rank=subgraphs["rank"], first=subgraphs["first"], count=subgraphs["count"])
 row    rank   first   count
-  0       0       0       4
-  1       0       4       4
-  2       1       8       2
-  3       1      10       2
-  4       2      12       2
-  5       2      14       2
+  0       0       0       5
+  1       0       5       4
+  2       1       9       3
+  3       1      12       2
+  4       2      14       3
+  5       2      17       2
 """
 
 from collections import deque
@@ -27,10 +28,11 @@ from hccl_compiler.allocator import FIRST_RKEY, Allocator, Tier
 from hccl_compiler.columns import Ints, joined, positions, stable_order
 from hccl_compiler.errors import HcclError
 from hccl_compiler.image import code_bytes
+from hccl_compiler.passes._scratch import ScratchPool
 from hccl_compiler.passes.connections import Connections
 from hccl_compiler.program import MAX_WQES, SUBGRAPH_DTYPE, Buffer, Operation, Program
 from hccl_compiler.system import System
-from rtl.spec.wqe import WQE_BYTES, WQE_DTYPE
+from rtl.spec.wqe import LAUNCH_FLAG_BYTES, WQE_BYTES, WQE_DTYPE, Mode, Opcode
 
 _RAW_WQE = np.dtype((np.void, WQE_BYTES))  # copies whole, where WQE_DTYPE copies field by field
 
@@ -50,7 +52,11 @@ class Assembly:
     def __init__(self, system: System, ranks: int) -> None:
         self.allocator = Allocator(system)
         self.connections = Connections(system, ranks)
+        self.scratch = ScratchPool(lambda *buffer: self.shared_buffer(*buffer).address)
         self._system, self._ranks = system, ranks
+        self._launch_counter: int | None = None
+        self._is_counted = np.zeros(ranks, bool)
+        """The ranks that raise the launch counter already."""
         self._sections: list[_Section] = []
         self._wqes: deque[NDArray[np.void]] = deque()
         self._wqe_count = 0
@@ -68,6 +74,9 @@ class Assembly:
             self._open[tier] = start, buffer.address + size
         return buffer
 
+    def flag_tier(self, size: int) -> Tier:
+        return "sram" if size <= self.allocator.spare("sram") else "hbm"
+
     def rkey(self, address: Ints) -> Ints:
         key = np.zeros(len(address), np.int64)
         for region, (start, end) in enumerate(self._open.values()):
@@ -79,6 +88,12 @@ class Assembly:
     ) -> None:
         """A subgraph for each rank in the current packet, of the next `counts` of `wqes`."""
         has_work = counts > 0
+        uncounted = has_work & ~self._is_counted[ranks]
+        if uncounted.any() and wqes["mode"].any():
+            firsts = (np.cumsum(counts) - counts)[uncounted]
+            wqes = np.insert(wqes.view(_RAW_WQE), firsts, self._count_launch()).view(WQE_DTYPE)
+            counts = counts + uncounted
+            self._is_counted[ranks[uncounted]] = True
         if has_work.any():
             section = _Section(self._packet, engine, window, ranks[has_work], counts[has_work])
             self._sections.append(section)
@@ -86,6 +101,16 @@ class Assembly:
         self._wqe_count += len(wqes)
         if self._wqe_count > MAX_WQES:
             raise HcclError(f"the program needs more than the limit of {MAX_WQES:,} WQEs")
+
+    def _count_launch(self) -> NDArray[np.void]:
+        """The SET that raises the launch counter."""
+        if self._launch_counter is None:
+            size = LAUNCH_FLAG_BYTES
+            counter = self.allocator.buffer("launches", size, self.flag_tier(size), initial=b"")
+            self._launch_counter = counter.address
+        wqe = np.zeros(1, WQE_DTYPE)
+        wqe["opcode"], wqe["mode"], wqe["target"] = Opcode.SET, Mode.SIGNAL, self._launch_counter
+        return wqe.view(_RAW_WQE)
 
     def end_packet(self) -> None:
         if self._sections and self._sections[-1].packet == self._packet:
@@ -122,4 +147,5 @@ class Assembly:
             buffers=tuple(self.allocator.buffers),
             regions=tuple(self.allocator.regions),
             code_address=self.allocator.code(code_bytes(subgraphs)),
+            launch_counter=self._launch_counter,
         )

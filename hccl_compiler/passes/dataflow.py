@@ -5,12 +5,13 @@ step. This pass gives each of those versions a name of its own, as static single
 form does: a value is known by the row of the operation that makes it. Values have no address yet.
 
 Every transfer becomes a WRITE. Where a step reduces, the WRITEs that bring one chunk to one member
-are a fan-in, and a binary tree of REDUCEs combines them with the member's own value.
+are a fan-in, and one REDUCE combines them with the member's own value. A fan-in that is too wide
+for one REDUCE takes a tree of them.
 
-In the example, members 1 and 2 send their inputs (-1) to member 0. That adds the first arrival
-(row 0) to its own input, and the second arrival (row 1) to that sum (row 2):
+In the example, members 1 and 2 send their inputs (-1) to member 0. That adds its own input, the
+first arrival (row 0) and one more operand, which is the second arrival (row 1):
 
->>> flow = trace_values(steps, chunks, members=3)
+>>> flow = trace_values(steps, chunks, members=3, operands=32)
 >>> ops = flow.operations
 >>> table(action=[Action(code).name for code in ops.action], member=ops.member,
 ...       holder=ops.holder, level=ops.level, first=ops.first, second=ops.second)
@@ -18,19 +19,22 @@ row  action  member  holder   level   first  second
   0   WRITE       1       0       0      -1      -2
   1   WRITE       2       0       0      -1      -2
   2  REDUCE       0       0       1      -1       0
-  3  REDUCE       0       0       2       2       1
+>>> table(reduce=ops.more.operation, value=ops.more.value)
+row  reduce   value
+  0       2       1
 >>> table(member=flow.result_member, value=flow.result_value)
 row  member   value
-  0       0       3
+  0       0       2
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from hccl_compiler.columns import (
+    NO_ROWS,
     Ints,
     Mask,
     joined,
@@ -47,12 +51,22 @@ INPUT = -1
 """As a value, the member's own input. Any other value is the row of the operation that made it."""
 UNUSED = -2
 """In place of the second value of an operation that reads only one."""
+_OWN = -3  # the value that a member brings to a fan-in, until that is known
 
 
 class Action(enum.IntEnum):
     WRITE = 0
     REDUCE = 1
     COPY = 2
+
+
+class _MoreOperands(NamedTuple):
+    """A row for each operand that a REDUCE has beyond two, in order."""
+
+    operation: Ints = NO_ROWS
+    value: Ints = NO_ROWS
+    place: Ints = NO_ROWS
+    """Where that REDUCE's `first` stands among all its operands."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +83,11 @@ class Operations:
     level: Ints
     """Its height in its step's reduction tree: 0 for a WRITE, and from 1 for a REDUCE."""
     leaf: Ints
-    """Its number, from 1, among the WRITEs or among the REDUCEs of its tree; 0 if it has none."""
+    """Its number, from 1, in its level of its tree; 0 if it has none."""
     first: Ints
     second: Ints
-    """The values that it reads."""
+    """The values that it reads. `second` and `more` are the operands that lie a stride apart."""
+    more: _MoreOperands = field(default_factory=_MoreOperands)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,46 +115,47 @@ class _Transfers(NamedTuple):
     """The key of the version that the transfer makes. The transfers of a fan-in share one."""
 
 
-def trace_values(steps: list[Step], chunks: Chunks, members: int) -> Dataflow:
-    """Raises `HcclError` if a member sends what it does not have, or never gets what it needs."""
+def trace_values(steps: list[Step], chunks: Chunks, members: int, operands: int = 2) -> Dataflow:
+    """`operands` is the most that one REDUCE may have.
+
+    Raises `HcclError` if a member sends what it does not have, or never gets what it needs.
+    """
     versions = _Versions(chunks, members, len(steps))
     writes = _sorted_transfers(steps, members, versions)
     write_count = len(writes.step)
     starts_version = run_starts(writes.version)
     _refuse_two_copies(writes, starts_version, chunks)
 
-    # There is one REDUCE for each WRITE that is reduced, so `reduced` indexes the REDUCEs too.
     reduced = np.flatnonzero(writes.reduces)
-    trees = _ReductionTrees(
-        starts=starts_version[reduced],
-        after_own=writes.source[reduced] > writes.target[reduced],
-        first_row=write_count,
-    )
-    first_of_tree = reduced[trees.starts]
+    starts_fan_in = starts_version[reduced]
+    fan_in = reduced[starts_fan_in]  # the first WRITE of each
+    after_own = writes.source[reduced] > writes.target[reduced]
+    reduces = _reduction_trees(reduced, starts_fan_in, after_own, operands, first_row=write_count)
+
     new_value = np.arange(write_count)  # a copy's value is the WRITE, and a fan-in's is its root
-    new_value[first_of_tree] = trees.roots
+    np.maximum.at(new_value, fan_in[reduces.tree], write_count + np.arange(len(reduces.tree)))
     versions.define(writes.version[starts_version], new_value[starts_version])
-    own_values = versions.before(
-        writes.chunk[first_of_tree], writes.target[first_of_tree], writes.step[first_of_tree]
-    )
-    reduces = trees.pair_up(reduced, own_values)
+    own = versions.before(writes.chunk[fan_in], writes.target[fan_in], writes.step[fan_in])
+    first_operand = np.where(reduces.first == _OWN, own[reduces.tree], reduces.first)
 
     write_leaf = np.zeros(write_count, np.int64)
-    write_leaf[reduced] = trees.number
+    write_leaf[reduced] = offsets_in_runs(starts_fan_in) + 1
+    like = fan_in[reduces.tree]  # for each REDUCE, a WRITE of the same chunk, holder and step
     result_chunk, result_member = _results_needed(chunks, members)
     return Dataflow(
         operations=Operations(
-            action=np.repeat([Action.WRITE, Action.REDUCE], [write_count, len(reduced)]),
-            member=joined(writes.source, writes.target[reduced]),
-            holder=joined(writes.target, writes.target[reduced]),
-            chunk=joined(writes.chunk, writes.chunk[reduced]),
-            step=joined(writes.step, writes.step[reduced]),
+            action=np.repeat([Action.WRITE, Action.REDUCE], [write_count, len(like)]),
+            member=joined(writes.source, writes.target[like]),
+            holder=joined(writes.target, writes.target[like]),
+            chunk=joined(writes.chunk, writes.chunk[like]),
+            step=joined(writes.step, writes.step[like]),
             level=joined(np.zeros(write_count, np.int64), reduces.level),
-            leaf=joined(write_leaf, trees.number),
-            first=joined(versions.before(writes.chunk, writes.source, writes.step), reduces.first),
+            leaf=joined(write_leaf, reduces.leaf),
+            first=joined(versions.before(writes.chunk, writes.source, writes.step), first_operand),
             second=joined(np.full(write_count, UNUSED), reduces.second),
+            more=reduces.more,
         ),
-        landing=joined(np.arange(write_count), reduces.landing),
+        landing=joined(np.arange(write_count), like + reduces.arrival),
         result_chunk=result_chunk,
         result_member=result_member,
         result_value=versions.before(result_chunk, result_member, len(steps)),
@@ -199,69 +215,72 @@ def _refuse_two_copies(writes: _Transfers, starts_version: Mask, chunks: Chunks)
 
 
 class _Reduces(NamedTuple):
-    """The columns of the same names in `Operations` and `Dataflow`, for the REDUCEs alone."""
+    """The REDUCEs of all fan-ins, level by level. Most columns are as in `Operations`."""
 
+    tree: Ints
     level: Ints
+    leaf: Ints
     first: Ints
     second: Ints
-    landing: Ints
+    arrival: Ints
+    """Which of its fan-in's arrivals it overwrites."""
+    more: _MoreOperands
 
 
-class _ReductionTrees:
-    """The binomial trees of all fan-ins, side by side.
+def _reduction_trees(
+    arrivals: Ints, starts: Mask, after_own: Mask, operands: int, *, first_row: int
+) -> _Reduces:
+    """The trees of all fan-ins, side by side. `first_row` is the operation of the first REDUCE.
 
-    A fan-in of m arrivals has m + 1 leaves, as the member's own value is one too. They stand in
-    order of member, so that members who reduce the same values get the same bits. REDUCE k, for k
-    from 1 to m, folds the subtree that starts at leaf k into its left neighbour. That neighbour
-    starts at leaf k - b, where b is the lowest set bit of k. With five leaves:
+    The masks have a row for each arrival: whether it is the first of its fan-in, and whether it
+    comes from a higher member. A tree's leaves are its arrivals and the member's own value, in
+    order of member, so that members who reduce the same values get the same bits. Each level
+    reduces them in groups of `operands`. With three operands:
 
-        leaf       0   1   2   3   4
-        level 1    +---1   +---3
-        level 2    +-------2
-        level 3    +---------------4
+        leaf       a0   a1   own  a2   a3   a4   a5
+        level 1    +----+----+    +----+----+    |     into a0 and a3
+        level 2    +--------------+--------------+     into a0
+
+    Arrivals lie evenly spaced, and so do the results of a level. A group has at most one value that
+    lies elsewhere: the member's own, or its last, if that has passed a level alone. That is
+    `first`, which a REDUCE can read from anywhere.
     """
+    arrival_tree = run_numbers(starts)
+    tree = np.repeat(np.arange(np.count_nonzero(starts)), np.bincount(arrival_tree) + 1)
+    value = np.full(len(tree), _OWN)
+    value[np.arange(len(arrivals)) + arrival_tree + after_own] = arrivals
 
-    def __init__(self, *, starts: Mask, after_own: Mask, first_row: int) -> None:
-        """Both masks have a row for each arrival: whether it is the first of its fan-in, and
-        whether it comes from a higher member. `first_row` is the operation of the first REDUCE."""
-        self.starts = starts
-        self.number = offsets_in_runs(starts) + 1
-        """The k of each REDUCE."""
-        self._tree = run_numbers(starts)
-        self._after_own = after_own
-        self._first_row = first_row
-        arrivals = np.bincount(self._tree)
-        highest_power_of_two = 1 << _bit_length(arrivals) - 1
-        self.roots = first_row + np.flatnonzero(starts) + highest_power_of_two - 1
-        """For each tree, the operation of its last REDUCE."""
+    levels: list[tuple[Ints, ...]] = [(NO_ROWS,) * 6]
+    more = [_MoreOperands()]
+    while len(tree):
+        level = len(levels)
+        number, place = np.divmod(offsets_in_runs(run_starts(tree)), operands)
+        leads = place == 0
+        group = run_numbers(leads)
+        size = np.bincount(group)
+        is_reduced = size > 1
+        row = first_row + np.cumsum(is_reduced) - 1
+        first_row += np.count_nonzero(is_reduced)
 
-    def pair_up(self, arrivals: Ints, own_values: Ints) -> _Reduces:
-        """The REDUCEs, given the value of each arrival, and the member's own in each tree."""
-        count = len(arrivals)
-        # `value` and `landing` have a slot for each leaf of each tree. A subtree's result replaces
-        # its first leaf. Each earlier tree has one more leaf than it has REDUCEs.
-        value, landing = np.full((2, count + len(own_values)), UNUSED)
-        slot_of_leaf_k = np.arange(count) + self._tree + 1
-        arrival_slot = slot_of_leaf_k - 1 + self._after_own
-        value[arrival_slot] = landing[arrival_slot] = arrivals
-        value[value == UNUSED] = own_values
+        first_place = size - 1
+        first_place[group[value == _OWN]] = place[value == _OWN]
+        is_first = place == first_place[group]
+        is_second = ~is_first & (place == (first_place == 0)[group])
+        rest = ~is_first & ~is_second
+        more.append(_MoreOperands(row[group[rest]], value[rest], first_place[group[rest]]))
+        number = number[leads][is_reduced]
+        levels.append(
+            (
+                *(tree[leads][is_reduced], np.full(len(number), level), number + 1),
+                *(value[is_first][is_reduced], value[is_second], number * operands**level),
+            )
+        )
 
-        lowest_bit = self.number & -self.number
-        level = _bit_length(lowest_bit)
-        first, second, result_landing = np.empty((3, count), np.int64)
-        for height in range(1, level.max(initial=0) + 1):
-            rows = np.flatnonzero(level == height)
-            right = slot_of_leaf_k[rows]
-            left = right - lowest_bit[rows]
-            first[rows], second[rows] = value[left], value[right]
-            value[left] = self._first_row + rows
-            # The member's own value has no receive buffer, and UNUSED is less than any row.
-            landing[left] = result_landing[rows] = np.maximum(landing[left], landing[right])
-        return _Reduces(level, first, second, result_landing)
-
-
-def _bit_length(numbers: Ints) -> Ints:
-    return np.frexp(numbers)[1].astype(np.int64)
+        tree, value = tree[leads], np.where(is_reduced, row, value[leads])
+        unfinished = np.bincount(tree)[tree] > 1
+        tree, value = tree[unfinished], value[unfinished]
+    columns = (joined(*column) for column in zip(*levels, strict=True))
+    return _Reduces(*columns, more=_MoreOperands(*(joined(*x) for x in zip(*more, strict=True))))
 
 
 def _results_needed(chunks: Chunks, members: int) -> tuple[Ints, Ints]:

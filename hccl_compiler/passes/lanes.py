@@ -115,14 +115,19 @@ def engines_used(lanes: Sequence[Lane]) -> int:
     return len({lane.engine for lane in lanes})
 
 
-def wave_edges(lanes: Sequence[Lane], number: int, waves: int, *, staggered: bool) -> Floats:
+def wave_edges(
+    lanes: Sequence[Lane], number: int, waves: int, *, staggered: bool, sizes: Sequence[float] = ()
+) -> Floats:
     """Where a lane's waves begin and end, as fractions of the whole.
 
     Staggered lanes finish their waves at different times, so that their NMCs take turns at memory.
+    If the waves are not to be equal, `sizes` has the size of each over the mean.
     """
     ends = [0, *np.cumsum([lane.share for lane in lanes[:-1]]), 1]
     edges = np.linspace(ends[number], ends[number + 1], waves + 1)
-    if staggered:
+    if sizes:
+        edges[1:-1] = edges[0] + np.cumsum(sizes[:-1]) * (edges[1] - edges[0])
+    elif staggered:
         phase = number * _GOLDEN_RATIO % 1 - 0.5  # within half a wave either way
         edges[1:-1] += phase * (edges[1] - edges[0])
     return edges

@@ -18,17 +18,18 @@ from hccl_compiler.passes.chunking import (
     slice_blocks,
 )
 from hccl_compiler.passes.dataflow import trace_values
-from hccl_compiler.passes.encode import RAISED, encode
+from hccl_compiler.passes.encode import encode
 from hccl_compiler.passes.lanes import Lane, wave_edges
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES, order_operations
 from hccl_compiler.passes.storage import place_values
 from hccl_compiler.passes.tuning import Tuning
 from hccl_compiler.program import MAX_WQES
 from rtl.spec.config import MAX_WINDOW
-from rtl.spec.wqe import FLAG_BYTES, WQE_DTYPE, DType, Opcode, ReduceOp
+from rtl.spec.wqe import ALTERNATE_ALIGNMENT, WQE_DTYPE, DType, Opcode, ReduceOp
 
 _EXCHANGES = frozenset({Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V, Kind.SEND_RECV})
-_SMALL_SCRATCH_BYTES = 1 << 17  # so little that it may have SRAM, where REDUCEs start sooner
+_LANDING_ALIGNMENT = 2 * ALTERNATE_ALIGNMENT  # the widest beat, so that all launches take as long
+_SMALL_SCRATCH_BYTES = 1 << 18  # so little that it may have SRAM, where REDUCEs start sooner
 _SMALLEST_COPY_BYTES = 1 << 15
 _LARGEST_COPY_BYTES = MAX_CHUNK_BYTES // 64
 
@@ -50,6 +51,7 @@ class Lowering:
         for number, lane in enumerate(self.tuning.lanes):
             self._lower_lane(number, lane, inputs, outputs)
         self.assembly.end_packet()
+        self.assembly.scratch.free_all()
 
     def _lower_lane(self, number: int, lane: Lane, inputs: Ints, outputs: Ints) -> None:
         problem, tuning, window = self.problem, self.tuning, self._window(lane)
@@ -57,14 +59,23 @@ class Lowering:
         if not len(chunks.wave):
             return
         steps = route(problem, tuning.algorithm, chunks, tuning.parts, MAX_WQES)
+        landing = range(0)
+
+        def allocate_landing(size: int) -> int:
+            nonlocal landing
+            landing = self._landing(f"landing{number}", size)
+            return landing.start
+
         placed = place_values(
             problem,
             chunks,
-            trace_values(steps, chunks, problem.members),
+            trace_values(steps, chunks, problem.members, problem.system.chip.nmc.operands),
             inputs=inputs,
             outputs=outputs,
             staging=tuning.estimate.staging,
             allocate_scratch=lambda size: self._scratch(f"scratch{number}", size),
+            early_waves=tuning.early_waves,
+            allocate_landing=allocate_landing,
         )
         schedule = order_operations(placed, chunks, tuning.estimate.timeline, problem.members)
         del steps, placed
@@ -74,6 +85,7 @@ class Lowering:
             _Links(self.assembly, self._group, problem.rack, number, lane),
             window=window,
             allocate_flags=lambda size: self._flags(f"flags{number}", size),
+            landing=landing,
         )
         self.assembly.add(self._group, counts, wqes, engine=lane.engine, window=window)
 
@@ -83,7 +95,10 @@ class Lowering:
 
     def _chunks(self, lane: int) -> Chunks:
         lanes, waves = self.tuning.lanes, self.tuning.waves
-        edges = wave_edges(lanes, lane, waves, staggered=self.tuning.estimate.staggered)
+        expected = self.tuning.estimate
+        edges = wave_edges(
+            lanes, lane, waves, staggered=expected.staggered, sizes=expected.timeline.sizes
+        )
         stripes = lane * (waves | 1) + np.arange(waves)  # odd, so that lanes differ in each wave
         if self.tuning.dealt:
             return deal_blocks(self.problem, edges, stripes)
@@ -96,17 +111,24 @@ class Lowering:
         live = min(sharing, chip.engine.subgraph_slots)
         return max(1, min(MAX_WINDOW, chip.engine_credits // live))
 
-    def _scratch(self, name: str, size: int) -> int:
+    def _tier(self, size: int) -> Tier:
         """Takes only a part of the SRAM that is left, as later lanes and all flags need some."""
         spare = self.assembly.allocator.spare("sram")
         is_small = size <= min(_SMALL_SCRATCH_BYTES, spare // 8)
-        tier = "sram" if is_small or (self.memory == "sram" and size <= spare // 2) else "hbm"
-        return self.assembly.shared_buffer(self.prefix + name, size, tier).address
+        return "sram" if is_small or (self.memory == "sram" and size <= spare // 2) else "hbm"
+
+    def _scratch(self, name: str, size: int) -> int:
+        return self.assembly.scratch.take(self.prefix + name, size, self._tier(size))
+
+    def _landing(self, name: str, size: int) -> range:
+        """The half of a new buffer that odd launches use."""
+        half = -(-size // _LANDING_ALIGNMENT) * _LANDING_ALIGNMENT
+        buffer = self.assembly.shared_buffer(self.prefix + name, 2 * half, self._tier(2 * half))
+        return range(buffer.address, buffer.address + half)
 
     def _flags(self, name: str, size: int) -> int:
-        tier = "sram" if size <= self.assembly.allocator.spare("sram") else "hbm"
-        initial = RAISED.to_bytes(FLAG_BYTES, "little")
-        return self.assembly.shared_buffer(self.prefix + name, size, tier, initial).address
+        tier = self.assembly.flag_tier(size)
+        return self.assembly.shared_buffer(self.prefix + name, size, tier, b"").address
 
     def _snapshot(self, inputs: Ints) -> Ints:
         """Copies the inputs aside in a packet of its own, as outputs overwrite other blocks."""

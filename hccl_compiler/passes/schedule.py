@@ -4,22 +4,21 @@ All members sort by the same expected time, in which every operation follows tho
 needs. So no schedule can deadlock, however wrong the expected times are. Operations of one time
 slot whose addresses follow each other are merged into one row.
 
-In the example, both WRITEs are in slot 0, and each level of the root's tree has the next slot. Row
-0 needs the WRITE in row 2 to have arrived. Row 1 needs that in row 3, and row 0 to have completed:
+In the example, both WRITEs are in slot 0, and the root's REDUCE is in the next slot. It needs the
+WRITEs in rows 1 and 2 to have arrived:
 
 >>> schedule = order_operations(placed, chunks, tuning.estimate.timeline, members=3)
 >>> table(action=[Action(code).name for code in schedule.action], member=schedule.member,
 ...       moment=schedule.moment, target=schedule.target, length=schedule.length)
 row  action  member  moment  target  length
-  0  REDUCE       0       1    3000     256
-  1  REDUCE       0       2    2000     256
-  2   WRITE       1       0    3000     256
-  3   WRITE       2       0    3256     256
->>> np.transpose(schedule.remote_needs).tolist(), np.transpose(schedule.local_needs).tolist()
-([[0, 2], [1, 3]], [[1, 0]])
+  0  REDUCE       0       1    2000     256
+  1   WRITE       1       0    3000     256
+  2   WRITE       2       0    3256     256
+>>> np.transpose(schedule.remote_needs).tolist()
+[[0, 1], [0, 2]]
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -36,7 +35,7 @@ from hccl_compiler.columns import (
 )
 from hccl_compiler.passes.chunking import Chunks
 from hccl_compiler.passes.dataflow import Action
-from hccl_compiler.passes.storage import LAST_LEVEL, Placed
+from hccl_compiler.passes.storage import LAST_LEVEL, Placed, WideReduces
 from rtl.spec.wqe import MAX_LENGTH
 
 MAX_CHUNK_BYTES = MAX_LENGTH // 2
@@ -55,6 +54,21 @@ class Timeline:
     """The height of the reduction tree, whose levels share that time evenly."""
     pace: float
     """From the start of one wave to the start of the next."""
+    sizes: tuple[float, ...] = ()
+    """Each wave's size over the mean, if they differ."""
+
+    def starts_and_stretches(self, waves: int) -> tuple[Floats, Floats]:
+        """When each wave starts, and by what factor it outlasts a mean one.
+
+        A small wave is given as long as a mean one, because latencies do not shrink with it.
+        """
+        sizes = np.array(self.sizes) if self.sizes else np.ones(waves)
+        return ((np.cumsum(sizes) - sizes) * self.pace)[:waves], np.maximum(sizes, 1)[:waves]
+
+    def waves_before_first_arrival(self, waves: int) -> int:
+        """How many waves a member starts before it waits for the first one to arrive."""
+        starts, stretches = self.starts_and_stretches(waves)
+        return int(np.count_nonzero(starts <= stretches[0] * self.flight[0]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +89,7 @@ class Schedule:
     """Pairs of a row and a peer's WRITE that must have arrived first."""
     local_needs: tuple[Ints, Ints]
     """Pairs of a row and an earlier one of the same member that must have completed first."""
+    wide: WideReduces = field(default_factory=WideReduces)
 
 
 def order_operations(placed: Placed, chunks: Chunks, timeline: Timeline, members: int) -> Schedule:
@@ -88,19 +103,24 @@ def order_operations(placed: Placed, chunks: Chunks, timeline: Timeline, members
     order = stable_order(key)
 
     # An operation joins the row before it if it has the same key, and each of its addresses carries
-    # on where that row's ends. Only a REDUCE has an operand.
+    # on where that row's ends. Only a REDUCE has operands, and both must have the same form.
     length = chunks.spans.bytes[ops.chunk[order]]
     source, operand, target = placed.source[order], placed.operand[order], placed.target[order]
     starts = run_starts(key[order])
     starts[1:] |= (np.diff(source) != length[:-1]) | (np.diff(target) != length[:-1])
     starts[1:] |= np.diff(operand) != length[:-1] * (ops.action[order[1:]] == Action.REDUCE)
+    form = np.zeros((3, len(order)), np.int64)
+    form[:, placed.wide.row] = placed.wide.count, placed.wide.place, placed.wide.stride
+    starts |= run_starts(*form[:, order])
     starts |= run_starts(offsets_in_runs(starts, length) // MAX_CHUNK_BYTES)
     row_of = run_numbers(starts)[positions(order)]  # for each operation
     kept = order[starts]  # for each row, its first operation
 
     # Read-after-write dependencies, in pairs of operations.
-    consumer = joined(*(np.flatnonzero(values >= 0) for values in (ops.first, ops.second)))
-    producer = joined(*(values[values >= 0] for values in (ops.first, ops.second)))
+    operands = ops.first, ops.second
+    consumer = joined(*(np.flatnonzero(values >= 0) for values in operands), ops.more.operation)
+    producer = joined(*(values[values >= 0] for values in operands), ops.more.value)
+    wide = np.flatnonzero(form[0, kept])
     remote = ops.action[producer] == Action.WRITE
     return Schedule(
         action=ops.action[kept],
@@ -117,6 +137,7 @@ def order_operations(placed: Placed, chunks: Chunks, timeline: Timeline, members
             row_of[joined(consumer[~remote], placed.overwriter)],
             row_of[joined(producer[~remote], placed.reader)],
         ),
+        wide=WideReduces(wide, *form[:, kept[wide]]),
     )
 
 
@@ -134,7 +155,7 @@ def _time_slots(wave: Ints, step: Ints, level: Ints, timeline: Timeline) -> Ints
 
     stage = step * len(height) + level
     used = np.bincount(stage, minlength=len(begins)) > 0
-    waves = np.arange(int(wave.max(initial=0)) + 1)[:, None]
-    times = waves * timeline.pace + begins[used]
+    starts, stretches = timeline.starts_and_stretches(int(wave.max(initial=0)) + 1)
+    times = starts[:, None] + np.outer(stretches, begins[used])
     slots = positions(np.argsort(times.ravel(), kind="stable")).reshape(times.shape)
     return slots[wave, run_numbers(used)[stage]]

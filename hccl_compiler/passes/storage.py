@@ -1,34 +1,47 @@
 """Gives every value an address.
 
 A result, which is a value that belongs in an output, is made right there when that is safe. Every
-other value lies in scratch space that nothing else uses, so a sender never has to ask for room. A
-result that had to be made elsewhere gets a COPY into its output.
+other value lies in scratch space, and a result that had to be made there gets a COPY into its
+output. A member may write to a peer's output or scratch space only once that peer is ready: until
+then, an earlier collective or launch may still be using it. So that the first waves need not wait
+for that, they have landing space of their own, which alternates from launch to launch.
 
-In the example, let the inputs lie at 1000, the outputs at 2000 and scratch space at 3000. The two
-arrivals land in scratch space. The first REDUCE overwrites the arrival that it reads, and the
-second writes straight into the output:
+In the example, let the inputs lie at 1000, the outputs at 2000 and landing space at 3000. The two
+arrivals land side by side, and the REDUCE writes straight into the output:
 
 >>> placed = place_values(problem, chunks, flow, inputs=np.full(3, 1000), outputs=np.full(3, 2000),
-...                       staging=Staging.NONE, allocate_scratch=lambda size: 3000)
+...                       staging=Staging.NONE, allocate_scratch=lambda size: 5000,
+...                       early_waves=1, allocate_landing=lambda size: 3000)
 >>> table(action=[Action(code).name for code in placed.operations.action],
 ...       source=placed.source, operand=placed.operand, target=placed.target)
 row  action  source operand  target
   0   WRITE    1000       0    3000
   1   WRITE    1000       0    3256
-  2  REDUCE    1000    3000    3000
-  3  REDUCE    3000    3256    2000
+  2  REDUCE    1000    3000    2000
+>>> table(**placed.wide._asdict())
+row     row   count   place  stride
+  0       2       3       0     256
 """
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.collective import REDUCING
-from hccl_compiler.columns import Ints, Mask, joined, offsets_in_runs, run_starts, stable_order
+from hccl_compiler.columns import (
+    NO_ROWS,
+    Ints,
+    Mask,
+    joined,
+    offsets_in_runs,
+    run_numbers,
+    run_starts,
+    stable_order,
+)
 from hccl_compiler.passes.chunking import EVERYONE, Chunks, Problem
 from hccl_compiler.passes.dataflow import INPUT, UNUSED, Action, Dataflow, Operations
 
@@ -44,6 +57,15 @@ class Staging(enum.Enum):
     ALL = enum.auto()
 
 
+class WideReduces(NamedTuple):
+    """The REDUCEs of more than two operands, with the fields of their WQEs."""
+
+    row: Ints = NO_ROWS
+    count: Ints = NO_ROWS
+    place: Ints = NO_ROWS
+    stride: Ints = NO_ROWS
+
+
 @dataclass(frozen=True, kw_only=True)
 class Placed:
     operations: Operations
@@ -53,11 +75,12 @@ class Placed:
     target: Ints
     """For each operation, the addresses of its first value, its second value and its result."""
     needs_ready: Mask
-    """The WRITEs into an output whose member is not otherwise known to have started."""
+    """The WRITEs that must wait until their receiver is known to have started."""
     overwriter: Ints
     reader: Ints
     """Write-after-read hazards, in pairs: a COPY that overwrites an input in place, and an
     operation that must have finished reading that input first."""
+    wide: WideReduces = field(default_factory=WideReduces)
 
 
 class _InputReads(NamedTuple):
@@ -76,8 +99,13 @@ def place_values(
     outputs: Ints,
     staging: Staging,
     allocate_scratch: Callable[[int], int],
+    early_waves: int = 0,
+    allocate_landing: Callable[[int], int] | None = None,
 ) -> Placed:
-    """`inputs` and `outputs` hold each member's address. `allocate_scratch` takes a size."""
+    """`inputs` and `outputs` hold each member's address. The two functions take a size.
+
+    The first `early_waves` waves use landing space in place of scratch space.
+    """
     ops, spans, members = flow.operations, chunks.spans, problem.members
     reducing = problem.collective.kind in REDUCING
 
@@ -100,9 +128,15 @@ def place_values(
     is_write = ops.action == Action.WRITE
     lands_in_scratch = is_write.copy()
     lands_in_scratch[value[is_direct]] = False
-    target = _scratch_addresses(chunks, ops, lands_in_scratch, allocate_scratch)[flow.landing]
+    is_early = chunks.wave[ops.chunk] < early_waves
+    target = _scratch_addresses(chunks, ops, lands_in_scratch & ~is_early, allocate_scratch)
+    if allocate_landing:
+        target += _scratch_addresses(chunks, ops, lands_in_scratch & is_early, allocate_landing)
+    target = target[flow.landing]
     target[value[is_direct]] = output[is_direct]
-    needs_ready = is_write & ~lands_in_scratch & (spans.bytes[ops.chunk] > 0) & (not reducing)
+    # A reduction's result holds its receiver's own input, so that member has started.
+    needs_ready = np.where(lands_in_scratch, ~is_early, is_write & (not reducing))
+    needs_ready &= spans.bytes[ops.chunk] > 0
 
     copies = np.flatnonzero(is_copied)
     copy_of_result = len(ops.action) + np.cumsum(is_copied) - 1
@@ -123,7 +157,15 @@ def place_values(
         needs_ready=np.append(needs_ready, np.zeros(len(copies), bool)),
         overwriter=copy_of_result[reads.result[read_before_copy]],
         reader=reads.operation[read_before_copy],
+        wide=_wide_reduces(ops, target),
     )
+
+
+def _wide_reduces(ops: Operations, target: Ints) -> WideReduces:
+    starts = run_starts(ops.more.operation)
+    row = ops.more.operation[starts]
+    stride = target[ops.more.value[starts]] - target[ops.second[row]]
+    return WideReduces(row, 2 + np.bincount(run_numbers(starts)), ops.more.place[starts], stride)
 
 
 def _input_reads(flow: Dataflow, replaces_input: Mask, members: int) -> _InputReads:
@@ -132,7 +174,7 @@ def _input_reads(flow: Dataflow, replaces_input: Mask, members: int) -> _InputRe
     if not len(results):
         return _InputReads(results, results)
     ops = flow.operations
-    readers = np.flatnonzero((ops.first == INPUT) | (ops.second == INPUT))
+    readers = np.flatnonzero(ops.first == INPUT)  # the other operands have all arrived
     reader_key = ops.chunk[readers] * members + ops.member[readers]
     result_key = flow.result_chunk[results] * members + flow.result_member[results]  # is sorted
     nearest = np.minimum(np.searchsorted(result_key, reader_key), len(results) - 1)
@@ -169,12 +211,15 @@ def _scratch_addresses(
 ) -> Ints:
     """An address for each operation that is marked, and zero for the others.
 
-    Each member's scratch space is laid out by wave, step and leaf. Chunks that travel together
-    thus lie together, and `schedule` can merge them into one WQE.
+    Each member's space is laid out by wave, step, width of fan-in and leaf. Chunks that travel
+    together thus lie together, and `schedule` can merge them into one WQE. And the arrivals of a
+    fan-in are evenly spaced, as each leaf of one width has the same chunks.
     """
     rows = np.flatnonzero(lands_in_scratch)
+    fan_in = run_numbers(ops.leaf[rows] <= 1)
+    width = np.bincount(fan_in)[fan_in]
     key = ops.holder[rows]
-    for column in (chunks.wave[ops.chunk[rows]], ops.step[rows], ops.leaf[rows]):
+    for column in (chunks.wave[ops.chunk[rows]], ops.step[rows], width, ops.leaf[rows]):
         key = key * (column.max(initial=0) + 1) + column
     rows = rows[stable_order(key)]
     size = chunks.spans.bytes[ops.chunk[rows]]
@@ -198,6 +243,7 @@ def _with_copies(ops: Operations, chunk: Ints, member: Ints, value: Ints) -> Ope
         leaf=joined(ops.leaf, np.zeros(count, np.int64)),
         first=joined(ops.first, value),
         second=joined(ops.second, np.full(count, UNUSED)),
+        more=ops.more,
     )
 
 

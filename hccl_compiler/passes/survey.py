@@ -13,11 +13,15 @@ row   local reduced  writes   waits  levels
 """
 
 import enum
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from hccl_compiler.columns import Floats, Ints
+from hccl_compiler.columns import Floats, Ints, run_starts
 from hccl_compiler.passes.chunking import Chunks, Problem, chunks_in_block, route, slice_blocks
 from hccl_compiler.plan import Algorithm, Step
 
@@ -36,7 +40,7 @@ class Load:
     reduced: Floats
     """Bytes that arrive to be reduced. These three count the whole collective."""
     writes: Floats
-    """WRITEs of data and of flags. This and the next two count the WQEs of one stripe."""
+    """This and the next two count the WQEs of one stripe."""
     waits: Floats
     reductions: Floats
     """REDUCEs, and the NOPs that order them."""
@@ -58,6 +62,21 @@ class Survey:
     """The most peers that a member has in its own rack, and in other racks."""
     wqes: float
     """About how many WQEs one stripe takes, over all members."""
+    details: "_Details | None" = None
+
+
+class _Details(NamedTuple):
+    """Each array has an entry for each step."""
+
+    peak: Load
+    """The busiest member of any one stripe. `Survey.steps` averages over the stripes first."""
+    fan_in: Ints
+    """The most arrivals that a member reduces into one chunk."""
+    merging: Floats
+    """The share of the WQEs that are left if neighbouring chunks merge."""
+    receivers: Floats
+    senders: Floats
+    """The most peers that a member sends to, and hears from."""
 
 
 class _Row(enum.IntEnum):
@@ -73,43 +92,52 @@ class _Row(enum.IntEnum):
     REDUCTIONS = 7
 
 
+class _Shape(NamedTuple):
+    fan_in: int
+    merging: float
+    receivers: int
+    senders: int
+
+
 def survey(problem: Problem, algorithm: Algorithm, limit: int) -> Survey:
     """Raises `HcclError` if one stripe needs more than `limit` transfers."""
     n, parts = problem.members, chunks_in_block(problem, algorithm)
+    operands = problem.system.chip.nmc.operands
     chunks = slice_blocks(problem, parts, np.array([0.0, 1.0]), np.array([0]), 1)
-    steps, samples = route(problem, algorithm, chunks, parts, limit), 1
+    nobody = np.zeros(0, np.int32)
+    steps = route(problem, algorithm, chunks, parts, limit) or [Step(nobody, nobody, nobody, False)]
+    shapes = [_shape(step) for step in steps]
+
+    def loads_of(steps: list[Step], chunks: Chunks) -> Iterator[Floats]:
+        for step, shape in zip(steps, shapes, strict=False):
+            yield _load(step, shape, chunks.spans.bytes[step.chunk], problem.rack, operands)
+
+    peak, total = _busiest_and_total(loads_of(steps, chunks))
+    mean, samples, stripe_chunks = peak, 1, len(chunks.wave)
     transfers = sum(len(step.chunk) for step in steps)
     if problem.racks > 1 and 0 < transfers <= _SAMPLE_TRANSFERS // 2:
         # Routes between racks may differ from stripe to stripe, to even out load.
         samples = min(_MOST_SAMPLES, _SAMPLE_TRANSFERS // transfers)
         chunks = _repeated(chunks, samples)
         steps = route(problem, algorithm, chunks, parts, limit * samples)
+        mean, total = _busiest_and_total(load / samples for load in loads_of(steps, chunks))
 
-    size = chunks.spans.bytes / samples
-    per_step: list[Floats] = []
-    levels: list[int] = []
-    total = np.zeros((len(_Row), n))
     talks = np.zeros((n, n), bool)
-    nobody = np.zeros(0, np.int32)
-    for step in steps or [Step(nobody, nobody, nobody, reduces=False)]:
-        load = _load(step, size[step.chunk], problem.rack, samples)
-        per_step.append(load.max(axis=1))
-        total += load
+    for step in steps:
         talks[step.source, step.target] = talks[step.target, step.source] = True
-        busiest = load[_Row.REDUCTIONS].argmax()
-        fan_in = int(np.bincount(step.chunk[step.target == busiest]).max(initial=0))
-        levels.append(fan_in.bit_length() * step.reduces)
     wqes = float(total[[_Row.WRITES, _Row.WAITS, _Row.REDUCTIONS]].sum())
     same_rack = problem.rack == problem.rack[:, None]
+    fan_in, merging, receivers, senders = (np.array(column) for column in zip(*shapes, strict=True))
     return Survey(
         parts=parts,
-        steps=_as_load(np.array(per_step).T),
+        steps=_as_load(mean),
         total=_as_load(total.max(axis=1, keepdims=True)),
-        levels=np.array(levels),
+        levels=np.array([_levels(int(arrivals), operands) for arrivals in fan_in]),
         received=float((total[_Row.LOCAL_IN] + total[_Row.REMOTE_IN]).max()),
         local_peers=int((talks & same_rack).sum(axis=1).max()),
         remote_peers=int((talks & ~same_rack).sum(axis=1).max()),
-        wqes=max(wqes, len(size) / samples),  # a chunk that stays where it is takes a copy
+        wqes=max(wqes, stripe_chunks),  # a chunk that stays where it is takes a copy
+        details=_Details(_as_load(peak), fan_in, merging, receivers, senders),
     )
 
 
@@ -121,7 +149,29 @@ def _repeated(chunks: Chunks, times: int) -> Chunks:
     )
 
 
-def _load(step: Step, size: Floats, rack: Ints, samples: int) -> Floats:
+def _shape(step: Step) -> _Shape:
+    """The members that send and receive the most chunks stand for all."""
+    if not len(step.chunk):
+        return _Shape(0, 1, 0, 0)
+    sent = step.source == np.bincount(step.source).argmax()
+    received = step.target == np.bincount(step.target).argmax()
+    target, chunk = step.target[sent], step.chunk[sent]
+    order = np.lexsort((chunk, target))
+    runs = run_starts(target[order], chunk[order] - np.arange(len(order)))
+    return _Shape(
+        fan_in=int(np.bincount(step.chunk[received]).max()) * step.reduces,
+        merging=float(runs.mean()),
+        receivers=len(np.unique(target)),
+        senders=len(np.unique(step.source[received])),
+    )
+
+
+def _levels(arrivals: int, operands: int) -> int:
+    """The height of the tree that reduces them with a member's own value."""
+    return next(level for level in itertools.count() if operands**level > arrivals)
+
+
+def _load(step: Step, shape: _Shape, size: Ints, rack: Ints, operands: int) -> Floats:
     """A row for each `_Row`, and a column for each member."""
     n = len(rack)
     load = np.zeros((len(_Row), n))
@@ -129,17 +179,25 @@ def _load(step: Step, size: Floats, rack: Ints, samples: int) -> Floats:
     sizes_out, sizes_in = (np.bincount(tier + x, size, 2 * n) for x in (step.source, step.target))
     load[_Row.LOCAL_OUT], load[_Row.REMOTE_OUT] = sizes_out.reshape(2, n)
     load[_Row.LOCAL_IN], load[_Row.REMOTE_IN] = sizes_in.reshape(2, n)
-    sent = np.bincount(step.source, minlength=n) / samples
-    received = np.bincount(step.target, minlength=n) / samples
-    # There is one flag for each peer, and the busiest member stands for all.
-    peers = np.count_nonzero(np.bincount(step.target[step.source == sent.argmax()]))
-    senders = np.count_nonzero(np.bincount(step.source[step.target == received.argmax()]))
-    load[_Row.WRITES] = sent + np.minimum(sent, peers)
-    load[_Row.WAITS] = np.minimum(received, senders)
-    if step.reduces:
+    received = np.bincount(step.target, minlength=n)
+    load[_Row.WRITES] = np.bincount(step.source, minlength=n)
+    load[_Row.WAITS] = received / max(received.max(), 1)
+    if shape.fan_in:
         load[_Row.REDUCED] = load[_Row.LOCAL_IN] + load[_Row.REMOTE_IN]
-        load[_Row.REDUCTIONS] = received + load[_Row.WAITS] // 2  # NOPs join the subtrees
+        reduces = math.ceil(shape.fan_in / (operands - 1))
+        nops = (reduces - 1) // 2  # they join the subtrees
+        load[_Row.REDUCTIONS] = received / shape.fan_in * (reduces + nops)
     return load
+
+
+def _busiest_and_total(loads: Iterable[Floats]) -> tuple[Floats, Floats]:
+    """The greatest load of each step, and each member's load over all steps."""
+    busiest: list[Floats] = []
+    total: Floats = np.zeros((len(_Row), 1))
+    for load in loads:
+        busiest.append(load.max(axis=1))
+        total = total + load
+    return np.array(busiest).T, total
 
 
 def _as_load(rows: Floats) -> Load:

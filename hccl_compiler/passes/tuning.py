@@ -21,7 +21,14 @@ from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.passes._screening import MODEST_TRANSFERS, least_transfers, screen
 from hccl_compiler.passes.chunking import Problem, buffer_bytes, chunks_in_block
-from hccl_compiler.passes.cost import Costs, Estimate, estimate, needs_ready
+from hccl_compiler.passes.cost import (
+    Costs,
+    Estimate,
+    estimate,
+    needs_ready,
+    sums_narrow_floats,
+    uncontended_nmcs,
+)
 from hccl_compiler.passes.lanes import Lane, engines_used, make_lanes, on_all_engines, on_engines
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES
 from hccl_compiler.passes.survey import Survey, survey
@@ -29,12 +36,13 @@ from hccl_compiler.plan import Algorithm
 from hccl_compiler.program import MAX_WQES
 
 _WQES_WORTH_DOUBLE = 50 << 20  # so a million more WQEs must save 2% of the time
+_WORTH_OF_HALF_THE_ERROR = 0.04  # of the time
 _AS_GOOD = 1.002  # nearer than the cost model can tell apart
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
 _LARGE_CHUNK_BYTES = 4 << 20  # larger ones gain nothing, and go long without a sign of progress
-_ALL_ENGINES_FROM_BYTES = 1 << 18  # for each lane of a block
+_ALL_ENGINES_FROM_BYTES = 1 << 12  # for each lane of a block
 _ALL_ENGINES_TO_RANKS = 128
-_ALL_ENGINES_WORTH = 0.012  # of the time, as lightly loaded cores and NMCs have room for error
+_MOST_ALTERNATING_BYTES = 1 << 31
 _DEAL_FROM_RACKS = 32
 _WITHIN_ONE_PERCENT = 1.01
 _WQE_BUDGET = 4 << 20  # what tuning may spend on more lanes and waves, or if that is more:
@@ -54,12 +62,16 @@ class Tuning:
     wqes: int
     uses_all_engines: bool
     estimate: Estimate
+    early_waves: int = 0
+    """How many waves have landing space of their own, and so need not wait for their receiver."""
+    roundings: int = 1
+    """How often a sum is rounded to 16 bits on its way, at most."""
 
     @property
     def score(self) -> float:
-        """The expected time, made worse by many WQEs and better by using every engine."""
-        bonus = _ALL_ENGINES_WORTH * self.uses_all_engines
-        return self.estimate.time * (1 + self.wqes / _WQES_WORTH_DOUBLE - bonus)
+        """The expected time, made worse by many WQEs and by many roundings."""
+        error = _WORTH_OF_HALF_THE_ERROR * math.log(self.roundings, 4)  # it grows as their root
+        return self.estimate.time * (1 + self.wqes / _WQES_WORTH_DOUBLE + error)
 
 
 def tune_all(problem: Problem, chunk_bytes: int | None, room: int) -> dict[str, Tuning | str]:
@@ -101,7 +113,7 @@ def tune(
         screen(problem, algorithm, parts, chunk_bytes, limit)
     measured = survey(problem, algorithm, limit)
     _require_room(problem, measured, room)
-    options = list(_options(problem, algorithm, measured, chunk_bytes))
+    options = list(_options(problem, algorithm, measured, chunk_bytes, room))
     fewest = min(option.wqes for option in options)
     if fewest > MAX_WQES:
         raise HcclError(f"it needs about {fewest:,} WQEs, and the limit is {MAX_WQES:,}")
@@ -134,7 +146,7 @@ def _require_room(problem: Problem, measured: Survey, room: int) -> None:
 
 
 def _options(
-    problem: Problem, algorithm: Algorithm, measured: Survey, chunk_bytes: int | None
+    problem: Problem, algorithm: Algorithm, measured: Survey, chunk_bytes: int | None, room: int
 ) -> Iterator[Tuning]:
     """Every choice of lanes and waves that has enough QPs. Raises `HcclError` if none has."""
     largest = int(problem.blocks.bytes.max(initial=0))
@@ -145,6 +157,10 @@ def _options(
         and largest <= (chunk_bytes or MAX_CHUNK_BYTES)
     )
     qps = problem.system.chip.nic.qps
+    # At worst all that a member receives lands twice over, and is then copied.
+    has_room_to_alternate = measured.received < min(room / 4, _MOST_ALTERNATING_BYTES)
+    may_taper = measured.levels[-1] > 0 and not chunk_bytes
+    is_rounded = sums_narrow_floats(problem)
     shortfall: list[int] = []
     fitted = False
     for lanes in _lane_choices(problem, measured, block):
@@ -152,6 +168,9 @@ def _options(
         # The fewest waves whose chunks are small enough. Staggering can lengthen a wave by half,
         # so they stay well below the most that a row of the schedule may hold.
         least = max(1, math.ceil(share / min(chunk_bytes or math.inf, MAX_CHUNK_BYTES // 2)))
+        # Nor may the arrivals of a wave lie farther apart than the stride of a REDUCE can reach.
+        arrivals = float(measured.steps.reduced.max()) * max(lane.share for lane in lanes)
+        least = max(least, math.ceil(arrivals / MAX_CHUNK_BYTES / 2))
         sliced = [least] if chunk_bytes or not block else [least, *(w for w in _WAVES if w > least)]
         # Each wave of each lane must get at least two of the rounds that `deal_blocks` deals out.
         dealt = [w for w in _WAVES if can_deal and 2 * w * len(lanes) <= problem.racks]
@@ -165,6 +184,10 @@ def _options(
                 if waves > least and stripes * measured.wqes > MAX_WQES:
                     break
                 fitted = True
+                expected = estimate(problem, measured, lanes, waves, dealt=is_dealt)
+                if may_taper and waves > 1 and not is_dealt and arrivals < MAX_CHUNK_BYTES:
+                    tapered = estimate(problem, measured, lanes, waves, dealt=False, tapered=True)
+                    expected = min(expected, tapered, key=lambda each: each.time)
                 yield Tuning(
                     algorithm=algorithm,
                     parts=measured.parts,
@@ -174,7 +197,9 @@ def _options(
                     chunk_bytes=block if is_dealt else math.ceil(share / waves),
                     wqes=round(stripes * measured.wqes),
                     uses_all_engines=engines_used(lanes) == problem.system.chip.engines,
-                    estimate=estimate(problem, measured, lanes, waves, dealt=is_dealt),
+                    estimate=expected,
+                    early_waves=expected.early_waves if has_room_to_alternate else 0,
+                    roundings=max(1, int(measured.levels.sum())) if is_rounded else 1,
                 )
     if not fitted:
         raise HcclError(
@@ -188,6 +213,7 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
     system, costs = problem.system, Costs(problem.system)
     network, total = system.network, measured.total
     longer_hop = costs.hop_between_racks - costs.hop_in_rack
+    uncontended = uncontended_nmcs(problem, measured)
     counts = {1, 2, 4, network.scale_up_nics, network.nics} if block else {1}
     for nics in sorted(count for count in counts if 0 < count <= network.nics):
         lanes = make_lanes(
@@ -202,8 +228,8 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
         if is_large and problem.members <= _ALL_ENGINES_TO_RANKS:
             yield on_all_engines(lanes, system.chip.engines)
         yield lanes
-        if costs.uncontended_nmcs < min(len(lanes), system.chip.engines):
-            yield on_engines(lanes, costs.uncontended_nmcs)
+        if uncontended < min(len(lanes), system.chip.engines):
+            yield on_engines(lanes, uncontended)
 
 
 def _qps(problem: Problem, measured: Survey, lanes: tuple[Lane, ...], dealt: bool) -> int:
