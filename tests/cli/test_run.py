@@ -144,7 +144,7 @@ def test_bad_input_is_named_and_nothing_is_lost(mtia, arguments, cause):
     Path("cut.npy").write_bytes(good[:-1])
     Path("header.npy").write_bytes(good.replace(b"(2, 5)", b"((2,5 "))
     Path("text.npy").write_text("1 2 3")
-    Path("slow.toml").write_text("memory.hbm.gb_per_s = 0.001\nnetwork.switch_buffer_bytes = 1e9")
+    Path("slow.toml").write_text("memory.hbm.gb_per_s = 0.001\nnetwork.switch_buffer_bytes = 1e11")
     Path("tiny.toml").write_text("network.switch_buffer_bytes = 1000")
     Path("sum.npy").write_text("precious")
     files = set(Path().iterdir())
