@@ -47,6 +47,7 @@ class Point:
     algorithm: str = "auto"
     memory: str = "hbm"
     racks: int = 1
+    dtype: DType = DType.FP32
 
     def __str__(self) -> str:
         return (
@@ -57,7 +58,7 @@ class Point:
     def compile(self) -> Program:
         request = Request(collective=self.collective, ranks=self.ranks, size=self.size)
         return compile_program(
-            request.make_collective(None, DType.FP32, seed=1),
+            request.make_collective(None, self.dtype, seed=1),
             self._system(),
             algorithm=self.algorithm,
             memory="sram" if self.memory == "sram" else "hbm",
@@ -76,17 +77,17 @@ class Point:
 
 POINTS = (
     Point("slice", 2, "all_reduce", "4K"),
-    Point("slice", 2, "all_reduce", "8M"),
+    Point("slice", 2, "all_reduce", "8M", dtype=DType.BF16),
     Point("slice", 2, "all_gather", "64K"),
     Point("slice", 2, "reduce_scatter", "512K", memory="sram"),
     Point("slice", 2, "send_recv", "1M"),
     Point("slice", 2, "broadcast", "16K"),
     Point("slice", 3, "all_reduce", "96K", "ring"),
     Point("slice", 3, "all_to_all_v", "768K"),
-    Point("slice", 3, "reduce", "1M"),
+    Point("slice", 3, "reduce", "1M", dtype=DType.BF16),
     Point("slice", 3, "scatter", "48K"),
     Point("slice", 4, "all_reduce", "32K"),
-    Point("slice", 4, "all_reduce", "2M"),
+    Point("slice", 4, "all_reduce", "2M", dtype=DType.BF16),
     Point("slice", 4, "all_gather", "1M", "ring"),
     Point("slice", 4, "reduce_scatter", "256K", "halving_doubling"),
     Point("slice", 4, "all_to_all", "4M"),
@@ -97,13 +98,13 @@ POINTS = (
     Point("slice", 7, "barrier", "0"),
     Point("slice", 7, "all_reduce", "128K", "tree", "sram"),
     Point("slice", 7, "reduce", "8K"),
-    Point("slice", 8, "all_reduce", "4K"),
+    Point("slice", 8, "all_reduce", "4K", dtype=DType.BF16),
     Point("slice", 8, "all_reduce", "512K"),
     Point("slice", 8, "all_gather", "256K"),
     Point("slice", 8, "all_to_all_v", "128K"),
     Point("slice", 8, "scatter", "1M"),
     Point("slice", 16, "all_reduce", "64K"),
-    Point("slice", 16, "reduce_scatter", "256K"),
+    Point("slice", 16, "reduce_scatter", "256K", dtype=DType.BF16),
     Point("slice", 16, "all_to_all", "16K"),
     Point("mtia300", 2, "all_reduce", "8M"),
     Point("mtia300", 2, "all_reduce", "16K"),
@@ -112,16 +113,16 @@ POINTS = (
     Point("mtia300", 2, "send_recv", "1M"),
     Point("mtia300", 2, "reduce", "4M"),
     Point("mtia300", 4, "all_to_all", "4M"),
-    Point("mtia300", 4, "all_reduce", "1M"),
+    Point("mtia300", 4, "all_reduce", "1M", dtype=DType.BF16),
     Point("mtia300", 4, "gather", "512K"),
     Point("mtia300", 4, "all_reduce", "1M", racks=2),
     Point("mtia300", 4, "all_gather", "2M", racks=2),
     Point("mtia300", 4, "broadcast", "64K", racks=2),
-    Point("mtia300", 16, "all_reduce", "4K"),
+    Point("mtia300", 16, "all_reduce", "4K", dtype=DType.BF16),
     Point("fpga", 2, "reduce_scatter", "128K"),
     Point("fpga", 2, "all_reduce", "32K", memory="sram"),
     Point("fpga", 3, "all_reduce", "6K"),
-    Point("fpga", 3, "all_reduce", "96K"),
+    Point("fpga", 3, "all_reduce", "96K", dtype=DType.BF16),
     Point("fpga", 3, "broadcast", "64K"),
     Point("fpga", 4, "gather", "128K"),
     Point("fpga", 4, "all_to_all", "64K"),

@@ -6,10 +6,10 @@ All are for two ranks, with the same connections, so that one cluster runs them 
 from collections.abc import Callable
 from functools import partial
 
-from hccl_compiler.builder import ProgramBuilder
+from hccl_compiler.builder import ProgramBuilder, QueuePair, SubgraphBuilder
 from hccl_compiler.program import Program
 from hccl_compiler.system import System
-from rtl.spec.wqe import FLAG_BYTES, Flow, Opcode
+from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES, DType, Flow, Opcode
 
 _ROUNDS = 8
 _PAGE = 4096
@@ -23,8 +23,24 @@ class _Bench:
         self.data, self.one = data.address, flags.address
         self.data_region, self.flag_region = builder.region(data), builder.region(flags)
         self.connections = [builder.connect(0, 1) for _ in range(4)]
+        self.most_operands = system.chip.nmc.operands
         self.ends = self.connections[0]
         self.subgraph = partial(builder.subgraph, window=min(256, system.chip.engine_credits))
+
+    def launch_flag(self, number: int) -> int:
+        return self.one + _PAGE // 4 + number * LAUNCH_FLAG_BYTES
+
+    def counted_subgraph(self, rank: int) -> SubgraphBuilder:
+        """For a rank's only subgraph, in a program that has a launch counter."""
+        wqes = self.subgraph(rank)
+        wqes.signal(self.builder.launch_counter())
+        return wqes
+
+    def write_and_signal(
+        self, wqes: SubgraphBuilder, end: QueuePair, size: int, flag: int, flow: int = 0
+    ) -> None:
+        data = (self.data, self.data + 8 * _PAGE, size, self.data_region)
+        wqes.write_and_signal(end, *data, self.launch_flag(flag), self.flag_region, flow=flow)
 
 
 def _nops(bench: _Bench, count: int, flow: int = 0, subgraphs: int = 1, packets: int = 1) -> None:
@@ -91,6 +107,49 @@ def _send_rally(bench: _Bench) -> None:
             wqes.add(Opcode.SEND, after=after, qp=end.qp, source=bench.data, length=64)
 
 
+def _counted_launch(bench: _Bench) -> None:
+    for rank in range(2):
+        bench.counted_subgraph(rank)
+
+
+def _waits_for_signals(bench: _Bench, flags: int) -> None:
+    wqes, _ = map(bench.counted_subgraph, range(2))
+    for flag in range(flags):
+        wqes.signal(bench.launch_flag(flag))
+    for _ in range(2 * _ROUNDS):
+        wqes.wait_for_signals(bench.launch_flag(0), flags, flow=Flow.SYNC)
+
+
+def _signalling_writes(bench: _Bench, count: int, size: int, flow: int = 0) -> None:
+    wqes, _ = map(bench.counted_subgraph, range(2))
+    for flag in range(count):
+        end, _ = bench.connections[flag % len(bench.connections)]
+        bench.write_and_signal(wqes, end, size, flag, flow)
+
+
+def _signal_rally(bench: _Bench, flags: int, size: int) -> None:
+    """Two ranks take turns to raise `flags` launch flags, for all of which the other waits."""
+    for rank in range(2):
+        wqes = bench.counted_subgraph(rank)
+        for first in range(0, _ROUNDS // 2 * flags, flags):
+            if rank == 1:
+                wqes.wait_for_signals(bench.launch_flag(first), flags)
+            for flag in range(first, first + flags):
+                ends = bench.connections[flag % len(bench.connections)]
+                bench.write_and_signal(wqes, ends[rank], size, flag)
+            if rank == 0:
+                wqes.wait_for_signals(bench.launch_flag(first), flags)
+
+
+def _long_reductions(bench: _Bench, count: int, size: int, dtype: DType, flow: int = 0) -> None:
+    wqes, count = bench.subgraph(0), min(count, bench.most_operands)
+    for _ in range(_ROUNDS):
+        addresses = (bench.data, bench.data, bench.data + 2 * _PAGE)
+        wqes.reduce(*addresses, size, dtype, count=count, stride=size, flow=flow)
+
+
+_fenced_long_reductions = partial(_long_reductions, flow=Flow.FENCE)
+
 _BENCHMARKS: dict[str, Callable[[_Bench], None]] = {
     "one NOP": partial(_nops, count=1),
     "12 NOPs": partial(_nops, count=12),
@@ -114,6 +173,22 @@ _BENCHMARKS: dict[str, Callable[[_Bench], None]] = {
     "flag rally": partial(_flag_rally, padding=0),
     "flag rally behind WRITEs": partial(_flag_rally, padding=7),
     "SEND rally": _send_rally,
+    "counted launch": _counted_launch,
+    "WAITs for 1 launch flag": partial(_waits_for_signals, flags=1),
+    "WAITs for 48 launch flags": partial(_waits_for_signals, flags=48),
+    "fenced signals": partial(_signalling_writes, count=4, size=0, flow=Flow.FENCE),
+    "fenced WRITEs that signal": partial(_signalling_writes, count=4, size=256, flow=Flow.FENCE),
+    "64 WRITEs that signal": partial(_signalling_writes, count=64, size=256),
+    "streams that signal": partial(_signalling_writes, count=12, size=3 * _PAGE),
+    "signal rally": partial(_signal_rally, flags=1, size=0),
+    "rally of 15 WRITEs that signal": partial(_signal_rally, flags=15, size=256),
+    "small REDUCEs of 3": partial(_fenced_long_reductions, count=3, size=4, dtype=DType.FP32),
+    "small REDUCEs of 32": partial(_fenced_long_reductions, count=32, size=4, dtype=DType.FP32),
+    "bf16 REDUCEs of 16": partial(_fenced_long_reductions, count=16, size=256, dtype=DType.BF16),
+    "8 KiB bf16 REDUCEs of 4": partial(
+        _fenced_long_reductions, count=4, size=2 * _PAGE, dtype=DType.BF16
+    ),
+    "a queue of REDUCEs of 8": partial(_long_reductions, count=8, size=1024, dtype=DType.FP32),
 }
 
 
