@@ -12,6 +12,7 @@ from sim.model._tables import COMPLETION, State
 from sim.model._units import dispatch
 
 _DESCRIPTOR_CYCLES = 4  # for the control block to read a subgraph's entry in its packet
+_FIRST_FETCH_WQES = 4
 _FENCE, _SYNC, _RX_SYNC = int(Flow.FENCE), int(Flow.SYNC), int(Flow.RX_SYNC)
 
 
@@ -45,19 +46,37 @@ def _wake(m: State, index: int) -> None:
 
 
 @compiled
-def _prefetch(m: State, index: int) -> None:
-    """Asks for the next aligned block of WQEs, if the ring has room and no fetch is under way."""
-    s, config = m.subgraphs[index], m.config[0]
-    left, engine = s.end - s.requested, m.engines[s.engine]
-    has_room = s.requested - s.next_wqe <= config.ring_wqes - FETCH_WQES
-    if not left or s.requested != s.fetched or not has_room:
+def _fetch(m: State, now: float, index: int, most: int) -> None:
+    """Asks for up to `most` WQEs of one aligned block, if any are left."""
+    s, costs = m.subgraphs[index], m.costs[0]
+    engine = m.engines[s.engine]
+    count = min(s.end - s.requested, most, FETCH_WQES - s.fetch_address // WQE_BYTES % FETCH_WQES)
+    if not count:
         return
-    count = min(left, FETCH_WQES - s.fetch_address // WQE_BYTES % FETCH_WQES)
     s.requested += count
     s.fetch_address += count * WQE_BYTES
-    begins = engine.core_free_at + m.tiers[config.code_tier].latency + m.costs[0].fetch
+    latency = m.tiers[m.config[0].code_tier].latency + costs.fetch
+    begins = _work(engine, now, costs.request) + latency
     engine.read_free_at = max(engine.read_free_at, begins) + count * WQE_BYTES / CONTROL_WIDTH
-    schedule(m, engine.read_free_at, Kind.FETCHED, index)
+    schedule(m, engine.read_free_at, Kind.FETCHED, index).offset = count
+
+
+@compiled
+def _start_fetching(m: State, now: float, index: int) -> None:
+    """A few WQEs come first, so that they issue while the next are still arriving."""
+    if m.subgraphs[index].window <= _FIRST_FETCH_WQES:
+        _fetch(m, now, index, FETCH_WQES)
+        return
+    for most in (_FIRST_FETCH_WQES, FETCH_WQES - _FIRST_FETCH_WQES, FETCH_WQES):
+        _fetch(m, now, index, most)
+
+
+@compiled
+def _prefetch(m: State, now: float, index: int) -> None:
+    """Asks for more WQEs, if the ring has room and no fetch is under way."""
+    s = m.subgraphs[index]
+    if s.requested == s.fetched and s.requested - s.next_wqe <= m.config[0].ring_wqes - FETCH_WQES:
+        _fetch(m, now, index, FETCH_WQES)
 
 
 @compiled
@@ -137,7 +156,7 @@ def on_advance(m: State, now: float, row: int) -> None:
         _work(engine, now, m.costs[0].resume)
         s.held = _issue(m, now, index).value
         if s.held != Hold.FINISHING:
-            _prefetch(m, index)
+            _prefetch(m, now, index)
             continue
         s.wake_on = s.end
         if s.completed == s.end:
@@ -145,26 +164,30 @@ def on_advance(m: State, now: float, row: int) -> None:
 
 
 @compiled
-def on_fetched(m: State, now: float, index: int) -> None:
-    s = m.subgraphs[index]
-    _work(m.engines[s.engine], now, m.costs[0].fetched)
-    s.fetched = s.requested
+def on_fetched(m: State, now: float, index: int, count: int) -> None:
+    s, costs = m.subgraphs[index], m.costs[0]
+    _work(m.engines[s.engine], now, max(costs.fetched - costs.request, 0.0))
+    s.fetched += count
     if s.held == Hold.FETCH:
         _wake(m, index)
-    _prefetch(m, index)
+    _prefetch(m, now, index)
 
 
 @compiled
 def on_completed(m: State, now: float, wqe: int) -> None:
     index, was = m.subgraph_of[wqe], m.marks[wqe]
-    s = m.subgraphs[index]
+    s, costs = m.subgraphs[index], m.costs[0]
     engine = m.engines[s.engine]
     if m.config[0].tracing:
         m.timeline[COMPLETION, wqe] = now
-    _work(engine, now, m.costs[0].completion)
     m.marks[wqe] = 0
     s.completed += 1
-    if s.completed == s.wake_on or was & AWAITED:
+    is_plain = was <= LAST_PLAIN_OPCODE and s.completed != s.wake_on
+    saved = costs.batching if is_plain and engine.core_free_at > now else 0.0
+    done_at = _work(engine, now, max(costs.completion - saved, 0.0))
+    if s.completed == s.wake_on and s.held == Hold.FINISHING:
+        schedule(m, done_at, Kind.FINISHED, index)
+    elif s.completed == s.wake_on or was & AWAITED:
         _wake(m, index)
     if was & ~AWAITED != Opcode.REDUCE:
         return
@@ -199,11 +222,11 @@ def on_offer(m: State, now: float, row: int) -> None:
         rank.next_subgraph += 1
         rank.running += 1
         rank.free_at += _DESCRIPTOR_CYCLES
-        _work(engine, rank.free_at, costs.offer)
+        _work(engine, rank.free_at, max(costs.offer - costs.request, 0.0))
         s.held = Hold.FETCH.value
         if s.first == s.end:
             _wake(m, index)
-        _prefetch(m, index)
+        _start_fetching(m, now, index)
     if not rank.running:
         end_launch(m, row)
 

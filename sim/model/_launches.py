@@ -19,7 +19,9 @@ def start_launch(m: State, idle_from: float, row: int) -> None:
     rank.free_at = idle_from + m.delays[rank.launches, row]
     rank.free_at += costs.launch + m.tiers[config.code_tier].latency
     if config.has_counter and rank.first_subgraph != rank.end_subgraph:
-        rank.free_at += costs.counter + m.tiers[tier_of(m, config.counter)].latency
+        rank.numbered_at = (
+            rank.free_at + costs.counter + m.tiers[tier_of(m, config.counter)].latency
+        )
         odd, even = word_at(m, row, config.counter), word_at(m, row, config.counter + FLAG_BYTES)
         last = odd if odd == (even + 1) & _WORD_MASK else even
         rank.number = (last + 1) & _WORD_MASK

@@ -76,7 +76,7 @@ def _handle_next(m: State) -> None:
     elif kind == Kind.REDUCE:
         nmc.on_reduce(m, now, subject)
     elif kind == Kind.FETCHED:
-        firmware.on_fetched(m, now, subject)
+        firmware.on_fetched(m, now, subject, offset)
     elif kind == Kind.RELEASED:
         network.on_released(m, now, subject, offset)
     elif kind == Kind.LOAD:
@@ -93,7 +93,7 @@ def _build() -> Callable[[State, int, int], None]:
     sources = [path for path in modules if path.stem not in _OUTSIDE_THE_LOOP]
     sources += sorted(Path(rtl.spec.__file__).parent.glob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
-    digest.update(repr(network.ACK_INTERVAL).encode())
+    digest.update(repr((network.ACK_INTERVAL, nmc.TILE_BEATS)).encode())
     version = int.from_bytes(digest.digest()[:7])
 
     def run_events(m: State, count: int, margin: int) -> None:

@@ -6,6 +6,7 @@ A REDUCE of n operands takes n - 1 passes over each piece of its data. The first
 
 from typing import Any
 
+from rtl.nmc._tiler import TILE_BEATS
 from rtl.spec.wqe import DType, ReduceOp
 from sim.model._events import Kind, append_wqe, schedule
 from sim.model._memory import book, throttle, tier_of
@@ -40,25 +41,31 @@ def _cycles_a_beat(entry: Any) -> int:
 
 @compiled
 def _tier_of_operand(m: State, entry: Any, number: int) -> int:
-    place = entry.place if entry.count and entry.op != ReduceOp.COPY else 0
+    """The first two operands commute, and are read together, so `source` is never operand 0."""
+    place = min(max(entry.place, 1), _operands(entry) - 1)
     if number == place:
         return tier_of(m, entry.source)
     return tier_of(m, entry.operand + (number - (number > place)) * entry.value)
 
 
 @compiled
+def _pass_cycles(m: State, entry: Any, beats: int) -> float:
+    """Over one tile, if another pass follows. That must wait for this one's first result."""
+    return max(beats * _cycles_a_beat(entry), m.costs[0].operand)
+
+
+@compiled
 def _latency(m: State, entry: Any) -> float:
     """What a REDUCE takes beyond its passes."""
-    costs, operands = m.costs[0], _operands(entry)
+    costs, operands, width = m.costs[0], _operands(entry), m.config[0].nmc_width
     if not entry.length:
         return costs.reduce
-    burst_beats = min(entry.length, _BURST_BYTES) / m.config[0].nmc_width
     # All operands are asked for at once, so the passes before an operand's own hide its latency.
-    reading = 0.0
+    reading, each_pass = 0.0, _pass_cycles(m, entry, min(-(-entry.length // width), TILE_BEATS))
     for number in range(operands):
-        hidden = max(number - 1, 0) * burst_beats * _cycles_a_beat(entry)
-        reading = max(reading, m.tiers[_tier_of_operand(m, entry, number)].latency - hidden)
-    writing = m.tiers[tier_of(m, entry.target)].latency + burst_beats
+        latency = m.tiers[_tier_of_operand(m, entry, number)].latency
+        reading = max(reading, latency - max(number - 1, 0) * each_pass)
+    writing = m.tiers[tier_of(m, entry.target)].latency + min(entry.length, _BURST_BYTES) / width
     return costs.reduce + (costs.accumulate if operands > 2 else 0.0) + reading + writing
 
 
@@ -76,19 +83,18 @@ def on_reduce(m: State, now: float, index: int) -> None:
     piece = max(int(config.time_slice) // pace, 1) * config.nmc_width
     size = min(entry.length - engine.reduced_bytes, piece)
     cycles = float(-(-size // config.nmc_width) * pace)
-    if operands > 2 and not engine.reduced_bytes:
-        cycles = max(cycles, m.costs[0].operand)
+    number = min(engine.passes + 1, operands - 1)  # the operand that this pass brings in
+    if size and number < operands - 1 and engine.reduced_bytes + size == entry.length:
+        last_tile = (entry.length - 1) // config.nmc_width % TILE_BEATS + 1
+        cycles += _pass_cycles(m, entry, last_tile) - last_tile * pace
 
-    number = min(engine.passes + 1, operands - 1)
-    paced_by = _tier_of_operand(m, entry, number)
-    slowed = book(m, now, rank, paced_by, READ, size)
+    slowed = book(m, now, rank, _tier_of_operand(m, entry, number), READ, size)
     if number == 1:
-        first = _tier_of_operand(m, entry, 0)
-        slowed = max(slowed, book(m, now, rank, first, READ, size))
-        # With more operands, the first one's port has several passes in which to catch up.
-        if operands == 2 and m.tiers[first].latency >= m.tiers[paced_by].latency:
-            paced_by = first
-    start = throttle(m, now, NMC_READER, index, paced_by, size)
+        slowed = max(slowed, book(m, now, rank, _tier_of_operand(m, entry, 0), READ, size))
+    # Answers come in order, so the tier with the longer latency sets the pace of every pass.
+    farthest, other = tier_of(m, entry.source), _tier_of_operand(m, entry, 0)
+    farthest = other if m.tiers[other].latency > m.tiers[farthest].latency else farthest
+    start = throttle(m, now, NMC_READER, index, farthest, size)
     engine.passes += 1
     if number == operands - 1:
         target = tier_of(m, entry.target)

@@ -83,7 +83,8 @@ class Event:
     subject: Int
     next: Int  # in its bucket, in its port's queue of writes, or among the free rows
     wqe: Int  # the message, for events of the network
-    offset: Int  # where the train starts in that message; for RELEASED, its bytes on the wire
+    offset: Int  # where the train starts in that message; for RELEASED, its bytes on the wire;
+    # for FETCHED, the number of WQEs
     tail_at: Cycles  # for WRITE: when the train's last packet reaches the NIC
 
 
@@ -165,6 +166,7 @@ class Rank:
     free_at: Cycles
     launches: Long  # that have ended
     number: Long  # of its present launch, as the launch counter gave it
+    numbered_at: Cycles  # when that number is known, before which no WQE issues
     first_subgraph: Int
     next_subgraph: Int  # the next to be offered
     end_subgraph: Int  # one past the rank's last

@@ -16,7 +16,8 @@ from sim.model._tables import ISSUE, State
 def dispatch(m: State, posted: float, wqe: int) -> None:
     """Hands a WQE that the core has posted to the unit that carries it out."""
     entry, costs = m.wqes[wqe], m.costs[0]
-    time, status = posted + costs.dispatch, status_of(m, wqe)
+    numbered_at = m.ranks[m.subgraphs[m.subgraph_of[wqe]].rank].numbered_at
+    time, status = max(posted, numbered_at) + costs.dispatch, status_of(m, wqe)
     if m.config[0].tracing:
         m.timeline[ISSUE, wqe] = time
     if status != Status.SUCCESS:

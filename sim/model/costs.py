@@ -51,13 +51,17 @@ class Costs:
     receive: float
     """Latency from a message's landing to the completion of its RECV."""
     counter: float = 0.0
-    """More for a launch that reads a launch counter, beyond the latency of its memory."""
+    """Latency of the launch counter's read, which overlaps the first fetches of WQEs."""
+    request: float = 0.0
+    """For the core to ask for a fetch. `offer` and `fetched` each include this once."""
+    batching: float = 0.0
+    """Less than `completion`, for one that wakes nothing and comes while the core is busy."""
     signal: float = 0.0
     """For a NIC to start the packet of a launch flag, in place of `visit`."""
     accumulate: float = 0.0
     """More latency of the NMC for a REDUCE of three or more operands."""
     operand: float = 0.0
-    """The least that each pass of such a REDUCE takes, however few its beats."""
+    """The least that each pass of such a REDUCE but the last takes, however few its beats."""
 
 
 @functools.cache

@@ -4,8 +4,10 @@ All are for two ranks, with the same connections, so that one cluster runs them 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from hccl_compiler.allocator import Tier
 from hccl_compiler.builder import ProgramBuilder, QueuePair, SubgraphBuilder
 from hccl_compiler.program import Program
 from hccl_compiler.system import System
@@ -24,6 +26,7 @@ class _Bench:
         self.data_region, self.flag_region = builder.region(data), builder.region(flags)
         self.connections = [builder.connect(0, 1) for _ in range(4)]
         self.most_operands = system.chip.nmc.operands
+        self.counter: int | None = None
         self.ends = self.connections[0]
         self.subgraph = partial(builder.subgraph, window=min(256, system.chip.engine_credits))
 
@@ -33,7 +36,8 @@ class _Bench:
     def counted_subgraph(self, rank: int) -> SubgraphBuilder:
         """For a rank's only subgraph, in a program that has a launch counter."""
         wqes = self.subgraph(rank)
-        wqes.signal(self.builder.launch_counter())
+        self.counter = self.counter or self.builder.launch_counter()
+        wqes.signal(self.counter)
         return wqes
 
     def write_and_signal(
@@ -107,7 +111,9 @@ def _send_rally(bench: _Bench) -> None:
             wqes.add(Opcode.SEND, after=after, qp=end.qp, source=bench.data, length=64)
 
 
-def _counted_launch(bench: _Bench) -> None:
+def _counted_launch(bench: _Bench, memory: Tier) -> None:
+    """Only a counter in distant memory is read later than the first WQEs."""
+    bench.counter = bench.builder.launch_flags("counter", 1, memory=memory).address
     for rank in range(2):
         bench.counted_subgraph(rank)
 
@@ -173,7 +179,8 @@ _BENCHMARKS: dict[str, Callable[[_Bench], None]] = {
     "flag rally": partial(_flag_rally, padding=0),
     "flag rally behind WRITEs": partial(_flag_rally, padding=7),
     "SEND rally": _send_rally,
-    "counted launch": _counted_launch,
+    "launch counter in SRAM": partial(_counted_launch, memory="sram"),
+    "launch counter in HBM": partial(_counted_launch, memory="hbm"),
     "WAITs for 1 launch flag": partial(_waits_for_signals, flags=1),
     "WAITs for 48 launch flags": partial(_waits_for_signals, flags=48),
     "fenced signals": partial(_signalling_writes, count=4, size=0, flow=Flow.FENCE),
@@ -197,5 +204,5 @@ def microbenchmarks(system: System) -> dict[str, Program]:
     for name, write in _BENCHMARKS.items():
         bench = _Bench(system)
         write(bench)
-        programs[name] = bench.builder.build()
+        programs[name] = replace(bench.builder.build(), launch_counter=bench.counter)
     return programs
