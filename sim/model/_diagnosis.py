@@ -22,6 +22,7 @@ def diagnose(program: Program, m: State) -> DeviceFault:
         followed = m.words[rank, m.addresses == wanted]["value"]
         return int((followed if len(followed) else initial_values(program, wanted))[0])
 
+    launches = dict(enumerate(m.ranks["number"].tolist()))
     places = _places(m.subgraphs)
     engines = program.subgraphs["engine"]
     if status := m.run[0]["fault"]:
@@ -35,7 +36,7 @@ def diagnose(program: Program, m: State) -> DeviceFault:
             engine=int(engines[row]),
             wqe=wqe - int(m.subgraphs[row]["first"]),
         )
-        return explain(program, {int(m.subgraphs[row]["rank"]): fault}, [], word_at)
+        return explain(program, {int(m.subgraphs[row]["rank"]): fault}, [], word_at, launches)
     stalls = [
         Stall(
             int(m.subgraphs[row]["rank"]),
@@ -45,7 +46,7 @@ def diagnose(program: Program, m: State) -> DeviceFault:
         for row in np.flatnonzero(m.subgraphs["held"] != NONE).tolist()
     ]
     stalls.sort(key=lambda stall: (stall.rank, stall.engine))
-    return explain(program, {}, stalls, word_at)
+    return explain(program, {}, stalls, word_at, launches)
 
 
 def _places(subgraphs: Any) -> Any:

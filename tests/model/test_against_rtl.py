@@ -13,6 +13,7 @@ from sim.make.calibrate import measure
 from sim.model.engine import run_model
 from sim.model.microbenchmarks import microbenchmarks
 from sim.native.session import RtlOptions, RtlSession
+from sim.run import run_program
 from tests.model.support import program_of
 
 
@@ -54,6 +55,14 @@ def test_slow_memory_costs_as_much_as_on_the_rtl(kind, ranks, changes):
     assert model.cycles == pytest.approx(rtl.cycles, rel=WORST_LIMIT) and not model.warnings
 
 
+def test_skewed_launches_take_as_long_as_on_the_rtl():
+    program = program_of(Kind.ALL_REDUCE, 3, 6000)
+    model, rtl = (
+        run_program(program, engine=each, repeat=6, skew_us=2) for each in ("model", "rtl")
+    )
+    assert model.time_us == pytest.approx(rtl.time_us, rel=MEAN_LIMIT)
+
+
 def both(program):
     with RtlSession(program.system, program.ranks) as session:
         return run_model(program, trace=True), session.run(program, trace=True)
@@ -88,12 +97,12 @@ def test_a_late_recv_costs_a_back_off_as_on_the_rtl():
     assert model.cycles == pytest.approx(rtl.cycles, rel=WORST_LIMIT)
 
 
-def messages(program):
+def messages(program, repeat=1):
     with pytest.raises(DeviceFault) as model:
-        run_model(program)
+        run_model(program, delays=np.zeros((repeat, 2)))
     options = RtlOptions(patience_cycles=8000)
     with RtlSession(SLICE, 2, options=options) as session, pytest.raises(DeviceFault) as rtl:
-        session.run(program)
+        session.run(program, repeat=repeat)
     return str(model.value), str(rtl.value)
 
 
@@ -111,6 +120,20 @@ def test_a_deadlock_is_reported_in_the_drivers_words():
     assert model == rtl
     assert "rank 0, engine 0: packet 1, subgraph 0 is held by wqe_sync at WQE 2" in model
     assert "subgraph 6 waits for a slot and credits" in model
+
+
+def test_a_missing_launch_flag_is_reported_in_the_drivers_words():
+    """Flag 1 starts as launch 1 would leave it, and nothing raises it."""
+    builder = ProgramBuilder(SLICE, 2)
+    flags = builder.buffer("flags", 24, memory="sram", initial=bytes(8) + b"\x01").address
+    for rank in range(2):
+        wqes = builder.subgraph(rank)
+        for flag in (builder.launch_counter(), flags, flags + 16):
+            wqes.signal(flag)
+        wqes.wait_for_signals(flags, 3, flow=Flow.SYNC)
+    model, rtl = messages(builder.build(), repeat=2)
+    assert model == rtl
+    assert "until launch 2 raises the 3 launch flags" in model and "missing: 1]" in model
 
 
 def test_a_fault_is_reported_in_the_drivers_words():

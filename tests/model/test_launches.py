@@ -78,7 +78,9 @@ def test_a_launch_takes_its_number_from_the_counter():
 
 
 def test_a_flag_that_nobody_raises_is_a_deadlock():
-    with pytest.raises(DeviceFault, match=r"rank 0, engine 0: .* held by a WAIT"):
+    with pytest.raises(
+        DeviceFault, match=r"rank 0, .* launch 1 raises the 3 launch flags .* missing: 2]"
+    ):
         run_model(gather(3, awaited=3))
 
 
@@ -90,7 +92,7 @@ def test_only_an_even_launch_alternates():
     wqes.write(end, at, at, 64, builder.region(data), mode=Mode.ALTERNATE_TARGET, alternate=64)
     wqes.signal(builder.launch_counter())
     assert run_model(builder.build()).cycles
-    with pytest.raises(DeviceFault, match="REMOTE_ACCESS_ERROR"):
+    with pytest.raises(DeviceFault, match="rank 0 in launch 2: REMOTE_ACCESS_ERROR"):
         run_model(builder.build(), delays=np.zeros((2, 2)))
 
 
