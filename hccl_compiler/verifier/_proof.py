@@ -21,8 +21,8 @@ from hccl_compiler.verifier._values import final_contents
 from hccl_compiler.verifier._waits import resolve_waits
 from hccl_compiler.verifier._wqes import Wqes, check_wqes
 
-_HOST_BYTES_FOR_EACH_WQE = 700
-_HOST_BYTES_FOR_EACH_COUNTED = 200
+_HOST_BYTES_FOR_EACH_WQE = 850
+_HOST_BYTES_FOR_EACH_COUNTED = 300
 """For each operand or launch flag of a WQE that has a `count` of them."""
 
 

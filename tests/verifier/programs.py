@@ -86,13 +86,17 @@ def edited(program, table, row, **fields):
     return replace(program, **{table: rows})
 
 
+def without(program, wqes):
+    return edited(program, "wqes", wqes, opcode=Opcode.NOP, mode=0)
+
+
 def with_fields_changed(program):
     """Each way to drop a mode or a WQE that has one, or to miscount flags or operands."""
     for index, wqe in enumerate(program.wqes):
         mode, count, place, stride = (int(wqe[x]) for x in ("mode", "count", "place", "value"))
         changes = [{"mode": mode & ~bit.value} for bit in Mode if mode & bit]
         if mode:
-            changes.append({"opcode": Opcode.NOP, "mode": 0})
+            yield without(program, index)
         if mode & ~Mode.SIGNAL.value:
             changes.append({"alternate": wqe["alternate"] + 64})
         if count:

@@ -1,7 +1,9 @@
 """Compiled programs pass, and damage to them is caught. The reference engine is the judge."""
 
 import random
+import re
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,10 +11,9 @@ import pytest
 from hccl_compiler import Collective, Kind, algorithms_for, compile_program
 from hccl_compiler.system import MTIA300, SLICE
 from hccl_compiler.system_file import override_system
-from rtl.spec.wqe import DType, Flow, Opcode, ReduceOp
-from sim.reference.engine import ProgramFaultError, run_reference
-from sim.reference.oracle import random_inputs, wrong_elements
-from tests.verifier.programs import edited, one_shot, verdict
+from rtl.spec.wqe import ALTERNATES, DType, Flow, Opcode, ReduceOp
+from tests.relaunchable import fails_with_skew
+from tests.verifier.programs import edited, one_shot, verdict, with_fields_changed, without
 
 TWO_RACKS = override_system(MTIA300, {"network.rack_size": 2})
 each_algorithm = pytest.mark.parametrize("algorithm", algorithms_for(Kind.ALL_REDUCE))
@@ -30,19 +31,9 @@ def some(indices, most=25):
     return random.Random(0).sample(indices, min(most, len(indices)))
 
 
-def ever_fails(program, seeds=range(4)):
-    collective = program.operations[0].collective
-    inputs = random_inputs(collective, 0)
-    try:
-        runs = [run_reference(program, [inputs], seed=seed)[0] for seed in seeds]
-    except ProgramFaultError:
-        return True
-    return any(np.any(wrong_elements(collective, inputs, outputs)) for outputs in runs)
-
-
 def assert_caught_unless_harmless(mutants):
     passed = [mutant for mutant in mutants if verdict(mutant) == "right"]
-    assert not any(ever_fails(mutant) for mutant in passed)
+    assert not any(fails_with_skew(mutant, seeds=2, launches=4) for mutant in passed)
     assert len(passed) < len(mutants)
 
 
@@ -52,7 +43,7 @@ def without_dependencies(program):
     return [
         *(edited(program, "wqes", i, wqe_sync=0) for i in np.flatnonzero(wqes["wqe_sync"])),
         *(edited(program, "wqes", i, flow=0) for i in np.flatnonzero(wqes["flow"])),
-        *(edited(program, "wqes", i, opcode=Opcode.NOP) for i in waits),
+        *(without(program, i) for i in waits),
     ]
 
 
@@ -114,19 +105,21 @@ def test_dropping_a_needed_dependency_is_caught(algorithm):
 def test_swapping_two_offsets_is_caught(algorithm, field):
     program = all_reduce(algorithm)
     wqes = program.wqes
-    alike = (wqes["opcode"][1:] == wqes["opcode"][:-1]) & (wqes[field][1:] != wqes[field][:-1])
+    pairs = [
+        [a, b]
+        for opcode in (Opcode.WRITE, Opcode.REDUCE)
+        for a, b in pairwise(np.flatnonzero((wqes["opcode"] == opcode) & (wqes["length"] > 0)))
+        if wqes[field][a] != wqes[field][b]
+    ]
     assert_caught_unless_harmless(
-        [
-            edited(program, "wqes", [i, i + 1], **{field: wqes[field][[i + 1, i]]})
-            for i in some(np.flatnonzero(alike))
-        ]
+        [edited(program, "wqes", pair, **{field: wqes[field][pair[::-1]]}) for pair in some(pairs)]
     )
 
 
 def test_removing_a_recv_is_caught():
     program = one_shot(4)
     for index in some(np.flatnonzero(program.wqes["opcode"] == Opcode.RECV)):
-        assert verdict(edited(program, "wqes", index, opcode=Opcode.NOP)).startswith("deadlock")
+        assert verdict(without(program, index)).startswith("deadlock")
 
 
 @each_algorithm
@@ -135,11 +128,11 @@ def test_removing_a_message_or_the_waits_that_receive_it_is_caught(algorithm):
     wqes = program.wqes
     data = np.isin(wqes["opcode"], [Opcode.SEND, Opcode.WRITE]) & (wqes["length"] > 4)
     for index in some(np.flatnonzero(data)):
-        assert verdict(edited(program, "wqes", index, opcode=Opcode.NOP)) != "right"
+        assert verdict(without(program, index)) != "right"
     for subgraph in program.subgraphs:
         own = np.arange(subgraph["first"], subgraph["first"] + subgraph["count"], dtype=int)
         if len(waits := own[wqes["opcode"][own] == Opcode.WAIT]):
-            assert verdict(edited(program, "wqes", waits, opcode=Opcode.NOP)) != "right"
+            assert verdict(without(program, waits)) != "right"
 
 
 @each_algorithm
@@ -149,7 +142,26 @@ def test_reducing_twice_is_caught(algorithm):
     adds = (wqes["opcode"] == Opcode.REDUCE) & (wqes["op"] == ReduceOp.SUM)
     for index in some(np.flatnonzero(adds)):
         wqe = wqes[index]
-        other = wqe["source"] if wqe["operand"] == wqe["target"] else wqe["operand"]
+        other = "source" if wqe["operand"] == wqe["target"] else "operand"
+        copied = {"source": "target", "operand": other, "target": "target"}
+        fields = {field: wqe[old] for field, old in copied.items()}
+        mode = sum(ALTERNATES[x] for x, old in copied.items() if int(wqe["mode"]) & ALTERNATES[old])
         twice = with_wqe_twice(program, index)
-        mutant = edited(twice, "wqes", index + 1, source=wqe["target"], operand=other)
+        mutant = edited(twice, "wqes", index + 1, count=0, mode=mode, **fields)
         assert "counts an input twice" in verdict(mutant)
+
+
+@each_algorithm
+def test_changing_a_mode_a_count_a_place_or_a_stride_is_caught(algorithm):
+    assert_caught_unless_harmless(some(with_fields_changed(all_reduce(algorithm)), 60))
+
+
+@pytest.mark.parametrize("kind", [Kind.BROADCAST, Kind.ALL_GATHER, Kind.ALL_REDUCE])
+def test_dropping_a_grant_is_caught(kind):
+    collective = Collective(kind=kind, group=(0, 1, 2), count=1 << 26)
+    program = compile_program(collective, SLICE, algorithm="direct")
+    wqes = program.wqes
+    grants = wqes["operand"][(wqes["opcode"] == Opcode.WRITE) & (wqes["length"] == 0)]
+    waits = np.flatnonzero((wqes["opcode"] == Opcode.WAIT) & np.isin(wqes["source"], grants))
+    for index in some(waits, 5):
+        assert re.match("relaunch|data race", verdict(without(program, index)))

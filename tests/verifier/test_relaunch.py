@@ -11,11 +11,11 @@ from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.program import Operation
 from hccl_compiler.system import MTIA300
 from hccl_compiler.system_file import override_system
-from rtl.spec.wqe import LAUNCH_FLAG_BYTES, DType, Flow, Mode, Opcode
+from rtl.spec.wqe import LAUNCH_FLAG_BYTES, DType, Flow, Mode
 from sim.reference.engine import ProgramFaultError, run_launches
 from sim.reference.scoreboard import seeded_inputs
 from tests.relaunchable import SIZE, Mesh, all_reduce, broadcast, fails_with_skew
-from tests.verifier.programs import edited, verdict, with_fields_changed
+from tests.verifier.programs import verdict, with_fields_changed, without
 
 TARGET, SOURCE = {"mode": Mode.ALTERNATE_TARGET}, {"mode": Mode.ALTERNATE_SOURCE}
 
@@ -108,7 +108,7 @@ def test_every_launch_must_be_like_the_first(add, complaint):
 
 def test_each_rank_must_raise_its_own_counter():
     program = all_reduce(2)
-    uncounted = edited(program, "wqes", 0, opcode=Opcode.NOP, mode=0)
+    uncounted = without(program, 0)
     assert "no SET of its rank raises the launch counter" in verdict(uncounted)
     assert fails_with_skew(uncounted)
 
@@ -116,7 +116,7 @@ def test_each_rank_must_raise_its_own_counter():
     counter = mesh.builder.launch_counter()
     region = mesh.builder.region(next(b for b in program.buffers if b.address == counter))
     mesh.wqes[1].write_and_signal(mesh.ends[1, 0], 0, 0, 0, region, counter, region)
-    stolen = edited(mesh.builder.build(), "wqes", 0, opcode=Opcode.NOP, mode=0)
+    stolen = without(mesh.builder.build(), 0)
     assert "raises the launch counter of another rank" in verdict(stolen)
     for address in (counter + 4, counter + LAUNCH_FLAG_BYTES, -1, 2**70):
         assert verdict(replace(program, launch_counter=address)).startswith("bad program")
