@@ -72,19 +72,16 @@ class AccumulatingLane(wiring.Component):
         step = self.operation
         operation = Signal(Operation, reset_less=True, name="chosen_operation")
         a, b = (Signal(LANE_BITS, reset_less=True, name=f"chosen_{name}") for name in "ab")
-        result = Signal(_HALVES, reset_less=True)
+        low, high = (Signal(LANE_BITS // 2, reset_less=True, name=name) for name in ("low", "high"))
         m.d.sync += [
             operation.eq(step.operation),
             a.eq(self._operand(m, self.a, "a")),
             b.eq(Mux(step.resume, resume.data, self._operand(m, self.b, "b"))),
-            result.eq(
-                Mux(
-                    step.narrow == Conversion.NONE,
-                    core.s,
-                    Cat(_narrowed(core.s, step.narrow), result.low),
-                )
-            ),
         ]
+        with m.If(step.narrow == Conversion.NONE):
+            m.d.sync += Cat(low, high).eq(core.s)
+        with m.Else():
+            m.d.sync += [low.eq(_narrowed(core.s, step.narrow)), high.eq(low)]
         m.d.comb += [
             core.enable.eq(self.enable),
             core.operation.eq(operation),
@@ -94,7 +91,7 @@ class AccumulatingLane(wiring.Component):
             keep.en.eq(step.keep),
             keep.addr.eq(step.keep_at),
             keep.data.eq(core.s),
-            self.s.eq(result),
+            self.s.eq(Cat(low, high)),
         ]
         return m
 

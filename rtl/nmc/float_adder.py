@@ -6,6 +6,7 @@ for both, where p is their own precision.
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from amaranth import C, Cat, Module, Mux, Signal, Value
@@ -40,8 +41,25 @@ def _ones(count: int) -> Value:
     return C((1 << count) - 1, count)
 
 
+def _facts(earlier: Any = None, **changes: Value) -> Value:
+    """`earlier` with `changes`, each padded or cut to its field.
+
+    One assignment of this simulates far faster than one to each field.
+    """
+    return Cat(
+        Cat(changes[name], C(0, field.width))[: field.width] if name in changes else earlier[name]
+        for name, field in _Facts.as_shape()
+    )
+
+
 def _registers(name: str, **fields: Any) -> Any:
-    return Signal(data.StructLayout(fields), reset_less=True, name=name)
+    """A signal for each field, as a simulator would spend long on packing them into one."""
+    return SimpleNamespace(
+        **{
+            field: Signal(shape, reset_less=True, name=f"{name}_{field}")
+            for field, shape in fields.items()
+        }
+    )
 
 
 class FloatAdder(wiring.Component):
@@ -122,13 +140,17 @@ class FloatAdder(wiring.Component):
             out.big.eq(read(significand, big)),
             out.small.eq(read(significand, small)),
             out.distance.eq(read(exponent, big) - read(exponent, small)),
-            out.facts.exponent.eq(read(exponent, big)),
-            out.facts.dtype.eq(self.dtype),
-            out.facts.sign.eq(big[-1]),
-            out.facts.subtract.eq(big[-1] ^ small[-1]),
-            out.facts.infinite.eq(read(is_not_finite, big)),
-            out.facts.unordered.eq(read(is_nan, big) | read(is_nan, small)),
-            out.facts.invalid.eq(read(is_not_finite, small) & (big[-1] ^ small[-1])),
+            out.facts.eq(
+                _facts(
+                    exponent=read(exponent, big),
+                    dtype=self.dtype,
+                    sign=big[-1],
+                    subtract=big[-1] ^ small[-1],
+                    infinite=read(is_not_finite, big),
+                    unordered=read(is_nan, big) | read(is_nan, small),
+                    invalid=read(is_not_finite, small) & (big[-1] ^ small[-1]),
+                )
+            ),
         ]
         return out
 
@@ -162,41 +184,35 @@ class FloatAdder(wiring.Component):
         """
         group = 1 << _NEAR_BITS
         groups = range(-(-self._sum_bits // group))
-        out = _registers("shifted", sum=self._sum_bits, groups=groups, at_floor=1, facts=_Facts)
-        facts = stage.facts
-        m.d.sync += out.facts.eq(facts)
-        for count in groups:
+        layout = data.StructLayout({"sum": self._sum_bits, "groups": groups, "at_floor": 1})
+        out = _registers("shifted", far=layout, facts=_Facts)
+        facts, choice = stage.facts, None
+        for count in reversed(groups):
             at_floor = facts.exponent[_NEAR_BITS:] == count
             top = self._sum_bits - group * count
             stops = stage.sum[max(top - group, 0) : top].any() | at_floor
-            with m.If(stops) if count == 0 else m.Elif(stops) if top > group else m.Else():
-                m.d.sync += [
-                    out.sum.eq(stage.sum.shift_left(group * count)),  # only zeros are dropped
-                    out.groups.eq(count),
-                    out.at_floor.eq(at_floor),
-                ]
+            shifted = stage.sum[:top].shift_left(group * count)  # only zeros are dropped
+            here = Cat(shifted, C(count, groups), at_floor)
+            choice = here if choice is None else Mux(stops, here, choice)
 
         greatest = self._by_dtype(facts.dtype, lambda d: (1 << _FORMATS[d]["exponent"].width) - 2)
-        m.d.sync += [
-            out.facts.infinite.eq(facts.infinite | stage.sum[-1] & (facts.exponent == greatest)),
-            out.facts.sign.eq(facts.sign & (stage.sum.any() | ~facts.subtract)),  # x - x is +0
-        ]
+        infinite = facts.infinite | stage.sum[-1] & (facts.exponent == greatest)
+        sign = facts.sign & (stage.sum.any() | ~facts.subtract)  # x - x is +0
+        m.d.sync += [out.far.eq(choice), out.facts.eq(_facts(facts, infinite=infinite, sign=sign))]
         return out
 
     def _shift_near(self, m: Module, stage: Any) -> Any:
         """Finishes the shift. A sum whose top bit is still clear is subnormal or zero."""
         out = _registers("normal", sum=self._sum_bits, facts=_Facts)
+        far, facts = stage.far, stage.facts
         *earlier, longest = range(1 << _NEAR_BITS)
-        shift = Signal(_NEAR_BITS)
-        choice = longest
+        shift = C(longest)  # not a signal, which a simulator would compute even when idle
         for count in reversed(earlier):
-            at_floor = stage.at_floor & (stage.facts.exponent[:_NEAR_BITS] == count)
-            choice = Mux(stage.sum[-1 - count] | at_floor, count, choice)
-        m.d.comb += shift.eq(choice)
+            at_floor = far.at_floor & (facts.exponent[:_NEAR_BITS] == count)
+            shift = Mux(far.sum[-1 - count] | at_floor, count, shift)
         m.d.sync += [
-            out.sum.eq(stage.sum << shift),  # only zeros are dropped
-            out.facts.eq(stage.facts),
-            out.facts.exponent.eq(stage.facts.exponent + 1 - Cat(shift, stage.groups)),
+            out.sum.eq(far.sum << shift),  # only zeros are dropped
+            out.facts.eq(_facts(facts, exponent=facts.exponent + 1 - Cat(shift, far.groups))),
         ]
         return out
 

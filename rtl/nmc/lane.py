@@ -59,8 +59,8 @@ class Lane(wiring.Component):
         m.submodules.low = low = FloatAdder(DType.BF16, DType.FP16)
         result = _word("result")
         m.d.comb += self.s.eq(result)
+        operation, major, minor = self._order(m)
         with m.If(self.enable):
-            operation, major, minor = self._order(m)
             plan = self._bypass(m, operation, major, minor)
             bypass = plan.word
 
@@ -75,14 +75,28 @@ class Lane(wiring.Component):
                 )
             )
 
-        for adder, big, small in ((high, major, minor), (low, major.low, minor.low)):
+        for adder, enable, big, small in (
+            (high, self.enable, major, minor),
+            (low, self.enable & self._has_halves(m), major.low, minor.low),
+        ):
             m.d.comb += [
-                adder.enable.eq(self.enable),
+                adder.enable.eq(enable),
                 adder.dtype.eq(operation.dtype),
                 adder.big.eq(big),
                 adder.small.eq(small),
             ]
         return m
+
+    def _has_halves(self, m: Module) -> Value:
+        """Whether 16-bit elements are on their way. If not, the narrow adder can rest."""
+        stages = Signal(FloatAdder.LATENCY, reset_less=True, name="halves")
+        any_stage = Signal(reset_less=True, name="has_halves")
+        with m.If(self.enable):
+            m.d.sync += [
+                stages.eq(Cat(~_is_wide(self.operation), stages[:-1])),
+                any_stage.eq(stages.any()),
+            ]
+        return any_stage
 
     def _order(self, m: Module) -> tuple[Any, Any, Any]:
         """Two stages. One comparison serves a 32-bit element and a high half alike."""
@@ -91,13 +105,14 @@ class Lane(wiring.Component):
             data.StructLayout({"operation": Operation, "low_less": 1, "high_less": 1}),
             reset_less=True,
         )
-        m.d.sync += [
-            a.eq(self.a),
-            b.eq(self.b),
-            compared.operation.eq(self.operation),
-            compared.high_less.eq(self.a[:-1] < self.b[:-1]),
-            compared.low_less.eq(_HALVES(self.a).low[:-1] < _HALVES(self.b).low[:-1]),
-        ]
+        with m.If(self.enable):
+            m.d.sync += [
+                a.eq(self.a),
+                b.eq(self.b),
+                compared.operation.eq(self.operation),
+                compared.high_less.eq(self.a[:-1] < self.b[:-1]),
+                compared.low_less.eq(_HALVES(self.a).low[:-1] < _HALVES(self.b).low[:-1]),
+            ]
 
         op, is_float = compared.operation.op, compared.operation.dtype != DType.INT32.value
 
@@ -122,11 +137,12 @@ class Lane(wiring.Component):
         ]
         operation = Signal(Operation, reset_less=True, name="ordered")
         major, minor = _word("major"), _word("minor")
-        m.d.sync += [
-            operation.eq(compared.operation),
-            major.eq(Cat(Mux(swap_low, b.low, a.low), Mux(swap_high, b.high, a.high))),
-            minor.eq(Cat(Mux(swap_low, a.low, b.low), Mux(swap_high, a.high, b.high))),
-        ]
+        with m.If(self.enable):
+            m.d.sync += [
+                operation.eq(compared.operation),
+                major.eq(Cat(Mux(swap_low, b.low, a.low), Mux(swap_high, b.high, a.high))),
+                minor.eq(Cat(Mux(swap_low, a.low, b.low), Mux(swap_high, a.high, b.high))),
+            ]
         return operation, major, minor
 
     def _bypass(self, m: Module, operation: Any, major: Any, minor: Any) -> Any:
