@@ -155,6 +155,7 @@ def on_advance(m: State, now: float, row: int) -> None:
         engine.ready_first = s.next
         _work(engine, now, m.costs[0].resume)
         s.held = _issue(m, now, index).value
+        _work(engine, now, m.costs[0].suspend)
         if s.held != Hold.FINISHING:
             _prefetch(m, now, index)
             continue
@@ -222,11 +223,11 @@ def on_offer(m: State, now: float, row: int) -> None:
         rank.next_subgraph += 1
         rank.running += 1
         rank.free_at += _DESCRIPTOR_CYCLES
+        _start_fetching(m, rank.free_at, index)  # first, as memory takes longer than all the rest
         _work(engine, rank.free_at, max(costs.offer - costs.request, 0.0))
         s.held = Hold.FETCH.value
         if s.first == s.end:
             _wake(m, index)
-        _start_fetching(m, now, index)
     if not rank.running:
         end_launch(m, row)
 

@@ -54,6 +54,8 @@ class Costs:
     """Latency of the launch counter's read, which overlaps the first fetches of WQEs."""
     request: float = 0.0
     """For the core to ask for a fetch. `offer` and `fetched` each include this once."""
+    suspend: float = 0.0
+    """For the core to put a subgraph aside again, after it has posted all that it could."""
     batching: float = 0.0
     """Less than `completion`, for one that wakes nothing and comes while the core is busy."""
     signal: float = 0.0
