@@ -25,6 +25,12 @@ def _work(engine: Any, now: float, cycles: float) -> float:
 
 
 @compiled
+def _take_event(engine: Any, now: float, cycles: float) -> float:
+    engine.is_draining = True
+    return _work(engine, now, cycles)
+
+
+@compiled
 def _push(m: State, first: int, last: int, index: int) -> tuple[int, int]:
     """The two ends of a queue of subgraphs, once this one has joined it."""
     m.subgraphs[index].next = NONE
@@ -52,6 +58,7 @@ def _fetch(m: State, now: float, index: int, most: int) -> None:
     engine = m.engines[s.engine]
     count = min(s.end - s.requested, most, FETCH_WQES - s.fetch_address // WQE_BYTES % FETCH_WQES)
     if not count:
+        _work(engine, now, costs.no_request)
         return
     s.requested += count
     s.fetch_address += count * WQE_BYTES
@@ -148,7 +155,7 @@ def on_advance(m: State, now: float, row: int) -> None:
     if engine.core_free_at > now:  # events come before issuing
         schedule(m, engine.core_free_at, Kind.ADVANCE, row)
         return
-    engine.advance_pending = False
+    engine.advance_pending = engine.is_draining = False
     while engine.ready_first != NONE:
         index = engine.ready_first
         s = m.subgraphs[index]
@@ -167,7 +174,7 @@ def on_advance(m: State, now: float, row: int) -> None:
 @compiled
 def on_fetched(m: State, now: float, index: int, count: int) -> None:
     s, costs = m.subgraphs[index], m.costs[0]
-    _work(m.engines[s.engine], now, max(costs.fetched - costs.request, 0.0))
+    _take_event(m.engines[s.engine], now, max(costs.fetched - costs.request, 0.0))
     s.fetched += count
     if s.held == Hold.FETCH:
         _wake(m, index)
@@ -184,10 +191,13 @@ def on_completed(m: State, now: float, wqe: int) -> None:
     m.marks[wqe] = 0
     s.completed += 1
     is_plain = was <= LAST_PLAIN_OPCODE and s.completed != s.wake_on
-    saved = costs.batching if is_plain and engine.core_free_at > now else 0.0
-    done_at = _work(engine, now, max(costs.completion - saved, 0.0))
+    cycles = costs.completion if was & AWAITED else costs.unawaited_completion
+    if is_plain and engine.is_draining and engine.core_free_at > now:
+        cycles = costs.plain_completion
+    done_at = _take_event(engine, now, cycles)
     if s.completed == s.wake_on and s.held == Hold.FINISHING:
         schedule(m, done_at, Kind.FINISHED, index)
+        _work(engine, now, costs.finish)
     elif s.completed == s.wake_on or was & AWAITED:
         _wake(m, index)
     if was & ~AWAITED != Opcode.REDUCE:
@@ -223,8 +233,9 @@ def on_offer(m: State, now: float, row: int) -> None:
         rank.next_subgraph += 1
         rank.running += 1
         rank.free_at += _DESCRIPTOR_CYCLES
-        _start_fetching(m, rank.free_at, index)  # first, as memory takes longer than all the rest
-        _work(engine, rank.free_at, max(costs.offer - costs.request, 0.0))
+        _take_event(engine, rank.free_at, max(costs.offer - costs.request - costs.setup, 0.0))
+        _start_fetching(m, now, index)  # early, as memory takes longer than all the rest
+        _work(engine, now, costs.setup)
         s.held = Hold.FETCH.value
         if s.first == s.end:
             _wake(m, index)

@@ -186,6 +186,7 @@ class Engine:
     ready_first: Row  # subgraphs that may be able to issue
     ready_last: Row
     advance_pending: Bool  # whether an ADVANCE event is on its way
+    is_draining: Bool  # whether the core has taken an event since it last issued
     nmc_room: Int  # REDUCEs that the NMC can still accept
     nmc_waiter_first: Row  # subgraphs that wait for that room
     nmc_waiter_last: Row

@@ -54,10 +54,18 @@ class Costs:
     """Latency of the launch counter's read, which overlaps the first fetches of WQEs."""
     request: float = 0.0
     """For the core to ask for a fetch. `offer` and `fetched` each include this once."""
+    no_request: float = 0.0
+    """For the core to find that a subgraph has nothing left to fetch."""
+    setup: float = 0.0
+    """The part of `offer` that comes after the core has asked for the first WQEs."""
     suspend: float = 0.0
     """For the core to put a subgraph aside again, after it has posted all that it could."""
-    batching: float = 0.0
-    """Less than `completion`, for one that wakes nothing and comes while the core is busy."""
+    finish: float = 0.0
+    """For the core to free the slot of a subgraph whose end it has reported."""
+    unawaited_completion: float = 40.0
+    """In place of `completion`, for one that no WAIT, fence, window or `wqe_sync` waits for."""
+    plain_completion: float = 16.0
+    """In place of that, for a NIC's that wakes nothing and comes right behind another event."""
     signal: float = 0.0
     """For a NIC to start the packet of a launch flag, in place of `visit`."""
     accumulate: float = 0.0

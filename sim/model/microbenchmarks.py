@@ -122,8 +122,9 @@ def _waits_for_signals(bench: _Bench, flags: int) -> None:
     wqes, _ = map(bench.counted_subgraph, range(2))
     for flag in range(flags):
         wqes.signal(bench.launch_flag(flag))
+    wqes.nop(flow=Flow.SYNC)
     for _ in range(2 * _ROUNDS):
-        wqes.wait_for_signals(bench.launch_flag(0), flags, flow=Flow.SYNC)
+        wqes.wait_for_signals(bench.launch_flag(0), flags)
 
 
 def _signalling_writes(bench: _Bench, count: int, size: int, flow: int = 0) -> None:
