@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Module, Mux, Signal
+from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -60,12 +60,11 @@ class Tiler(wiring.Component):
         strided = Signal(64, reset_less=True)  # the latest address taken from the run at `b`
 
         # The first two operands commute, so port B can always read the first of that run.
-        is_at_a, next_strided, next_b, rest = Signal(), Signal(64), Signal(64), Signal(32)
+        is_at_a = Signal()
+        next_strided = _advanced(m, strided, job.stride)
+        next_a, next_b = _advanced(m, job.a, room), _advanced(m, job.b, room)
         m.d.comb += [
             is_at_a.eq(operand == Mux(job.place == 0, 1, job.place)),
-            next_strided.eq(strided + job.stride),
-            next_b.eq(job.b + room),
-            rest.eq(job.length - room),
             out.a.eq(Mux(is_at_a, job.a, next_strided)),
             out.b.eq(job.b),
             out.length.eq(Mux(last_tile, job.length, room)),
@@ -79,16 +78,16 @@ class Tiler(wiring.Component):
             self.i.ready.eq(~self.o.valid | self.o.ready & out.user.final),
         ]
 
-        many, first_room = Signal(), Signal.like(room)
-        m.d.comb += [many.eq(new.reads_b & (new.count > 2)), first_room.eq(tile_bytes - new.lane)]
+        many = Signal()
+        m.d.comb += many.eq(new.reads_b & (new.count > 2))
         with m.If(self.i.ready):
             m.d.sync += self.o.valid.eq(self.i.valid)
         with m.If(fires(self.i)):
             m.d.sync += [
                 job.eq(new),
                 conversion.eq(Conversion.NONE),
-                room.eq(first_room),
-                last_tile.eq(~many | (new.length <= first_room)),
+                room.eq(tile_bytes - new.lane),
+                last_tile.eq(~many | _ends_within(new, tile_bytes)),
                 operand.eq(1),
                 partial.eq(many),
                 strided.eq(new.b),
@@ -109,15 +108,33 @@ class Tiler(wiring.Component):
                 m.d.sync += strided.eq(next_strided)
         with m.Elif(fires(self.o)):
             m.d.sync += [
-                job.a.eq(job.a + room),
+                job.a.eq(next_a),
                 job.b.eq(next_b),
-                job.length.eq(rest),
+                job.length.eq(job.length - room),
                 job.lane.eq(0),
                 job.reads_b.eq(1),
                 room.eq(tile_bytes),
-                last_tile.eq(rest <= tile_bytes),
+                last_tile.eq(_ends_within(job, 2 * tile_bytes)),
                 operand.eq(1),
                 partial.eq(1),
                 strided.eq(next_b),
             ]
         return m
+
+
+def _advanced(m: Module, address: Value, distance: Value) -> Signal:
+    """Adds each half by itself, as a carry through 64 bits would be the NMC's longest path."""
+    low, total = Signal(33), Signal(64)
+    high = address[32:]
+    m.d.comb += [
+        low.eq(address[:32] + distance),
+        total.eq(Cat(low[:32], Mux(low[32], high + 1, high))),  # wraps
+    ]
+    return total
+
+
+def _ends_within(job: Any, limit: int) -> Value:
+    """Whether `lane + length <= limit`, which is a power of two. `length` is never zero."""
+    bits = limit.bit_length()
+    last_byte = job.length[:bits] + job.lane - 1
+    return (job.length[bits:] == 0) & (last_byte[bits - 1 :] == 0)

@@ -82,7 +82,7 @@ async def lengths_around_the_end_of_a_tile_are_right(dut):
 @cocotb.test
 async def a_stride_may_be_zero_or_fill_its_field(dut):
     board = await start(dut)
-    a, b, s = 1 << 20, (1 << 40) - 8, 2 << 20
+    a, b, s = (1 << 32) - 8, (1 << 40) - 8, 2 << 20  # the next tile carries into high bits
     for stride in (0, (1 << 32) - 4):
         operands = hard_operands(DType.INT32, 5, TILE // 4 + 3, board.rng)
         addresses = [b + index * stride for index in range(4)] + [a]
