@@ -6,11 +6,17 @@ import cocotb
 import pytest
 
 from rtl.control.control import Control
-from rtl.engine.link import Subgraph
+from rtl.engine.link import Launch, Subgraph
 from rtl.spec.config import SLICE
 from rtl.spec.control_registers import ABORT_WAIT_CYCLES, ControlRegisters, FaultReport, RunState
 from rtl.spec.layout import pack, unpack
-from rtl.spec.packet import PACKET_ENTRY_BYTES, PACKET_MAGIC, PacketHeader, SubgraphDescriptor
+from rtl.spec.packet import (
+    COUNTED_PACKET_MAGIC,
+    PACKET_ENTRY_BYTES,
+    PACKET_MAGIC,
+    PacketHeader,
+    SubgraphDescriptor,
+)
 from rtl.spec.work import Status
 from sim.host import control
 from sim.host.bus import Block
@@ -25,10 +31,11 @@ CONFIG = dataclasses.replace(
     SLICE, engines=3, nic=dataclasses.replace(SLICE.nic, work_requests=300)
 )
 RUN = 0x3_FFFF_FE30  # so that runs cross a page, and a multiple of 4 GiB
+COUNTER = 0x8000_0000_0000_1008
 
 
-def header(subgraphs, magic=PACKET_MAGIC):
-    bits = pack(PacketHeader, magic=magic, subgraphs=subgraphs)
+def header(subgraphs, magic=PACKET_MAGIC, spare=0):
+    bits = pack(PacketHeader, magic=magic, subgraphs=subgraphs, spare=spare)
     return bits.to_bytes(PACKET_ENTRY_BYTES, "little")
 
 
@@ -39,6 +46,10 @@ def descriptor(**fields):
 
 def packet(*descriptors):
     return header(len(descriptors)) + b"".join(descriptors)
+
+
+def counted_packet(*descriptors, counter=COUNTER):
+    return header(len(descriptors), COUNTED_PACKET_MAGIC, counter) + b"".join(descriptors)
 
 
 class Engine:
@@ -111,6 +122,14 @@ class Rig:
         await self.launch(run)
         return await self.result()
 
+    def set_counter(self, odd, even):
+        self.memory.write(COUNTER, (odd | even << 32).to_bytes(8, "little"))
+
+    def shown_launch(self):
+        """What every engine is told."""
+        (bits,) = {int(self.bench.dut[f"engines{n}_launch"].value) for n in range(CONFIG.engines)}
+        return unpack(Launch, bits)
+
     async def abort_and_run_again(self):
         await self.block.apply(control.abort())
         assert not self.interrupt.value
@@ -119,6 +138,7 @@ class Rig:
         result = await self.run(packet(*(descriptor(engine=n, count=n) for n in (2, 0, 1))))
         assert (result.state, result.fault, result.draining) == (RunState.DONE, None, False)
         assert [subgraph["count"] for subgraph in self.started] == [2, 0, 1]
+        assert not any(self.shown_launch().values())
 
 
 @cocotb.test
@@ -145,6 +165,56 @@ async def packets_run_in_order_and_subgraphs_reach_their_engines(dut, stall):
     assert (await rig.result()).state == RunState.DONE
     assert rig.started == expected
     assert rig.port.bytes_read == len(run)
+
+
+@cocotb.test
+@cocotb.parametrize(stall=[0.0, 0.5])
+async def the_counter_gives_the_launch_its_number(dut, stall):
+    """The longest run is still being read when the counter's turn comes."""
+    rig = await Rig(dut, stall).start()
+    top = 2**32 - 1
+    for odd, even, number, size in [
+        (0, 0, 1, 0),
+        (1, 0, 2, 1),
+        (1, 2, 3, 400),
+        (0x1_0001, 0, 1, 20),
+        (top - 2, top - 1, top, 2),
+        (top, top - 1, 0, 3),
+        (top, 0, 1, 0),
+    ]:
+        rig.set_counter(odd, even)
+        run = counted_packet(*(descriptor(count=n, engine=n % 3) for n in range(size)))
+        before = rig.port.bytes_read
+        assert (await rig.run(run)).state == RunState.DONE
+        assert rig.shown_launch() == {"number": number, "valid": 1, "pending": 0}
+        assert await rig.block.read(ControlRegisters.LAUNCH_NUMBER) == number
+        assert [subgraph["count"] for subgraph in rig.started] == list(range(size))
+        assert rig.port.bytes_read - before == len(run) + 8
+    assert (await rig.run(packet())).state == RunState.DONE
+    assert await rig.block.read(ControlRegisters.LAUNCH_NUMBER) == 0
+
+
+@cocotb.test
+async def subgraphs_are_offered_while_the_counter_is_read(dut):
+    rig = await Rig(dut, latency=100).start()
+    await rig.launch(counted_packet(descriptor()))
+    await rig.bench.until(lambda: rig.started)
+    assert rig.shown_launch() == {"number": 0, "valid": 0, "pending": 1}
+    assert (await rig.result()).state == RunState.DONE
+
+
+@cocotb.test
+async def a_counter_that_is_misplaced_or_unreadable_is_a_fault(dut):
+    rig = await Rig(dut).start()
+    rig.memory.broken = [range(COUNTER + 8, COUNTER + 16)]
+    for run, fault in [
+        (counted_packet(counter=COUNTER + 4), Fault(Status.BAD_PACKET, packet=0)),
+        (packet() + counted_packet(), Fault(Status.BAD_PACKET, packet=1)),
+        (counted_packet() + counted_packet(), Fault(Status.BAD_PACKET, packet=1)),
+        (counted_packet(counter=COUNTER + 8) + packet(), Fault(Status.MEMORY_ERROR, packet=0)),
+    ]:
+        assert (await rig.run(run)).fault == fault
+        await rig.abort_and_run_again()
 
 
 @cocotb.test
@@ -274,9 +344,14 @@ async def the_watchdog_counts_cycles_without_progress(dut):
 @cocotb.parametrize(stall=[0.0, 0.5])
 async def an_abort_works_at_any_moment(dut, stall):
     rig = await Rig(dut, stall).start()
+    descriptors = [descriptor(engine=n % 3) for n in range(40)]
     for delay in range(0, 60, 5):
-        await rig.launch(packet(*(descriptor(engine=n % 3) for n in range(40))))
+        await rig.launch(packet(*descriptors))
         await rig.bench.cycles(delay + delay // 5)
+        await rig.abort_and_run_again()
+    for delay in range(10, 80):
+        await rig.launch(counted_packet(*descriptors[:4]))
+        await rig.bench.cycles(delay)
         await rig.abort_and_run_again()
 
 
@@ -294,7 +369,7 @@ async def an_abort_that_cannot_drain_frees_the_bus_and_holds_back_the_next_run(d
 
 
 def test_control():
-    run_testbench(Control(CONFIG), __name__, name="control")
+    run_testbench(Control(CONFIG, extended=True), __name__, name="control")
 
 
 @pytest.mark.parametrize(("address", "length"), [(8, 16), (16, 20), (0, 1 << 32), (-16, 16)])

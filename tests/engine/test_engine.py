@@ -1,5 +1,6 @@
 """The message engine, running its real firmware under the control block."""
 
+import itertools
 import operator
 
 import cocotb
@@ -157,6 +158,23 @@ async def the_widest_window_fills_and_its_completions_all_fit(dut):
     assert (await rig.waiting())[0].oldest == InFlight(4, RECV)
     rig.nics.release_all()
     await rig.finish()
+
+
+@cocotb.test
+async def each_wqe_is_fetched_once_wherever_its_subgraph_starts(dut):
+    """Counts and windows lie on both sides of where the firmware changes how it fetches."""
+    rig = await Rig(dut, latency=QUICK).start()
+    sizes = [(count, window) for count in (1, 4, 5, 16, 17, 33) for window in (4, 5, 40)]
+    sizes += [(3, 5), (19, 5)] * 4
+    numbers = itertools.count()
+    packets = [
+        [Subgraph([wqe(SEND, length=next(numbers)) for _ in range(count)], window)]
+        for count, window in sizes
+    ]
+    await rig.run(*packets)
+    total = next(numbers)
+    assert [request["length"] for request in rig.nics.requests] == list(range(total))
+    assert rig.reads.bytes_read == total * WQE_BYTES
 
 
 @cocotb.test
@@ -395,10 +413,10 @@ async def other_firmware_can_be_loaded_and_its_faults_are_reported(dut):
 async def speed_of_a_program_larger_than_its_ring(dut, kind):
     rig = await Rig(dut).start()
     if kind == "plain":
-        wqes, limit = [wqe(WRITE), wqe(RECV)] * 240, 46
+        wqes, limit = [wqe(WRITE), wqe(RECV)] * 240, 42
     else:  # a pipelined ring step: each WQE waits for one of the chunk eight before
         step = [wqe(RECV), wqe(REDUCE, wqe_sync=25), wqe(SEND, wqe_sync=25)]
-        wqes, limit = [wqe(RECV)] * 24 + step * 152, 70
+        wqes, limit = [wqe(RECV)] * 24 + step * 152, 68
     rig.nics.delay = lambda request: 200
     await rig.run([Subgraph(wqes, 64)])
     cycles = (rig.issued[0, 0, 448] - rig.issued[0, 0, 128]) / 320
@@ -410,7 +428,7 @@ async def speed_of_a_program_larger_than_its_ring(dut, kind):
 async def speed_of_launches_dependencies_and_waits(dut):
     rig = await Rig(dut).start()
     rig.nics.delay = hold
-    await rig.bench.cycles(100 * rig.config.engine.subgraph_slots)  # the host sets up QPs
+    await rig.bench.cycles(110 * rig.config.engine.subgraph_slots)  # the host sets up QPs
     await rig.launch([Subgraph([wqe(SEND), wqe(SEND, wqe_sync=1), blocked(), wqe(SEND)])])
     requests = rig.nics.requests
 

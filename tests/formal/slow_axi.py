@@ -16,12 +16,13 @@ from rtl.common.axi_writer import AxiWriter
 from rtl.common.buses import AXI_PAGE_BYTES
 from rtl.common.streams import Fifo, chain, fires
 from rtl.common.write_bursts import BurstCutter, BurstGate
+from rtl.control._launch_counter import LaunchCounter
 from rtl.control.run_reader import RunReader
 from rtl.engine.reader import Reader
 from rtl.engine.setter import Setter
 from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.firmware import FETCH_WQES
-from rtl.spec.wqe import WQE_BYTES
+from rtl.spec.wqe import FLAG_PAGE_BYTES, LAUNCH_FLAG_BYTES, WQE_BYTES
 from tests.formal.prover import Proof
 
 PAGE_BITS = (AXI_PAGE_BYTES - 1).bit_length()
@@ -161,6 +162,9 @@ def test_the_engine_reads_within_a_page_if_its_firmware_keeps_its_contract(tmp_p
     fits = (offset % WQE_BYTES == 0) & (offset + count * WQE_BYTES <= block)
     proof.assume(proof.stable(reader.i))
     proof.assume(~read.is_fetch | fits & (count != 0))
+    first_flag = read.address.as_value()[: FLAG_PAGE_BYTES.bit_length() - 1] // LAUNCH_FLAG_BYTES
+    checked = first_flag + read.more_flags < FLAG_PAGE_BYTES // LAUNCH_FLAG_BYTES
+    proof.assume(read.is_fetch | checked)
     bursts_are_legal(proof, reader.memory.ar, CONTROL_WIDTH)
     ar = reader.memory.ar
     proof.cover(fires(ar) & ((ar.p.len + 1) * CONTROL_WIDTH == block))
@@ -172,6 +176,16 @@ def test_the_control_block_gives_stable_bursts_within_a_page(tmp_path):
     proof = Proof(reader)
     proof.assume(~reader.start | reader.idle)
     bursts_are_legal(proof, reader.memory.ar, CONTROL_WIDTH)
+    proof.run(tmp_path)
+
+
+def test_the_launch_counter_shares_its_port_legally(tmp_path):
+    counter = LaunchCounter()
+    proof = Proof(counter)
+    proof.assume(is_legal(proof, counter.run.ar, CONTROL_WIDTH))
+    proof.assume(counter.address % LAUNCH_FLAG_BYTES == 0)
+    bursts_are_legal(proof, counter.memory.ar, CONTROL_WIDTH)
+    proof.cover(counter.launch.valid)
     proof.run(tmp_path)
 
 

@@ -18,9 +18,10 @@ from hccl_compiler.system_file import load_system, override_system
 from rtl.common.replicate import mark_used
 from rtl.spec.wqe import DType
 from sim.cli.export import image, verilog
-from sim.fpga.bundle import bundle, merged_by_default
+from sim.fpga.bundle import TOPS, bundle, merged_by_default
 from sim.fpga.image import rank_files
 from sim.tools.verilator import find_verilator
+from tests.compatibility.hardware import header_constants, ports_of_verilog
 from tests.fpga.tools import check_with_every_tool, export, mtia
 
 COLLECTIVE = Collective(kind=Kind.ALL_REDUCE, group=(0, 1), count=64, dtype=DType.FP32)
@@ -127,6 +128,26 @@ def test_the_header_compiles_and_has_the_address_map(chip, tmp_path):
     subprocess.run([*compiler, "-Werror", f"-I{chip}", "-c", "use.c"], cwd=tmp_path, check=True)
 
 
+@pytest.mark.parametrize(
+    ("block", "port", "layout"),
+    [
+        ("nmc", "work_payload", "REDUCTION"),
+        ("nic", "doorbell_payload", "WORK_REQUEST"),
+        ("engine", "requests_payload", "ROUTED_REQUEST"),
+    ],
+)
+def test_an_extended_block_has_the_layout_that_its_header_gives(tmp_path, block, port, layout):
+    folder = export(tmp_path, "--system", "fpga", "--block", block, "--extended")
+    ports = ports_of_verilog((folder / f"{TOPS[block]}.v").read_text(), TOPS[block])
+    constants = header_constants((folder / "mtia_registers.h").read_text())
+
+    def bits(name):
+        widths = (key for key in constants if key.startswith(name) and key.endswith("_WIDTH"))
+        return sum(constants[key] for key in widths)
+
+    assert int(ports[port][1:]) == bits(f"EXTENDED_{layout}_") > bits(f"{layout}_")
+
+
 def test_the_same_input_gives_the_same_bytes(tmp_path, monkeypatch):
     exports = []
     for run in ("1", "2"):
@@ -142,6 +163,7 @@ def test_the_same_input_gives_the_same_bytes(tmp_path, monkeypatch):
         ("--block core", "no block 'core'"),
         ("--system fgpa", "fgpa"),
         ("--block nic --merged", "only the whole chip"),
+        ("--extended", "only a block"),
     ],
 )
 def test_a_bad_request_is_named_and_writes_nothing(tmp_path, options, cause):
