@@ -28,12 +28,14 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
     names = {address: f"memory-{address:x}.bin" for address, data in contents.items() if data}
     patience = setup.patience_cycles(program.system, program.ranks)
     run = control.prepare(code.address, code.packet_bytes, setup.watchdog_cycles(program, patience))
+    counter = program.launch_counter
     manifest = {
         "format": _FORMAT,
         "system": program.system.name,
         "ranks": program.ranks,
         "rank": rank,
         **({"generation": generation} if generation else {}),
+        **({} if counter is None else {"launch_counter": counter}),
         "memory": [{"address": address, "file": name} for address, name in names.items()],
         "operations": [
             _describe(operation, operation.collective.group.index(rank))

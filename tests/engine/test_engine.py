@@ -425,6 +425,18 @@ async def speed_of_a_program_larger_than_its_ring(dut, kind):
 
 
 @cocotb.test
+async def speed_of_a_burst_of_writes(dut):
+    rig = await Rig(dut).start()
+    rig.nics.delay = lambda request: 1000
+    await rig.bench.cycles(110 * rig.config.engine.subgraph_slots)  # the host sets up QPs
+    await rig.run([Subgraph([wqe(WRITE)] * 27, 32)])
+    first = rig.issued[0, 0, 0] - rig.launched
+    gap = (rig.issued[0, 0, 26] - rig.issued[0, 0, 11]) / 15
+    cocotb.log.info(f"launch {first}, then {gap:.1f} cycles a WQE")
+    assert first < 810 and gap < 16
+
+
+@cocotb.test
 async def speed_of_launches_dependencies_and_waits(dut):
     rig = await Rig(dut).start()
     rig.nics.delay = hold
@@ -449,7 +461,7 @@ async def speed_of_launches_dependencies_and_waits(dut):
     rig.nics.release_all()
     ending = await cycles_until(lambda: dut.interrupt.value)
     cocotb.log.info(f"launch {first}, wqe_sync {dependent}, WAIT {flagged}, interrupt {ending}")
-    assert first < 850 and dependent < 125 and flagged < 2 * SRAM_LATENCY + 130 and ending < 85
+    assert first < 810 and dependent < 115 and flagged < 2 * SRAM_LATENCY + 120 and ending < 50
     await rig.finish()
 
 

@@ -6,6 +6,7 @@ import cocotb
 import numpy as np
 import pytest
 
+from rtl.engine.firmware import build_firmware
 from rtl.spec.control_registers import RunState
 from rtl.spec.firmware import Hold
 from rtl.spec.work import Status
@@ -13,6 +14,7 @@ from rtl.spec.wqe import ALTERNATES, MAX_AWAITED_FLAGS, MODES, DType, Mode, Opco
 from sim.host import control, engine
 from sim.host.control import Fault
 from sim.testbench.launcher import run_testbench
+from tests.compatibility.release import FOLDER
 from tests.engine.rig import BUFFERS, FLAGS, UNEXTENDED, EngineUnderControl, Rig, Subgraph, wqe
 
 SEND, RECV, WRITE, WRITE_IMM, REDUCE, SET, WAIT, NOP = Opcode
@@ -136,6 +138,28 @@ async def a_reduce_has_many_operands_and_alternates_each_address(dut):
     await rig.run([Subgraph([copy | {"count": 0xFF, "place": 0xFF, "value": 3}])])
     assert rig.memory.read(BUFFERS + 64, 9) == rig.memory.read(BUFFERS, 9)
     assert (await engine.read_counters(rig.engine))["reduced_bytes"] == reduced + 9
+
+
+@cocotb.test
+async def the_released_firmware_runs_them_all(dut):
+    rig = await Rig(dut, latency=QUICK).start()
+    firmware = build_firmware(rig.config, (FOLDER / "firmware.c").read_text())
+    await rig.engine.apply(engine.load_firmware(rig.config, firmware.code, firmware.data))
+    rig.memory.write(BUFFERS, np.arange(32, dtype="<i4").tobytes())
+    rig.set_flag(FLAGS + 12, 2)
+    operands = {"source": BUFFERS, "operand": BUFFERS + 4, "count": 3, "value": 4, "length": 4}
+    moved = {"mode": Mode.ALTERNATE_OPERAND, "alternate": 64}
+    wqes = [
+        wqe(SET, mode=SIGNAL, target=FLAGS),
+        wqe(WAIT, mode=SIGNAL, source=FLAGS, count=2),
+        wqe(REDUCE, dtype=DType.INT32, target=BUFFERS, **operands, **moved),
+        wqe(WRITE, mode=SIGNAL, wqe_sync=1),
+    ]
+    await run_as(rig, 2, wqes)
+    assert rig.flag(BUFFERS) == 0 + 17 + 18
+    assert [(request["signals"], request["immediate"]) for request in rig.nics.requests] == [(1, 2)]
+    standard = build_firmware(rig.config).code  # a reset does not bring it back
+    await rig.engine.apply(engine.load_firmware(rig.config, standard))
 
 
 def bad_wqes(config):

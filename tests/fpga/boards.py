@@ -108,10 +108,13 @@ class Board:
         self.image = json.loads((folder / "image.json").read_text())
         for segment in self.image["memory"]:
             self.memory.put(segment["address"], (folder / segment["file"]).read_bytes())
+        self.store_new_input()
+        await self.apply(self.image["setup"])
+
+    def store_new_input(self):
         count = len(self.span("input")) // 4
         self.input = np.random.default_rng(random.getrandbits(32)).standard_normal(count, "f")
         self.memory.put(self.span("input").start, self.input.tobytes())
-        await self.apply(self.image["setup"])
 
     def span(self, buffer):
         place = self.image["operations"][0][buffer]
@@ -148,9 +151,12 @@ async def launch(boards):
 
 async def sums_are_right(boards):
     await launch(boards)
-    total = boards[0].input + boards[1].input
     for board in boards:
-        assert (await board.result()).state == RunState.DONE
-        assert board.memory.get(board.span("output").start, total.nbytes) == total.tobytes()
-        await board.apply(board.image["acknowledge"])
-        await board.bench.until(lambda board=board: not board.irq.value, timeout=10)
+        await ends_with(board, boards[0].input + boards[1].input)
+
+
+async def ends_with(board, output):
+    assert (await board.result()).state == RunState.DONE
+    assert board.memory.get(board.span("output").start, output.nbytes) == output.tobytes()
+    await board.apply(board.image["acknowledge"])
+    await board.bench.until(lambda: not board.irq.value, timeout=10)

@@ -27,7 +27,7 @@ from sim.host import control, engine, nic
 from sim.host.bus import Block, BusError
 from sim.testbench.launcher import build_verilog_testbench, run_testbench
 from sim.tools.process import run_logged
-from tests.fpga.boards import IMAGES, launch, pair_of_chips, start, sums_are_right
+from tests.fpga.boards import IMAGES, ends_with, launch, pair_of_chips, start, sums_are_right
 from tests.fpga.tools import export, icarus_programs, mtia
 from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial_values
 
@@ -103,6 +103,22 @@ async def refused(access):
 @cocotb.test
 async def all_reduce_gives_the_sum_on_both_chips(dut):
     await sums_are_right(await start(dut, "all_reduce", stall=0.2))
+
+
+@cocotb.test
+async def later_launches_need_only_new_inputs(dut):
+    """Each chip in turn starts a launch long before the other has even stored its input."""
+    boards = await start(dut, "all_reduce")
+    assert all("launch_counter" in board.image for board in boards)
+    await sums_are_right(boards)
+    for number, in_turn in ((2, boards), (3, boards[::-1])):
+        for board in in_turn:
+            board.store_new_input()
+            await launch([board])
+            await board.bench.cycles(1500)
+        for board in boards:
+            await ends_with(board, boards[0].input + boards[1].input)
+            assert await Block(board).read(ControlRegisters.LAUNCH_NUMBER) == number
 
 
 @cocotb.test
