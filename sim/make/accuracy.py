@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import groupby, islice
 from pathlib import Path
 from typing import TypeVar
@@ -138,7 +138,7 @@ def rtl_cycles(programs: Sequence[Program], kept: Path | None = None) -> Iterato
         with ExitStack() as stack:
             session = None
             for program in group:
-                content = repr(system).encode() + program.wqes.tobytes()
+                content = repr(astuple(system)).encode() + program.wqes.tobytes()
                 key = hashlib.sha256(content + program.subgraphs.tobytes()).hexdigest()
                 if key not in known:
                     session = session or stack.enter_context(RtlSession(system, ranks))
