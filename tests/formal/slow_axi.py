@@ -162,8 +162,9 @@ def test_the_engine_reads_within_a_page_if_its_firmware_keeps_its_contract(tmp_p
     fits = (offset % WQE_BYTES == 0) & (offset + count * WQE_BYTES <= block)
     proof.assume(proof.stable(reader.i))
     proof.assume(~read.is_fetch | fits & (count != 0))
-    # The checker admits more, but the solver cannot follow a sum with carries through the queues.
-    proof.assume(read.is_fetch | ((read.address.beat & read.more_flags) == 0))
+    first_flag = read.address.beat[: PAGE_BITS - (LAUNCH_FLAG_BYTES - 1).bit_length()]
+    in_page = first_flag + read.more_flags < AXI_PAGE_BYTES // LAUNCH_FLAG_BYTES
+    proof.assume(read.is_fetch | in_page)
     bursts_are_legal(proof, reader.memory.ar, CONTROL_WIDTH)
     ar = reader.memory.ar
     proof.cover(fires(ar) & ((ar.p.len + 1) * CONTROL_WIDTH == block))
