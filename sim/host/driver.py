@@ -1,35 +1,29 @@
 """Loads a program onto a cluster, launches it, and recovers from its faults."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.image import image
-from hccl_compiler.program import GUARD_BYTES, Operation, Program
+from hccl_compiler.program import Program
 from rtl.spec.control_registers import ControlRegisters, RunState
 from rtl.spec.registers import CONTROL_BASE, RegisterWrite, engine_base, nic_base, relocate
-from rtl.spec.wqe import FLAG_BYTES
 from sim.errors import SimulationError
 from sim.host import control, engine, nic, setup
+from sim.host._memory import DeviceMemory, MemoryDamage
 from sim.host.bus import Block, BusError
 from sim.host.cluster import Cluster
 from sim.host.diagnosis import _other_ends, diagnose
-from sim.reference.dtypes import NUMPY_DTYPE, Tensors
+from sim.reference.dtypes import Tensors
 
 __all__ = ["Driver", "Launch", "MemoryDamage", "Tensors"]
 
-_GUARD = bytes(range(0xC0, 0xC0 + GUARD_BYTES))
 _BOOT_CYCLES_A_SLOT = 110
-
-
-class MemoryDamage(SimulationError):
-    """A run changed memory that it had no business with."""
 
 
 @dataclass(frozen=True)
@@ -118,8 +112,7 @@ class Driver:
         for rank in self._ranks:
             code = image(program, rank)
             cluster.store(rank, code.address, code.data)
-            for _, address in _guards(program):
-                cluster.store(rank, address, _GUARD)
+            DeviceMemory(cluster, program).store_guards(rank)
 
             writes = setup.region_writes(old, withdraw=True) if old else []
             writes += [] if old else setup.port_writes(cluster.system, rank)
@@ -139,7 +132,8 @@ class Driver:
             await cluster.idle(booted - cluster.cycle)
         chips.program, chips.connected = program, True
         chips.launches.clear()
-        self._store_initial()
+        chips.raised.clear()
+        self._memory.store_initial()
 
     def write_inputs(self, inputs: Tensors, *, trigger: bool = True) -> None:
         """With `trigger`, also sets the word that a triggered operation waits for."""
@@ -175,13 +169,16 @@ class Driver:
 
     def read_outputs(self) -> Tensors:
         return [
-            [self._output(operation, member) for member in range(operation.collective.members)]
+            [
+                self._memory.output(operation, member)
+                for member in range(operation.collective.members)
+            ]
             for operation in self._loaded.operations
         ]
 
     def check_memory(self, inputs: Tensors) -> None:
         """Checks the guard bytes round every buffer, out-of-place inputs, and signal words."""
-        self._check_memory(self._ranks, inputs)
+        self._memory.check(self._ranks, inputs)
 
     async def read_counters(self) -> dict[tuple[int, str, int], Counter[str]]:
         """Totals since reset, by rank, kind of block ("engine" or "nic") and its number."""
@@ -205,6 +202,10 @@ class Driver:
             raise ValueError("no program is loaded")
         return self._chips.program
 
+    @property
+    def _memory(self) -> DeviceMemory:
+        return DeviceMemory(self.cluster, self._loaded)
+
     async def _start_rank(self, rank: int, inputs: Tensors) -> None:
         """With `_end_rank`, for a host that acts alone, whatever the other ranks are doing."""
         self._write_inputs([rank], inputs, trigger=True)
@@ -216,7 +217,7 @@ class Driver:
         block = Block(self.cluster.bus(rank), CONTROL_BASE)
         if await block.read(ControlRegisters.STATE) != RunState.DONE:
             return False
-        self._check_memory([rank], inputs)
+        self._memory.check([rank], inputs)
         await block.apply(control.acknowledge())
         self._chips.running.remove(rank)
         self._chips.raised.add(rank)
@@ -235,62 +236,18 @@ class Driver:
 
     def _write_inputs(self, ranks: Collection[int], inputs: Tensors, *, trigger: bool) -> None:
         self._lower_flags(ranks)
-        for operation, rank, address, data in _inputs(self._loaded, inputs, ranks):
-            self.cluster.store(rank, address, data)
-            if trigger and operation.trigger is not None:
-                self.cluster.store(rank, operation.trigger, (1).to_bytes(FLAG_BYTES, "little"))
-
-    def _outputs_of(self, rank: int) -> dict[tuple[int, int], NDArray[Any]]:
-        """By operation and member."""
-        return {
-            (index, member): self._output(operation, member)
-            for index, operation in enumerate(self._loaded.operations)
-            for member, owner in enumerate(operation.collective.group)
-            if owner == rank
-        }
-
-    def _output(self, operation: Operation, member: int) -> NDArray[Any]:
-        collective = operation.collective
-        length = collective.output_count(member) * collective.element_bytes
-        data = self.cluster.load(collective.group[member], operation.outputs[member], length)
-        return data.view(NUMPY_DTYPE[collective.dtype])
-
-    def _check_memory(self, ranks: Collection[int], inputs: Tensors) -> None:
-        load = self.cluster.load
-        for rank in ranks:
-            for name, address in _guards(self._loaded):
-                if load(rank, address, GUARD_BYTES).tobytes() != _GUARD:
-                    raise MemoryDamage(f"rank {rank} wrote just outside its buffer {name}")
-        for operation, rank, address, data in _inputs(self._loaded, inputs, ranks):
-            kept = operation.collective.in_place or np.array_equal(
-                load(rank, address, len(data)), data
-            )
-            if not kept:
-                raise MemoryDamage(f"rank {rank} changed the input of {operation.collective.kind}")
-            if operation.signal is not None and not load(rank, operation.signal, FLAG_BYTES).any():
-                raise MemoryDamage(f"rank {rank} did not signal {operation.collective.kind}'s end")
+        self._memory.store_inputs(ranks, inputs, trigger=trigger)
 
     def _lower_flags(self, ranks: Collection[int]) -> None:
         """Readies `ranks` for their next launch; no sooner, so that the words can be read first."""
         program, chips = self._loaded, self._chips
         due = chips.raised.intersection(ranks)
         if due and program.launch_counter is None:
-            self._store_initial()  # of all ranks, as a peer may write to a rank before it starts
-            return
-        chips.raised -= due
-        for operation in program.operations:
-            words = [word for word in (operation.trigger, operation.signal) if word is not None]
-            for word in words:
-                for rank in due.intersection(operation.collective.group):
-                    self.cluster.store(rank, word, bytes(FLAG_BYTES))
-
-    def _store_initial(self) -> None:
-        self._chips.raised.clear()
-        for buffer in self._loaded.buffers:
-            if buffer.initial is not None:
-                contents = buffer.initial.ljust(buffer.bytes, b"\0")
-                for rank in self._ranks:
-                    self.cluster.store(rank, buffer.address, contents)
+            self._memory.store_initial()  # on all ranks: a peer may write to one before it starts
+            chips.raised.clear()
+        else:
+            self._memory.lower_triggers_and_signals(due)
+            chips.raised -= due
 
     async def _require_run_done(self) -> None:
         """A running chip ignores a launch, and its old run would then pass for the new one."""
@@ -353,38 +310,3 @@ class Driver:
     async def _apply(self, plans: Mapping[int, list[RegisterWrite]]) -> None:
         cluster = self.cluster
         await cluster.together(Block(cluster.bus(rank)).apply(plans[rank]) for rank in plans)
-
-
-def _guards(program: Program) -> Iterator[tuple[str, int]]:
-    """The name of a buffer, and the address of a guard beside it that no other buffer covers."""
-    for buffer in program.buffers:
-        for address in (buffer.address - GUARD_BYTES, buffer.address + buffer.bytes):
-            if address >= 0 and not any(
-                address < other.address + other.bytes and other.address < address + GUARD_BYTES
-                for other in program.buffers
-            ):
-                yield buffer.name, address
-
-
-def _inputs(
-    program: Program, inputs: Tensors, ranks: Collection[int]
-) -> Iterator[tuple[Operation, int, int, NDArray[np.uint8]]]:
-    if len(inputs) != len(program.operations):
-        raise HcclError(f"{len(program.operations)} operations got {len(inputs)} sets of inputs")
-    for operation, arrays in zip(program.operations, inputs, strict=True):
-        collective, dtype = operation.collective, NUMPY_DTYPE[operation.collective.dtype]
-        if len(arrays) != collective.members:
-            raise HcclError(
-                f"{collective.kind} needs {collective.members} inputs, not {len(arrays)}"
-            )
-        for member, rank in enumerate(collective.group):
-            if rank not in ranks:
-                continue
-            array, count = np.asarray(arrays[member]), collective.input_count(member)
-            if array.shape != (count,) or (count and array.dtype != dtype):
-                raise HcclError(
-                    f"member {member} of {collective.kind} needs {count} elements of {dtype}, "
-                    f"not shape {array.shape} of {array.dtype}"
-                )
-            data = np.ascontiguousarray(array).view(np.uint8)
-            yield operation, rank, operation.inputs[member], data

@@ -30,7 +30,7 @@ def relaunch(
 
             ended = await host.interrupt()
             interrupts[launch, rank] = ended - origin
-            outputs = driver._outputs_of(rank)
+            outputs = driver._memory.outputs_of(rank)
             if not await driver._end_rank(rank, inputs):
                 return False
             ledger.add(launch, outputs)
