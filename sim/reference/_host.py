@@ -70,6 +70,7 @@ class Host:
             while self._oldest in self._launches and not self._launches[self._oldest].ranks_left:
                 self._oldest += 1
                 yield self._launches.pop(self._oldest - 1).outputs
+        del self._machine  # it points back here, so the memories would wait for the collector
 
     def _launch(self, number: int) -> _Launch | None:
         """A launch that has begun, or else the next one, if there are inputs for it."""
