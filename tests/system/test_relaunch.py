@@ -1,6 +1,5 @@
 """Programs that are launched again and again, with ranks that start late."""
 
-import os
 import tracemalloc
 from dataclasses import replace
 
@@ -20,7 +19,6 @@ from sim.reference.engine import run_reference
 from sim.reference.scoreboard import seeded_inputs
 
 RANKS = 3
-LAUNCHES = 100 if "MTIA_LONG_TESTS" in os.environ else 8
 COUNT = 250
 
 
@@ -79,16 +77,16 @@ def impatient():
 
 
 @pytest.mark.parametrize("kind", Kind)
-def test_every_collective_is_right_launch_after_launch_with_skew_and_loss(kind):
+def test_every_collective_is_right_for_100_launches_with_skew_and_loss(kind):
     result = run_program(
         compile_program(of_size(kind), SLICE),
         seed=list(Kind).index(kind),
-        repeat=LAUNCHES,
+        repeat=100,
         skew_us=2,
         options=RtlOptions(impairments=Impairments(loss=0.01)),
     )
-    assert (result.wrong, len(result.launch_cycles)) == (0, LAUNCHES)
-    assert result.retransmits or LAUNCHES < 100
+    assert (result.wrong, len(result.launch_cycles)) == (0, 100)
+    assert result.retransmits > 0
 
 
 @pytest.mark.parametrize("kind", [Kind.ALL_REDUCE, Kind.ALL_TO_ALL, Kind.BROADCAST])
