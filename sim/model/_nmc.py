@@ -11,7 +11,7 @@ from rtl.spec.wqe import DType, ReduceOp
 from sim.model._events import Kind, append_wqe, schedule
 from sim.model._memory import book, throttle, tier_of
 from sim.model._records import NONE, compiled
-from sim.model._tables import NMC_READER, NMC_WRITER, READ, WRITE, State
+from sim.model._tables import NMC_READER, NMC_TILE_READER, NMC_WRITER, READ, WRITE, State
 
 _BURST_BYTES = 4096  # the NMC buffers a whole burst before it writes
 
@@ -70,6 +70,28 @@ def _latency(m: State, entry: Any) -> float:
 
 
 @compiled
+def _read_start(m: State, now: float, index: int, entry: Any, size: int) -> float:
+    """`throttle` for one pass. Answers come in order, so the farthest tier paces every pass."""
+    operands, own, others = (
+        _operands(entry),
+        tier_of(m, entry.source),
+        _tier_of_operand(m, entry, 0),
+    )
+    kind = NMC_TILE_READER if operands > 2 else NMC_READER
+    if m.tiers[others].latency >= m.tiers[own].latency:
+        return throttle(m, now, kind, index, others, size)
+    depth = m.depths[kind, own]
+    if operands > 2 and depth.may_stall:
+        # Only one read of each tile is far. So a round trip serves every tile whose far read has
+        # room, and the near reads that had none follow at the pace of the lanes.
+        tile = (operands - 1) * min(max(entry.length, 1), TILE_BEATS * depth.width)
+        served = -(-depth.bytes // tile) * tile
+        following = (served - depth.bytes) / depth.width * _cycles_a_beat(entry)
+        size = int(size * min((1 + following / depth.round_trip) * depth.bytes / served, 1.0))
+    return throttle(m, now, kind, index, own, size)
+
+
+@compiled
 def on_reduce(m: State, now: float, index: int) -> None:
     """Does a time slice of the oldest reduction, which is one pass over one piece.
 
@@ -91,10 +113,7 @@ def on_reduce(m: State, now: float, index: int) -> None:
     slowed = book(m, now, rank, _tier_of_operand(m, entry, number), READ, size)
     if number == 1:
         slowed = max(slowed, book(m, now, rank, _tier_of_operand(m, entry, 0), READ, size))
-    # Answers come in order, so the tier with the longer latency sets the pace of every pass.
-    farthest, other = tier_of(m, entry.source), _tier_of_operand(m, entry, 0)
-    farthest = other if m.tiers[other].latency > m.tiers[farthest].latency else farthest
-    start = throttle(m, now, NMC_READER, index, farthest, size)
+    start = _read_start(m, now, index, entry, size)
     engine.passes += 1
     if number == operands - 1:
         target = tier_of(m, entry.target)

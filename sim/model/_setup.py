@@ -12,6 +12,7 @@ from hccl_compiler.program import Program
 from hccl_compiler.system import MemoryTier, System
 from rtl.common.buses import AXI_MAX_BEATS, AXI_PAGE_BYTES
 from rtl.nic.records import Records
+from rtl.nmc._tiler import TILE_BEATS
 from rtl.spec.config import MAX_WINDOW, NicConfig
 from rtl.spec.packet import PACKET_ENTRY_BYTES
 from rtl.spec.wire import FRAMING_BYTES, PACKET_OVERHEAD_BYTES
@@ -206,6 +207,8 @@ def _depths(system: System, latencies: NDArray[np.float64]) -> Any:
     """The sizes are those that rtl/nic/nic.py and rtl/nmc/nmc.py give their readers and writers."""
     nic, nmc = system.chip.nic, system.chip.nmc
     nmc_bursts = 2 * nmc.queue_depth + nmc.read_buffer_beats // _WRITE_BURST_BEATS
+    tile_reads = max(nmc.queue_depth, 2 * nmc.operands) + 1  # with the one being answered
+    tile_beats = min(nmc.read_buffer_beats, tile_reads * TILE_BEATS)
     ports = {  # the bytes outstanding, and the width
         t.NIC_READER: (nic.tx_buffer_bytes, nic.width),
         t.NIC_WRITER: (
@@ -213,6 +216,7 @@ def _depths(system: System, latencies: NDArray[np.float64]) -> Any:
             nic.width,
         ),
         t.NMC_READER: (nmc.read_buffer_beats * nmc.width, nmc.width),
+        t.NMC_TILE_READER: (tile_beats * nmc.width, nmc.width),
         t.NMC_WRITER: (nmc_bursts * _WRITE_BURST_BEATS * nmc.width, nmc.width),
     }
     depths = table(t.Depth, (len(ports), len(latencies)))
@@ -222,6 +226,8 @@ def _depths(system: System, latencies: NDArray[np.float64]) -> Any:
         burst_beats = _WRITE_BURST_BEATS
         if kind in (t.NIC_READER, t.NMC_READER):
             burst_beats = min(AXI_MAX_BEATS, AXI_PAGE_BYTES // width, size // width // 4)
+        elif kind == t.NMC_TILE_READER:
+            burst_beats = min(TILE_BEATS, nmc.read_buffer_beats // 4)
         round_trips = latencies + burst_beats + _PORT_PIPELINE_CYCLES
         depths[kind] = table(
             t.Depth,

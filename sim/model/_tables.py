@@ -17,8 +17,9 @@ SRAM, HBM = 0, 1
 """The rows of `State.tiers`."""
 READ, WRITE = 0, 1
 """The directions of a tier, in `State.channels`."""
-NIC_READER, NIC_WRITER, NMC_READER, NMC_WRITER = range(4)
-"""The kinds of memory port that move payload, in `State.depths` and `State.batches`."""
+NIC_READER, NIC_WRITER, NMC_READER, NMC_WRITER, NMC_TILE_READER = range(5)
+"""The kinds of memory port that move payload, in `State.depths` and `State.batches`. The last is
+the NMC's reader while it works on three or more operands, which it asks for a tile at a time."""
 ISSUE, COMPLETION = 0, 1
 """The rows of `State.timeline`."""
 TRAINS_KEPT = 128

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hccl_compiler import Kind, ProgramBuilder
+from hccl_compiler import Collective, Kind, ProgramBuilder, compile_program
 from hccl_compiler.system import SLICE
 from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import Flow, Opcode
@@ -32,6 +32,7 @@ def test_collectives_take_as_long_as_on_the_rtl():
     programs = [
         program_of(Kind.ALL_REDUCE, 3, 6000),
         program_of(Kind.ALL_REDUCE, 3, 600_000),
+        compile_program(Collective.of_size(Kind.REDUCE_SCATTER, 3, 90_000, dtype="bf16"), SLICE),
         program_of(Kind.GATHER, 3, 900_000),
         program_of(Kind.ALL_TO_ALL, 3, 150_000, triggered=True),
         program_of(Kind.ALL_REDUCE, 2, 500_000, changes=slow_memory),
@@ -53,6 +54,16 @@ def test_collectives_take_as_long_as_on_the_rtl():
 def test_slow_memory_costs_as_much_as_on_the_rtl(kind, ranks, changes):
     model, rtl = both(program_of(kind, ranks, 512 << 10, changes=changes))
     assert model.cycles == pytest.approx(rtl.cycles, rel=WORST_LIMIT) and not model.warnings
+
+
+@pytest.mark.parametrize("memory", ["sram", "hbm"])
+def test_many_operands_wait_for_distant_memory_as_on_the_rtl(memory):
+    builder = ProgramBuilder(override_system(SLICE, {"memory.hbm.latency_ns": 1000}), 1)
+    own, others = builder.buffer("own", 1 << 16), builder.buffer("others", 1 << 20, memory=memory)
+    addresses = (own.address, own.address, others.address)
+    builder.subgraph(0).reduce(*addresses, own.bytes, count=16, stride=own.bytes)
+    model, rtl = both(builder.build())
+    assert model.cycles == pytest.approx(rtl.cycles, rel=MEAN_LIMIT)
 
 
 def test_skewed_launches_take_as_long_as_on_the_rtl():
