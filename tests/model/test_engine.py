@@ -84,8 +84,11 @@ def test_rx_sync_waits_for_receives_alone():
 def test_a_compiled_program_with_a_lost_flag_deadlocks():
     program = program_of(Kind.ALL_REDUCE, 32, MIB, MTIA300)
     wqes = program.wqes.copy()
-    wqes["value"][(wqes["opcode"] == Opcode.WAIT).argmax()] = 99
-    with pytest.raises(DeviceFault, match=r"(?s)rank 0, engine 0: .* held by a WAIT.*GE 99.*more"):
+    wait = (wqes["opcode"] == Opcode.WAIT).argmax()
+    wqes["source"][wait], wqes["count"][wait] = program.launch_counter + 8, 1
+    with pytest.raises(
+        DeviceFault, match=r"(?s)rank 0, engine 0: .* held by a WAIT.*raises the launch flag.*more"
+    ):
         run_model(replace(program, wqes=wqes))
 
 

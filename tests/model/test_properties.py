@@ -7,7 +7,7 @@ from hccl_compiler import Kind, ProgramBuilder
 from hccl_compiler.algorithms import algorithms_for
 from hccl_compiler.show import traffic
 from hccl_compiler.system import MTIA300, SLICE
-from rtl.spec.wqe import SENDING_OPCODES, Flow
+from rtl.spec.wqe import SENDING_OPCODES, Flow, Mode
 from sim.model.engine import run_model, simulate
 from tests.model.support import LINK_BYTES_A_CYCLE, MIB, program_of
 
@@ -28,13 +28,13 @@ def programs(draw):
 
 
 def sends_of(program):
-    """The index, rank, peer, NIC and length of every WQE that sends."""
+    """The index, rank, peer, NIC and payload of every WQE that sends, with its launch flag."""
     peers = {(rank, nic, qp): peer for rank, peer, nic, qp, _ in program.connections.tolist()}
     ranks = np.repeat(program.subgraphs["rank"], program.subgraphs["count"]).tolist()
-    rows = program.wqes[["opcode", "nic", "qp", "length"]].tolist()
-    for index, (rank, (opcode, nic, qp, length)) in enumerate(zip(ranks, rows, strict=True)):
+    rows = program.wqes[["opcode", "nic", "qp", "length", "mode"]].tolist()
+    for index, (rank, (opcode, nic, qp, length, mode)) in enumerate(zip(ranks, rows, strict=True)):
         if opcode in SENDING_OPCODES:
-            yield index, rank, peers[rank, nic, qp], nic, length
+            yield index, rank, peers[rank, nic, qp], nic, length + 4 * (mode & Mode.SIGNAL.value)
 
 
 @examples

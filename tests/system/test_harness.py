@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from elftools.elf.elffile import ELFFile
 from hccl_compiler import Collective, compile_program
 from hccl_compiler.system import FPGA, SLICE
 from sim import RtlOptions, RtlSession, Waves, run_program
+from sim.native import library
 from sim.native.library import library_for
 from sim.reference.scoreboard import seeded_inputs
 from sim.tools import verilator
@@ -63,6 +65,14 @@ def test_the_library_needs_no_cpp_runtime_when_verilator_is_on_path(monkeypatch)
     assert needed
     if installed.library_flags != "-shared":  # a system's own compiler may lack the static one
         assert not any("stdc++" in name for name in needed)
+
+
+def test_chips_that_differ_only_in_their_operands_share_no_verilog(monkeypatch):
+    keys = []
+    monkeypatch.setattr(library, "cached", lambda _, key, __: keys.append(key))
+    for operands in (2, 32):
+        library._generate(replace(SLICE.chip, nmc=replace(SLICE.chip.nmc, operands=operands)))
+    assert keys[0] != keys[1]
 
 
 def test_an_interrupted_tool_takes_its_children_with_it(tmp_path):
