@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import traceback
 from dataclasses import replace
 from pathlib import Path
 
@@ -80,15 +81,18 @@ def test_an_interrupted_tool_takes_its_children_with_it(tmp_path):
     pipe = tmp_path / "pipe"
     os.mkfifo(pipe)
     reader = subprocess.Popen(["cat", pipe])
-    script = f"(kill -USR1 {os.getpid()}; sleep 3600) > pipe & wait"
+    script = f"(while kill -USR1 {os.getpid()}; do sleep 0.1; done) > pipe & wait"
+    interrupts = [KeyboardInterrupt()]
 
-    def interrupt(*_):
-        raise KeyboardInterrupt
+    def interrupt(_, frame):
+        """Once, and not while the tool is still being started."""
+        if interrupts and "wait" in (each.name for each in traceback.extract_stack(frame)):
+            raise interrupts.pop()
 
     before = signal.signal(signal.SIGUSR1, interrupt)
     try:
         with pytest.raises(KeyboardInterrupt):
             run_logged(["sh", "-c", script], log=tmp_path / "log")
+        assert reader.wait(timeout=600) == 0
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert reader.wait(timeout=600) == 0
