@@ -51,7 +51,7 @@ compiler-bench: $(READY) ## Time the compiler and the verifier
 bench: $(READY) ## Measure docs/performance.md on the RTL, or ONLY="latency reduction"
 	$(BIN)/python -m sim.make.bench $(ONLY)
 
-.PHONY: calibrate accuracy model-bench
+.PHONY: calibrate accuracy model-bench auto-bench
 calibrate: $(READY) ## Derive the model's constants from the RTL
 	$(BIN)/python -m sim.make.calibrate
 
@@ -60,6 +60,9 @@ accuracy: $(READY) ## Compare the model with the RTL, on presets and random syst
 
 model-bench: $(READY) ## Time the model on 128 and 4,096 ranks
 	$(BIN)/python -m sim.make.model_bench
+
+auto-bench: $(READY) ## Judge the choices of `auto` by the model, on 100 collectives: SEED=
+	$(BIN)/python -m sim.make._auto_bench $(call option,SEED,seed)
 
 .PHONY: verilog verilog-check synth fpga formal
 verilog: $(READY) ## Export Verilog: SYSTEM= BLOCK= OUT=build/verilog

@@ -9,7 +9,7 @@ from hccl_compiler.collective import Kind
 from hccl_compiler.columns import Ints, positions, stable_order
 from hccl_compiler.plan import Algorithm, Plan
 
-_MOST_DIRECT_RACKS = 8  # beyond this, a binomial tree needs far fewer QPs and WQEs
+_MOST_DIRECT_RACKS = 8  # beyond this, a deeper tree needs far fewer QPs and WQEs
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -41,7 +41,10 @@ def _through_delegates(plan: Plan, racks: _Racks) -> None:
     home, delegates = _delegates(plan, racks)
     chunks = np.arange(len(home))
     mine = delegates[plan.rack]
-    tree = (trees.star if racks.count <= _MOST_DIRECT_RACKS else trees.binomial)(racks.count)
+    # A root's rack has every chunk's home, so on many racks it must have few children.
+    has_one_home = plan.kind in (Kind.BROADCAST, Kind.REDUCE)
+    is_narrow = has_one_home and racks.count > _MOST_DIRECT_RACKS
+    tree = trees.binomial(racks.count, radix=2 if is_narrow else _MOST_DIRECT_RACKS)
 
     def delegate(position: Ints) -> Ints:
         return delegates[(home + position) % racks.count, chunks]

@@ -20,11 +20,12 @@ def chain(n: int) -> Tree:
     return [(_column(child, child + 1), _column(child - 1, child)) for child in range(n - 1, 0, -1)]
 
 
-def binomial(n: int) -> Tree:
-    """Each level folds the upper half onto the lower. Rotated to every root at once, it is
-    recursive halving that wastes no bytes at any n."""
-    levels = [(_column(half, min(2 * half, n)), half) for half in _powers_below(n)]
-    return [(children, children - half) for children, half in levels]
+def binomial(n: int, radix: int = 2) -> Tree:
+    """Each level folds the upper half onto the lower, or with a higher radix, all other parts onto
+    the lowest. Rotated to every root at once, it is recursive halving, which wastes no bytes.
+    """
+    levels = [(_column(part, min(radix * part, n)), part) for part in _powers_below(n, radix)]
+    return [(children, children % part) for children, part in levels]
 
 
 def binary(n: int) -> Tree:
@@ -33,8 +34,8 @@ def binary(n: int) -> Tree:
     return [(children, (children - 1) // 2) for children in levels if len(children)]
 
 
-def _powers_below(n: int) -> list[int]:
-    return [1 << power for power in reversed(range((n - 1).bit_length()))]
+def _powers_below(n: int, radix: int = 2) -> list[int]:
+    return [radix**power for power in reversed(range(n.bit_length())) if radix**power < n]
 
 
 def _column(start: int, stop: int) -> Ints:

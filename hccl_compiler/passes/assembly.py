@@ -52,7 +52,9 @@ class Assembly:
     def __init__(self, system: System, ranks: int) -> None:
         self.allocator = Allocator(system)
         self.connections = Connections(system, ranks)
-        self.scratch = ScratchPool(lambda *buffer: self.shared_buffer(*buffer).address)
+        self.scratch = ScratchPool(
+            lambda name, size, tier: self.shared_buffer(name, size, tier).address
+        )
         self._system, self._ranks = system, ranks
         self._launch_counter: int | None = None
         self._is_counted = np.zeros(ranks, bool)

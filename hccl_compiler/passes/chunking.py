@@ -94,6 +94,16 @@ class Chunks:
     """A number for the wave that no wave of another lane shares."""
     number: Ints
     """The chunk's number within its stripe."""
+    dealt: bool = False
+    """Whether the waves hold whole blocks."""
+
+    def turn(self, sender: Ints, receiver: Ints, members: int) -> Ints:
+        """When a member sends to each peer, such that no two send to the same one at once (incast).
+
+        It starts with the next member up. If blocks are dealt, a wave holds only some rounds of a
+        tournament, and all members take those in the same order.
+        """
+        return (receiver + sender if self.dealt else receiver - sender) % members
 
 
 def buffer_bytes(collective: Collective) -> tuple[int, int]:
@@ -220,7 +230,11 @@ def deal_blocks(problem: Problem, edges: Floats, stripes: Ints) -> Chunks:
     block = np.flatnonzero((wave >= 0) & (wave < len(stripes)))  # the rest are other lanes'
     block = block[np.argsort(wave[block], kind="stable")]
     return Chunks(
-        spans=blocks.take(block), wave=wave[block], stripe=stripes[wave[block]], number=block
+        spans=blocks.take(block),
+        wave=wave[block],
+        stripe=stripes[wave[block]],
+        number=block,
+        dealt=True,
     )
 
 

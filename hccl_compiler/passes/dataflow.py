@@ -260,7 +260,7 @@ def _reduction_trees(
         size = np.bincount(group)
         is_reduced = size > 1
         row = first_row + np.cumsum(is_reduced) - 1
-        first_row += np.count_nonzero(is_reduced)
+        first_row += int(is_reduced.sum())
 
         first_place = size - 1
         first_place[group[value == _OWN]] = place[value == _OWN]

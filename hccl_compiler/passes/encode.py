@@ -89,7 +89,8 @@ class _Place(enum.IntEnum):
 class _Waits(NamedTuple):
     flag: Ints
     """For each WAIT, the first of its flags."""
-    count: Ints
+    flags: Ints
+    """And how many it has."""
 
 
 def encode(
@@ -145,7 +146,7 @@ def encode(
     wqes["mode"][joined(raiser, wait_index)] |= Mode.SIGNAL.value
     wqes["operand"][raiser], wqes["value"][raiser] = flag_address, links.rkey(flag_address)
     wqes["opcode"][wait_index] = Opcode.WAIT
-    wqes["source"][wait_index], wqes["count"][wait_index] = flag_address[waits.flag], waits.count
+    wqes["source"][wait_index], wqes["count"][wait_index] = flag_address[waits.flag], waits.flags
 
     carrier = index[user]  # the WQE whose wqe_sync holds each dependency
     carrier[on_nop] = nop_index
@@ -214,7 +215,7 @@ def _encode_rows(
     if wide.stride.max(initial=0) > _MAX_STRIDE:
         raise HcclError("the operands of a REDUCE lie over 4 GiB apart; use smaller chunks")
     has_bytes = schedule.length[wide.row] > 0
-    for name, column in (("count", wide.count), ("place", wide.place), ("value", wide.stride)):
+    for name, column in (("count", wide.operands), ("place", wide.place), ("value", wide.stride)):
         wqes[name][index_of_row[wide.row[has_bytes]]] = column[has_bytes]
 
 

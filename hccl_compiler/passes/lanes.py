@@ -24,6 +24,7 @@ import numpy as np
 
 from hccl_compiler.columns import Floats
 from hccl_compiler.system import System
+from rtl.spec.config import MAX_WINDOW, ChipConfig
 
 _LEAST_SHARE = 1e-3  # a thinner lane would cost more in WQEs than it carries
 _GOLDEN_RATIO = 0.618  # any run of its multiples spreads evenly, modulo 1
@@ -109,6 +110,12 @@ def on_engines(lanes: Sequence[Lane], engines: int) -> tuple[Lane, ...]:
         load[engine] += lane.share
         assigned.append(replace(lane, engine=engine))
     return tuple(assigned)
+
+
+def window_of(chip: ChipConfig, subgraphs: int) -> int:
+    """The lanes that run on an engine at once share its credits evenly."""
+    live = min(subgraphs, chip.engine.subgraph_slots)
+    return max(1, min(MAX_WINDOW, chip.engine_credits // live))
 
 
 def engines_used(lanes: Sequence[Lane]) -> int:

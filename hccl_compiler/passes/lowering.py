@@ -1,6 +1,5 @@
 """Lowers one tuned collective to work packets, by running the passes on each of its lanes."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import Kind
 from hccl_compiler.columns import Ints
+from hccl_compiler.passes._wave import SMALL_SCRATCH_BYTES
 from hccl_compiler.passes.assembly import Assembly
 from hccl_compiler.passes.chunking import (
     Chunks,
@@ -19,17 +19,15 @@ from hccl_compiler.passes.chunking import (
 )
 from hccl_compiler.passes.dataflow import trace_values
 from hccl_compiler.passes.encode import encode
-from hccl_compiler.passes.lanes import Lane, wave_edges
+from hccl_compiler.passes.lanes import Lane, wave_edges, window_of
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES, order_operations
 from hccl_compiler.passes.storage import place_values
 from hccl_compiler.passes.tuning import Tuning
 from hccl_compiler.program import MAX_WQES
-from rtl.spec.config import MAX_WINDOW
 from rtl.spec.wqe import ALTERNATE_ALIGNMENT, WQE_DTYPE, DType, Opcode, ReduceOp
 
 _EXCHANGES = frozenset({Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V, Kind.SEND_RECV})
 _LANDING_ALIGNMENT = 2 * ALTERNATE_ALIGNMENT  # the widest beat, so that all launches take as long
-_SMALL_SCRATCH_BYTES = 1 << 18  # so little that it may have SRAM, where REDUCEs start sooner
 _SMALLEST_COPY_BYTES = 1 << 15
 _LARGEST_COPY_BYTES = MAX_CHUNK_BYTES // 64
 
@@ -105,16 +103,13 @@ class Lowering:
         return slice_blocks(self.problem, self.tuning.parts, edges, stripes, len(lanes) * waves)
 
     def _window(self, lane: Lane) -> int:
-        """The lanes that run on an engine at once share its credits evenly."""
-        chip = self.problem.system.chip
-        sharing = Counter(each.engine for each in self.tuning.lanes)[lane.engine]
-        live = min(sharing, chip.engine.subgraph_slots)
-        return max(1, min(MAX_WINDOW, chip.engine_credits // live))
+        sharing = sum(each.engine == lane.engine for each in self.tuning.lanes)
+        return window_of(self.problem.system.chip, sharing)
 
     def _tier(self, size: int) -> Tier:
         """Takes only a part of the SRAM that is left, as later lanes and all flags need some."""
         spare = self.assembly.allocator.spare("sram")
-        is_small = size <= min(_SMALL_SCRATCH_BYTES, spare // 8)
+        is_small = size <= min(SMALL_SCRATCH_BYTES, spare // 8)
         return "sram" if is_small or (self.memory == "sram" and size <= spare // 2) else "hbm"
 
     def _scratch(self, name: str, size: int) -> int:

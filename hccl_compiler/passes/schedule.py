@@ -95,9 +95,10 @@ class Schedule:
 def order_operations(placed: Placed, chunks: Chunks, timeline: Timeline, members: int) -> Schedule:
     ops = placed.operations
     moment = _time_slots(chunks.wave[ops.chunk], ops.step, ops.level, timeline)
-    # The order within a slot. Each member sends first to the next one up, so that no member is
-    # everyone's first target (incast). REDUCEs go from left to right, and COPYs come last.
-    turn = np.where(ops.action == Action.WRITE, (ops.holder - ops.member) % members, ops.leaf)
+    # The order within a slot. The REDUCEs go from left to right, and COPYs come last.
+    turn = np.where(
+        ops.action == Action.WRITE, chunks.turn(ops.member, ops.holder, members), ops.leaf
+    )
     turn[ops.action == Action.COPY] = turn.max(initial=0) + 1
     key = (ops.member * (moment.max(initial=0) + 1) + moment) * (turn.max(initial=0) + 1) + turn
     order = stable_order(key)
@@ -110,7 +111,7 @@ def order_operations(placed: Placed, chunks: Chunks, timeline: Timeline, members
     starts[1:] |= (np.diff(source) != length[:-1]) | (np.diff(target) != length[:-1])
     starts[1:] |= np.diff(operand) != length[:-1] * (ops.action[order[1:]] == Action.REDUCE)
     form = np.zeros((3, len(order)), np.int64)
-    form[:, placed.wide.row] = placed.wide.count, placed.wide.place, placed.wide.stride
+    form[:, placed.wide.row] = placed.wide.operands, placed.wide.place, placed.wide.stride
     starts |= run_starts(*form[:, order])
     starts |= run_starts(offsets_in_runs(starts, length) // MAX_CHUNK_BYTES)
     row_of = run_numbers(starts)[positions(order)]  # for each operation

@@ -19,7 +19,7 @@ row  action  source operand  target
   1   WRITE    1000       0    3256
   2  REDUCE    1000    3000    2000
 >>> table(**placed.wide._asdict())
-row     row   count   place  stride
+row     row operands   place  stride
   0       2       3       0     256
 """
 
@@ -61,7 +61,7 @@ class WideReduces(NamedTuple):
     """The REDUCEs of more than two operands, with the fields of their WQEs."""
 
     row: Ints = NO_ROWS
-    count: Ints = NO_ROWS
+    operands: Ints = NO_ROWS
     place: Ints = NO_ROWS
     stride: Ints = NO_ROWS
 
@@ -199,10 +199,9 @@ def _staged(ops: Operations, chunks: Chunks, members: int, staging: Staging) -> 
     staged = (ops.action == Action.WRITE) & (staging != Staging.NONE)
     if staging == Staging.FIRST:
         staged &= (ops.step == 0) & (chunks.wave[ops.chunk] == 0)
-        # A member's first batch goes to the nearest peer above it, as `schedule` orders them.
-        distance, nearest = (ops.holder - ops.member) % members, np.full(members, members)
-        np.minimum.at(nearest, ops.member[staged], distance[staged])
-        staged &= distance == nearest[ops.member]
+        turn, first_turn = chunks.turn(ops.member, ops.holder, members), np.full(members, members)
+        np.minimum.at(first_turn, ops.member[staged], turn[staged])
+        staged &= turn == first_turn[ops.member]
     return staged
 
 

@@ -1,27 +1,27 @@
 """Measures an algorithm by routing a few stripes of a collective, without compiling them.
 
 The cost model looks only at the busiest member. In the example, that is the root for most things:
-in the one step it receives 512 bytes, WAITs for two flags and reduces in a tree of two levels. Each
-of the others issues a WRITE of data and a WRITE of a flag.
+in the one step it receives 512 bytes, WAITs once and reduces them with one REDUCE. Each of the
+others issues one WRITE.
 
 >>> measured = survey(problem, DIRECT, limit=100)
 >>> load = measured.steps
 >>> table(local=load.local, reduced=load.reduced, writes=load.writes, waits=load.waits,
 ...       levels=measured.levels)
 row   local reduced  writes   waits  levels
-  0   512.0   512.0     2.0     2.0       2
+  0   512.0   512.0     1.0     1.0       1
 """
 
 import enum
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 import numpy as np
 
-from hccl_compiler.columns import Floats, Ints, run_starts
+from hccl_compiler.columns import NO_ROWS, Floats, Ints, run_starts
 from hccl_compiler.passes.chunking import Chunks, Problem, chunks_in_block, route, slice_blocks
 from hccl_compiler.plan import Algorithm, Step
 
@@ -46,6 +46,25 @@ class Load:
     """REDUCEs, and the NOPs that order them."""
 
 
+_NO_STEPS: Floats = np.zeros(0)
+
+
+class _Details(NamedTuple):
+    """Each array has an entry for each step."""
+
+    peak: Load = Load(**{each.name: _NO_STEPS for each in fields(Load)})
+    """The busiest member of a single stripe. `Survey.steps` averages over stripes first."""
+    fan_in: Ints = NO_ROWS
+    """The most arrivals that a member reduces into one chunk."""
+    fan_out: Ints = NO_ROWS
+    """The most peers to which it sends one chunk."""
+    merging: Floats = _NO_STEPS
+    """The share of its WRITEs that are left if neighbouring chunks merge."""
+    receivers: Ints = NO_ROWS
+    senders: Ints = NO_ROWS
+    """The most peers that it sends to, and hears from."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Survey:
     parts: int
@@ -62,21 +81,7 @@ class Survey:
     """The most peers that a member has in its own rack, and in other racks."""
     wqes: float
     """About how many WQEs one stripe takes, over all members."""
-    details: "_Details | None" = None
-
-
-class _Details(NamedTuple):
-    """Each array has an entry for each step."""
-
-    peak: Load
-    """The busiest member of any one stripe. `Survey.steps` averages over the stripes first."""
-    fan_in: Ints
-    """The most arrivals that a member reduces into one chunk."""
-    merging: Floats
-    """The share of the WQEs that are left if neighbouring chunks merge."""
-    receivers: Floats
-    senders: Floats
-    """The most peers that a member sends to, and hears from."""
+    details: _Details = field(default_factory=_Details)
 
 
 class _Row(enum.IntEnum):
@@ -94,6 +99,7 @@ class _Row(enum.IntEnum):
 
 class _Shape(NamedTuple):
     fan_in: int
+    fan_out: int
     merging: float
     receivers: int
     senders: int
@@ -108,11 +114,14 @@ def survey(problem: Problem, algorithm: Algorithm, limit: int) -> Survey:
     steps = route(problem, algorithm, chunks, parts, limit) or [Step(nobody, nobody, nobody, False)]
     shapes = [_shape(step) for step in steps]
 
-    def loads_of(steps: list[Step], chunks: Chunks) -> Iterator[Floats]:
+    def loads_of(steps: list[Step], chunks: Chunks, stripes: int) -> Iterator[Floats]:
         for step, shape in zip(steps, shapes, strict=False):
-            yield _load(step, shape, chunks.spans.bytes[step.chunk], problem.rack, operands)
+            size = chunks.spans.bytes[step.chunk]
+            load = _load(step, shape, size, problem.rack, operands) / stripes
+            load[_Row.WAITS] = np.minimum(load[_Row.WAITS], 1)  # one serves all of a step's flags
+            yield load
 
-    peak, total = _busiest_and_total(loads_of(steps, chunks))
+    peak, total = _busiest_and_total(loads_of(steps, chunks, 1))
     mean, samples, stripe_chunks = peak, 1, len(chunks.wave)
     transfers = sum(len(step.chunk) for step in steps)
     if problem.racks > 1 and 0 < transfers <= _SAMPLE_TRANSFERS // 2:
@@ -120,24 +129,24 @@ def survey(problem: Problem, algorithm: Algorithm, limit: int) -> Survey:
         samples = min(_MOST_SAMPLES, _SAMPLE_TRANSFERS // transfers)
         chunks = _repeated(chunks, samples)
         steps = route(problem, algorithm, chunks, parts, limit * samples)
-        mean, total = _busiest_and_total(load / samples for load in loads_of(steps, chunks))
+        mean, total = _busiest_and_total(loads_of(steps, chunks, samples))
 
     talks = np.zeros((n, n), bool)
     for step in steps:
         talks[step.source, step.target] = talks[step.target, step.source] = True
     wqes = float(total[[_Row.WRITES, _Row.WAITS, _Row.REDUCTIONS]].sum())
     same_rack = problem.rack == problem.rack[:, None]
-    fan_in, merging, receivers, senders = (np.array(column) for column in zip(*shapes, strict=True))
+    details = _Details(_as_load(peak), *(np.array(column) for column in zip(*shapes, strict=True)))
     return Survey(
         parts=parts,
         steps=_as_load(mean),
         total=_as_load(total.max(axis=1, keepdims=True)),
-        levels=np.array([_levels(int(arrivals), operands) for arrivals in fan_in]),
+        levels=np.array([_levels(int(arrivals), operands) for arrivals in details.fan_in]),
         received=float((total[_Row.LOCAL_IN] + total[_Row.REMOTE_IN]).max()),
         local_peers=int((talks & same_rack).sum(axis=1).max()),
         remote_peers=int((talks & ~same_rack).sum(axis=1).max()),
         wqes=max(wqes, stripe_chunks),  # a chunk that stays where it is takes a copy
-        details=_Details(_as_load(peak), fan_in, merging, receivers, senders),
+        details=details,
     )
 
 
@@ -152,7 +161,7 @@ def _repeated(chunks: Chunks, times: int) -> Chunks:
 def _shape(step: Step) -> _Shape:
     """The members that send and receive the most chunks stand for all."""
     if not len(step.chunk):
-        return _Shape(0, 1, 0, 0)
+        return _Shape(0, 0, 1, 0, 0)
     sent = step.source == np.bincount(step.source).argmax()
     received = step.target == np.bincount(step.target).argmax()
     target, chunk = step.target[sent], step.chunk[sent]
@@ -160,6 +169,7 @@ def _shape(step: Step) -> _Shape:
     runs = run_starts(target[order], chunk[order] - np.arange(len(order)))
     return _Shape(
         fan_in=int(np.bincount(step.chunk[received]).max()) * step.reduces,
+        fan_out=int(np.bincount(chunk).max()),
         merging=float(runs.mean()),
         receivers=len(np.unique(target)),
         senders=len(np.unique(step.source[received])),
@@ -181,7 +191,7 @@ def _load(step: Step, shape: _Shape, size: Ints, rack: Ints, operands: int) -> F
     load[_Row.LOCAL_IN], load[_Row.REMOTE_IN] = sizes_in.reshape(2, n)
     received = np.bincount(step.target, minlength=n)
     load[_Row.WRITES] = np.bincount(step.source, minlength=n)
-    load[_Row.WAITS] = received / max(received.max(), 1)
+    load[_Row.WAITS] = received
     if shape.fan_in:
         load[_Row.REDUCED] = load[_Row.LOCAL_IN] + load[_Row.REMOTE_IN]
         reduces = math.ceil(shape.fan_in / (operands - 1))

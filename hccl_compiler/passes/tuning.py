@@ -4,8 +4,8 @@ It surveys each algorithm once, and has the cost model time every sensible numbe
 waves. In the example, the algorithms that need one step beat those that need two:
 
 >>> found = tune_all(problem, chunk_bytes=None, room=1 << 30)
->>> {name: round(tuning.estimate.time) for name, tuning in found.items()}
-{'direct': 3309, 'ring': 5244, 'halving_doubling': 5244, 'tree': 3309, 'hierarchical': 5805}
+>>> {name: round(tuning.estimate.time / 1000, 1) for name, tuning in found.items()}
+{'direct': 2.6, 'ring': 4.2, 'halving_doubling': 4.2, 'tree': 2.6, 'hierarchical': 4.3}
 >>> tuning = best_of(found)
 >>> tuning.algorithm.name, len(tuning.lanes), tuning.waves
 ('direct', 1, 1)
@@ -20,32 +20,27 @@ from hccl_compiler.algorithms import BUILT_IN, algorithms_for
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.passes._screening import MODEST_TRANSFERS, least_transfers, screen
+from hccl_compiler.passes._wave import sums_narrow_floats, uncontended_nmcs
 from hccl_compiler.passes.chunking import Problem, buffer_bytes, chunks_in_block
-from hccl_compiler.passes.cost import (
-    Costs,
-    Estimate,
-    estimate,
-    needs_ready,
-    sums_narrow_floats,
-    uncontended_nmcs,
-)
+from hccl_compiler.passes.cost import Costs, Estimate, estimate, needs_ready
 from hccl_compiler.passes.lanes import Lane, engines_used, make_lanes, on_all_engines, on_engines
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES
 from hccl_compiler.passes.survey import Survey, survey
 from hccl_compiler.plan import Algorithm
 from hccl_compiler.program import MAX_WQES
 
-_WQES_WORTH_DOUBLE = 50 << 20  # so a million more WQEs must save 2% of the time
+_WORTH_OF_A_MILLION_WQES = 0.015  # of the time; four million must save twice that
 _WORTH_OF_HALF_THE_ERROR = 0.04  # of the time
 _AS_GOOD = 1.002  # nearer than the cost model can tell apart
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
 _LARGE_CHUNK_BYTES = 4 << 20  # larger ones gain nothing, and go long without a sign of progress
 _ALL_ENGINES_FROM_BYTES = 1 << 12  # for each lane of a block
 _ALL_ENGINES_TO_RANKS = 128
-_MOST_ALTERNATING_BYTES = 1 << 31
+# A WQE's stride and its distance to the alternate address have 32 bits each.
+_MOST_ARRIVING_BYTES = _MOST_ALTERNATING_BYTES = 1 << 31
 _DEAL_FROM_RACKS = 32
 _WITHIN_ONE_PERCENT = 1.01
-_WQE_BUDGET = 4 << 20  # what tuning may spend on more lanes and waves, or if that is more:
+_WQE_BUDGET = 8 << 20  # what tuning may spend on more lanes and waves, or if that is more:
 _WQE_BUDGET_FOR_EACH_RANK = 4096
 
 
@@ -71,7 +66,8 @@ class Tuning:
     def score(self) -> float:
         """The expected time, made worse by many WQEs and by many roundings."""
         error = _WORTH_OF_HALF_THE_ERROR * math.log(self.roundings, 4)  # it grows as their root
-        return self.estimate.time * (1 + self.wqes / _WQES_WORTH_DOUBLE + error)
+        size = _WORTH_OF_A_MILLION_WQES * math.sqrt(self.wqes / 1e6)
+        return self.estimate.time * (1 + size + error)
 
 
 def tune_all(problem: Problem, chunk_bytes: int | None, room: int) -> dict[str, Tuning | str]:
@@ -148,7 +144,7 @@ def _require_room(problem: Problem, measured: Survey, room: int) -> None:
 def _options(
     problem: Problem, algorithm: Algorithm, measured: Survey, chunk_bytes: int | None, room: int
 ) -> Iterator[Tuning]:
-    """Every choice of lanes and waves that has enough QPs. Raises `HcclError` if none has."""
+    """The choices of lanes and waves that have enough QPs. Raises `HcclError` if none has."""
     largest = int(problem.blocks.bytes.max(initial=0))
     block = -(-largest // measured.parts)
     can_deal = (
@@ -156,56 +152,70 @@ def _options(
         and len(problem.blocks.bytes) >= problem.members
         and largest <= (chunk_bytes or MAX_CHUNK_BYTES)
     )
-    qps = problem.system.chip.nic.qps
     # At worst all that a member receives lands twice over, and is then copied.
     has_room_to_alternate = measured.received < min(room / 4, _MOST_ALTERNATING_BYTES)
-    may_taper = measured.levels[-1] > 0 and not chunk_bytes
-    is_rounded = sums_narrow_floats(problem)
+
+    def option(lanes: tuple[Lane, ...], waves: int, dealt: bool) -> Tuning:
+        share = max(lane.share for lane in lanes)
+        expected = estimate(problem, measured, lanes, waves, dealt=dealt)
+        may_taper = measured.levels[-1] and waves > 1 and not (dealt or chunk_bytes)
+        if may_taper and _fewest_waves(measured, block, share, None) == 1:
+            tapered = estimate(problem, measured, lanes, waves, dealt=False, tapered=True)
+            expected = min(expected, tapered, key=lambda each: each.time)
+        return Tuning(
+            algorithm=algorithm,
+            parts=measured.parts,
+            lanes=lanes,
+            waves=waves,
+            dealt=dealt,
+            chunk_bytes=block if dealt else math.ceil(block * share / waves),
+            wqes=round((1 if dealt else len(lanes) * waves) * measured.wqes),
+            uses_all_engines=engines_used(lanes) == problem.system.chip.engines,
+            estimate=expected,
+            early_waves=expected.early_waves if has_room_to_alternate else 0,
+            roundings=max(1, int(measured.levels.sum())) if sums_narrow_floats(problem) else 1,
+        )
+
+    qps = problem.system.chip.nic.qps
     shortfall: list[int] = []
     fitted = False
     for lanes in _lane_choices(problem, measured, block):
-        share = block * max(lane.share for lane in lanes)
-        # The fewest waves whose chunks are small enough. Staggering can lengthen a wave by half,
-        # so they stay well below the most that a row of the schedule may hold.
-        least = max(1, math.ceil(share / min(chunk_bytes or math.inf, MAX_CHUNK_BYTES // 2)))
-        # Nor may the arrivals of a wave lie farther apart than the stride of a REDUCE can reach.
-        arrivals = float(measured.steps.reduced.max()) * max(lane.share for lane in lanes)
-        least = max(least, math.ceil(arrivals / MAX_CHUNK_BYTES / 2))
-        sliced = [least] if chunk_bytes or not block else [least, *(w for w in _WAVES if w > least)]
+        least = _fewest_waves(measured, block, max(lane.share for lane in lanes), chunk_bytes)
+        more = [w for w in _WAVES if w > least and w * len(lanes) * measured.wqes <= MAX_WQES]
+        sliced = [least] if chunk_bytes or not block else [least, *more]
         # Each wave of each lane must get at least two of the rounds that `deal_blocks` deals out.
         dealt = [w for w in _WAVES if can_deal and 2 * w * len(lanes) <= problem.racks]
         for is_dealt, choices in ((False, sliced), (True, dealt)):
             needed = _qps(problem, measured, lanes, is_dealt)
-            if choices and needed > qps:
-                shortfall.append(needed)
+            if needed > qps:
+                shortfall += [needed] if choices else []
                 continue
-            for waves in choices:
-                stripes = 1 if is_dealt else len(lanes) * waves
-                if waves > least and stripes * measured.wqes > MAX_WQES:
-                    break
-                fitted = True
-                expected = estimate(problem, measured, lanes, waves, dealt=is_dealt)
-                if may_taper and waves > 1 and not is_dealt and arrivals < MAX_CHUNK_BYTES:
-                    tapered = estimate(problem, measured, lanes, waves, dealt=False, tapered=True)
-                    expected = min(expected, tapered, key=lambda each: each.time)
-                yield Tuning(
-                    algorithm=algorithm,
-                    parts=measured.parts,
-                    lanes=lanes,
-                    waves=waves,
-                    dealt=is_dealt,
-                    chunk_bytes=block if is_dealt else math.ceil(share / waves),
-                    wqes=round(stripes * measured.wqes),
-                    uses_all_engines=engines_used(lanes) == problem.system.chip.engines,
-                    estimate=expected,
-                    early_waves=expected.early_waves if has_room_to_alternate else 0,
-                    roundings=max(1, int(measured.levels.sum())) if is_rounded else 1,
-                )
+            fitted |= bool(choices)
+            yield from _while_promising(option(lanes, waves, is_dealt) for waves in choices)
     if not fitted:
         raise HcclError(
             f"it needs {min(shortfall):,} QPs on one NIC, "
             f"and a NIC of {problem.system.name} has {qps:,}"
         )
+
+
+def _fewest_waves(measured: Survey, block: int, share: float, chunk_bytes: int | None) -> int:
+    """For a lane with this share. Staggering can lengthen a wave by half, so its chunks stay well
+    below the most that a row of the schedule may hold, and its arrivals within a REDUCE's reach."""
+    by_chunk = block * share / min(chunk_bytes or math.inf, MAX_CHUNK_BYTES // 2)
+    by_stride = float(measured.steps.reduced.max()) * share / _MOST_ARRIVING_BYTES
+    return max(1, math.ceil(by_chunk), math.ceil(by_stride))
+
+
+def _while_promising(options: Iterator[Tuning]) -> Iterator[Tuning]:
+    """Takes ever more waves, until four times as many as the best have brought nothing."""
+    best = None
+    for option in options:
+        yield option
+        if best is None or option.score < best.score:
+            best = option
+        elif option.waves >= 4 * best.waves and option.chunk_bytes <= _LARGE_CHUNK_BYTES:
+            return
 
 
 def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tuple[Lane, ...]]:

@@ -68,8 +68,9 @@ def bandwidth(kind: Kind, system: System, ranks: int, size: str, least: float) -
 
 
 def latency() -> Iterator[Figure]:
-    time_us = _run(Kind.ALL_REDUCE, MTIA300, 16, "4K").time_us or 0
-    yield Figure("all_reduce, 4K, 16 x mtia300", time_us, "us", at_most=6)
+    for size, most in (("4K", 3.4), ("256K", 6.2), ("1M", 7.5)):
+        time_us = _run(Kind.ALL_REDUCE, MTIA300, 16, size).time_us or 0
+        yield Figure(f"all_reduce, {size}, 16 x mtia300", time_us, "us", at_most=most)
 
 
 def two_racks() -> Iterator[Figure]:
@@ -121,7 +122,8 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "hierarchical": hierarchical,
     "two_racks": two_racks,
     "twelve_nics": partial(bandwidth, Kind.ALL_GATHER, TWELVE_UP, 4, "256M", 1130),
-    "all_reduce": partial(bandwidth, Kind.ALL_REDUCE, MTIA300, 16, "128M", 940),
+    "medium": partial(bandwidth, Kind.ALL_REDUCE, MTIA300, 16, "16M", 865),
+    "all_reduce": partial(bandwidth, Kind.ALL_REDUCE, MTIA300, 16, "128M", 960),
     "all_gather": partial(bandwidth, Kind.ALL_GATHER, MTIA300, 16, "128M", 940),
     "reduce_scatter": partial(bandwidth, Kind.REDUCE_SCATTER, MTIA300, 16, "128M", 940),
     "all_to_all": partial(bandwidth, Kind.ALL_TO_ALL, MTIA300, 16, "128M", 940),

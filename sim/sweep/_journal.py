@@ -9,8 +9,7 @@ from sim.sweep._point import MEASURED, Row
 from sim.tools.files import replacing
 
 _UNCHECKED = (
-    "Some points come from an earlier version, which recorded no warnings; "
-    "--fresh measures them again."
+    "Some points come from an earlier version, whose times may differ; --fresh measures them again."
 )
 
 

@@ -7,8 +7,8 @@ import pkgutil
 from hccl_compiler import columns, passes
 
 IN_ORDER = [
-    *("chunking", "survey", "lanes", "cost", "_screening", "tuning"),
-    *("dataflow", "storage", "schedule", "encode", "connections", "assembly"),
+    *("chunking", "survey", "lanes", "_hardware", "_wave", "cost", "_screening", "tuning"),
+    *("dataflow", "storage", "schedule", "_flags", "encode", "connections", "_scratch", "assembly"),
 ]
 
 
