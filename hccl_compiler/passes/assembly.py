@@ -20,6 +20,7 @@ row    rank   first   count
 
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,7 +57,6 @@ class Assembly:
             lambda name, size, tier: self.shared_buffer(name, size, tier).address
         )
         self._system, self._ranks = system, ranks
-        self._launch_counter: int | None = None
         self._is_counted = np.zeros(ranks, bool)
         """The ranks that raise the launch counter already."""
         self._sections: list[_Section] = []
@@ -104,12 +104,14 @@ class Assembly:
         if self._wqe_count > MAX_WQES:
             raise HcclError(f"the program needs more than the limit of {MAX_WQES:,} WQEs")
 
+    @cached_property
+    def _launch_counter(self) -> int:
+        """Its address. It is allocated when it is first used."""
+        size = LAUNCH_FLAG_BYTES
+        return self.allocator.buffer("launches", size, self.flag_tier(size), initial=b"").address
+
     def _count_launch(self) -> NDArray[np.void]:
         """The SET that raises the launch counter."""
-        if self._launch_counter is None:
-            size = LAUNCH_FLAG_BYTES
-            counter = self.allocator.buffer("launches", size, self.flag_tier(size), initial=b"")
-            self._launch_counter = counter.address
         wqe = np.zeros(1, WQE_DTYPE)
         wqe["opcode"], wqe["mode"], wqe["target"] = Opcode.SET, Mode.SIGNAL, self._launch_counter
         return wqe.view(_RAW_WQE)
@@ -119,6 +121,7 @@ class Assembly:
             self._packet += 1
 
     def finish(self, operations: list[Operation]) -> Program:
+        launch_counter = self._launch_counter  # even if nothing is sent, so that it can relaunch
         sections = self._sections
         sizes = [len(section.ranks) for section in sections]
         rank = joined(*(section.ranks for section in sections))
@@ -149,5 +152,5 @@ class Assembly:
             buffers=tuple(self.allocator.buffers),
             regions=tuple(self.allocator.regions),
             code_address=self.allocator.code(code_bytes(subgraphs)),
-            launch_counter=self._launch_counter,
+            launch_counter=launch_counter,
         )

@@ -64,6 +64,18 @@ def test_the_warm_up_of_bench_is_run_and_not_timed(mtia):
         assert timed["launch_times_us"] == whole["launch_times_us"][2:]
 
 
+@pytest.mark.parametrize("engine", ["rtl", "reference", "model"])
+@pytest.mark.parametrize("options", ["--size 0", "--ranks 1 --size 1K --triggered"])
+def test_a_collective_that_sends_nothing_can_be_repeated(mtia, engine, options):
+    found = report(mtia(f"run all_reduce {options} --engine {engine} --repeat 3 --skew 1 --json"))
+    assert found["repeat"] == 3 and not found["wrong"]
+
+
+def test_bench_repeats_sizes_that_round_down_to_nothing(mtia):
+    line = "bench all_gather -b 8 -e 512 -f 64 -g 8 -n 3 -w 1 --placement out --engine reference"
+    assert [run["bytes"] for run in report(mtia(f"{line} --json"))["runs"]] == [0, 512]
+
+
 def test_the_baseline_repeats_and_refuses_a_skew(mtia):
     found = report(mtia("run all_reduce --system h100 --repeat 3 --json"))
     assert found["launch_times_us"] == 3 * [found["time_us"]]
