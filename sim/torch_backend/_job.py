@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,8 @@ class Job:
             require_writable(self._report_path)  # now, and not after the training
             if Path(system).is_file() and Path(system).resolve() == self._report_path.resolve():
                 raise HcclError(f"MTIA_REPORT would overwrite {report}, which is MTIA_SYSTEM")
-        settings = {"MTIA_ENGINE": self._engine, "MTIA_SYSTEM": repr(self._system)}
+        fields = repr(astuple(self._system))  # its own `repr` leaves some out
+        settings = {"MTIA_ENGINE": self._engine, "MTIA_SYSTEM": fields}
         self._post = Post(store, rank, ranks, settings)
         self._rank, self._ranks, self._timeout = rank, ranks, timeout
         self._simulator = Simulator(self._system, ranks, self._engine)

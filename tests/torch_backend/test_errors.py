@@ -118,6 +118,19 @@ def test_a_job_can_start_again_on_the_same_store(tmp_path):
     assert run_job(tmp_path, start_again, 2) == [[3, 5]] * 2
 
 
+def start_again_on_own_system(folder, rank):
+    store, path = dist.distributed_c10d._get_default_store(), folder / f"{rank}.toml"
+    dist.destroy_process_group()
+    path.write_text(f'name = "mine"\nbase = "slice"\nchip.nmc.operands = {2 + rank}\n')
+    os.environ["MTIA_SYSTEM"] = str(path)
+    dist.init_process_group("mtia", store=store, rank=rank, world_size=2)
+
+
+def test_ranks_whose_systems_differ_only_in_their_operands_are_refused(tmp_path):
+    for error in run_job(tmp_path, partial(start_again_on_own_system, tmp_path), 2):
+        assert "MTIA_SYSTEM must be the same" in str(error)
+
+
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
