@@ -73,7 +73,7 @@ class Plan:
     def reduce(self, source: ArrayLike, target: ArrayLike, *, where: ArrayLike = True) -> None:
         """`target` combines its value with that of `source`.
 
-        Values that meet in one step are combined pairwise, as a tree, in order of rank.
+        Values that meet in one step are combined in order of rank, by as few REDUCEs as will do.
         """
         if not self.reduces:
             raise HcclError(f"step {len(self.steps)} reduces, but {self.kind} does not")

@@ -11,25 +11,13 @@ from matplotlib.figure import Figure
 from hccl_compiler import Opcode, Program, load_program
 from sim import Result, run_program
 
-FLAG_BYTES = 4
-COLOURS = {
-    "WRITE of data": "#1f6fb4",
-    "WRITE of a flag": "#9cc7ea",
-    "WAIT": "#b0b0b0",
-    "REDUCE": "#e07b1a",
-}
-
-
-def describe(opcode: Opcode, length: int) -> str:
-    if opcode is not Opcode.WRITE:
-        return opcode.name
-    return "WRITE of a flag" if length == FLAG_BYTES else "WRITE of data"
+COLOURS = {"WRITE": "#1f6fb4", "WAIT": "#b0b0b0", "REDUCE": "#e07b1a"}
 
 
 def draw(program: Program, result: Result) -> Figure:
     # The WQEs are sorted by rank, so those of rank 0 come first.
     count = program.subgraphs["count"][program.subgraphs["rank"] == 0].sum()
-    kinds = [describe(Opcode(wqe["opcode"]), wqe["length"]) for wqe in program.wqes[:count]]
+    kinds = [Opcode(wqe["opcode"]).name for wqe in program.wqes[:count]]
     cycles_per_us = program.system.chip.clock_hz / 1e6
     issued, completed = (cycles[:count] / cycles_per_us for cycles in result.timeline)
 

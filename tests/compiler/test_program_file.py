@@ -79,7 +79,7 @@ def test_a_flipped_bit_anywhere_is_refused(path):
         (lambda data: b"", "the file is empty"),
         (lambda data: b"<algo/>", r"not a \.hccl program"),
         (lambda data: data + b"\n", "corrupt"),
-        (lambda data: data[:8] + struct.pack("<I", 2) + data[12:], "version 2, not 1: it is newer"),
+        (lambda data: data[:8] + struct.pack("<I", 3) + data[12:], "version 3, not 2: it is newer"),
         (lambda data: data[:32] + struct.pack("<Q", 2**60) + data[40:], "wqes are over the limit"),
     ],
 )

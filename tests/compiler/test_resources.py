@@ -47,7 +47,7 @@ def test_hierarchical_all_to_all_v_crosses_once_with_fewer_peers():
 
 @pytest.mark.parametrize(("up", "out"), [(8, 2), (12, 0), (5, 4)])
 @pytest.mark.parametrize("kind", [Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.ALL_TO_ALL])
-def test_a_rack_loads_every_usable_nic_and_engine(kind, up, out):
+def test_a_rack_loads_every_usable_nic(kind, up, out):
     system = racks_of(16, scale_up_nics=up, scale_out_nics=out)
     count = 64 * MIB // (1 if kind == Kind.ALL_REDUCE else 16)
     program = compile_program(collective(kind, 16, count), system)
@@ -55,8 +55,6 @@ def test_a_rack_loads_every_usable_nic_and_engine(kind, up, out):
     assert len(by_nic) == up + out
     assert max(by_nic) < 1.02 * min(by_nic)
     assert set(program.connections["nic"]) == set(range(up + out))
-    if up + out < 12:  # twelve NICs leave too little memory bandwidth for sixteen NMCs at once
-        assert set(program.subgraphs["engine"]) == set(range(16))
 
 
 def test_both_tiers_share_an_all_gather_over_racks():
