@@ -68,14 +68,21 @@ def compile_program(
     ]
     if len(stream) > 1:
         _refuse_too_long(stream, system, chosen, chunk_bytes, assembly.allocator.spare("hbm"))
+    # Then come all the outputs, so that scratch space takes only what they leave.
+    addresses = [
+        _addresses(assembly, collective, prefix, memory, source)
+        for collective, prefix, (source, _, _) in zip(stream, prefixes, private, strict=True)
+    ]
+    tunings: dict[tuple[Collective, str], Tuning] = {}
     operations: list[Operation] = []
-    for collective, prefix, (source, trigger, signal) in zip(
-        stream, prefixes, private, strict=True
+    for collective, prefix, (_, trigger, signal), (inputs, outputs) in zip(
+        stream, prefixes, private, addresses, strict=True
     ):
-        inputs, outputs = _addresses(assembly, collective, prefix, memory, source)
         problem = pose(collective, system)
         room = assembly.allocator.spare("hbm") + assembly.scratch.free_bytes("hbm")
-        tuning = _choose(problem, chosen, chunk_bytes, room)
+        alike = collective, f"{room:.2g}"  # a repeat is tuned again only once room has shrunk
+        tuning = tunings.get(alike) or _choose(problem, chosen, chunk_bytes, room)
+        tunings[alike] = tuning
         if trigger is not None:
             _add_packet(assembly, collective, Opcode.WAIT, source=trigger, compare=Compare.NE)
         Lowering(

@@ -30,6 +30,7 @@ _FLAG_WIRE_BYTES = PACKET_OVERHEAD_BYTES + RETH_BYTES + FLAG_BYTES
 
 _REDUCTION_MARGIN = 1.3  # a REDUCE that ends late idles the link, while another wave costs little
 _DEALT_UNEVENNESS = 1.06  # whole blocks do not divide evenly among lanes and waves
+_COPY_PORTS = 2
 _TAPER_MARGIN = 1.05
 _TAPERS = 0.5, 0.9  # the least and the greatest size of a wave, over that of the one before
 _TINY = 1e-9  # in place of a zero that is divided by
@@ -53,7 +54,7 @@ def nmc_speeds(problem: Problem, survey: Survey) -> Floats:
 def nmc_ports(problem: Problem, survey: Survey) -> float:
     """The bytes that the busiest step's REDUCEs read and write, for each byte of arrivals."""
     fan_in = int(survey.details.fan_in[survey.steps.reduced.argmax()])
-    return 1 + 2 / max(1, min(fan_in, problem.system.chip.nmc.operands - 1))
+    return 1 + 2 / min(fan_in, problem.system.chip.nmc.operands - 1) if fan_in else _COPY_PORTS
 
 
 def uncontended_nmcs(problem: Problem, survey: Survey) -> int:
@@ -181,7 +182,7 @@ class Wave:
 
     def copy_time(self, size: float) -> float:
         """For the busiest NMC to copy its part of one wave's share of `size` bytes."""
-        return size * self.engine_share / min(self.costs.nmc_rate, self._fair_rate(2))
+        return size * self.engine_share / min(self.costs.nmc_rate, self._fair_rate(_COPY_PORTS))
 
     def _fair_rate(self, ports: float) -> float:
         return self.costs.memory_rate / (ports * self.engines)

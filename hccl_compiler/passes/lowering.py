@@ -6,7 +6,7 @@ import numpy as np
 
 from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import Kind
-from hccl_compiler.columns import Ints
+from hccl_compiler.columns import Floats, Ints
 from hccl_compiler.passes._wave import SMALL_SCRATCH_BYTES
 from hccl_compiler.passes.assembly import Assembly
 from hccl_compiler.passes.chunking import (
@@ -28,6 +28,7 @@ from rtl.spec.wqe import ALTERNATE_ALIGNMENT, WQE_DTYPE, DType, Opcode, ReduceOp
 
 _EXCHANGES = frozenset({Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V, Kind.SEND_RECV})
 _LANDING_ALIGNMENT = 2 * ALTERNATE_ALIGNMENT  # the widest beat, so that all launches take as long
+_LEAST_PACKETS_TO_ROUND = 2.5
 _SMALLEST_COPY_BYTES = 1 << 15
 _LARGEST_COPY_BYTES = MAX_CHUNK_BYTES // 64
 
@@ -97,6 +98,9 @@ class Lowering:
         edges = wave_edges(
             lanes, lane, waves, staggered=expected.staggered, sizes=expected.timeline.sizes
         )
+        if expected.timeline.sizes:
+            chunk = int(self.problem.blocks.bytes.max()) / self.tuning.parts
+            edges = _in_whole_packets(edges, self.problem.system.chip.nic.mtu / chunk)
         stripes = lane * (waves | 1) + np.arange(waves)  # odd, so that lanes differ in each wave
         if self.tuning.dealt:
             return deal_blocks(self.problem, edges, stripes)
@@ -152,6 +156,13 @@ class Lowering:
             self.assembly.add(self._group, counts, wqes, engine=engine, window=window)
         self.assembly.end_packet()
         return np.full(collective.members, copy)
+
+
+def _in_whole_packets(edges: Floats, packet: float) -> Floats:
+    """Ends the waves at multiples of `packet`, as long as they are large enough to allow that."""
+    rounded = edges[0] + np.round((edges - edges[0]) / packet) * packet
+    is_large = np.append(np.diff(edges) > _LEAST_PACKETS_TO_ROUND * packet, False)
+    return np.where(is_large, rounded, edges)
 
 
 @dataclass(frozen=True)

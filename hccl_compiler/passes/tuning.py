@@ -31,6 +31,8 @@ from hccl_compiler.program import MAX_WQES
 
 _WORTH_OF_A_MILLION_WQES = 0.015  # of the time; four million must save twice that
 _WORTH_OF_HALF_THE_ERROR = 0.04  # of the time
+_WORTH_OF_A_LANE = 0.007  # of a time that is mostly latency, as each takes an engine and QPs
+_MANY_LANES = 8
 _AS_GOOD = 1.002  # nearer than the cost model can tell apart
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
 _LARGE_CHUNK_BYTES = 4 << 20  # larger ones gain nothing, and go long without a sign of progress
@@ -56,6 +58,7 @@ class Tuning:
     chunk_bytes: int
     wqes: int
     uses_all_engines: bool
+    """It has no bearing on the score."""
     estimate: Estimate
     early_waves: int = 0
     """How many waves have landing space of their own, and so need not wait for their receiver."""
@@ -64,10 +67,12 @@ class Tuning:
 
     @property
     def score(self) -> float:
-        """The expected time, made worse by many WQEs and by many roundings."""
+        """The expected time, made worse by many WQEs, lanes and roundings."""
         error = _WORTH_OF_HALF_THE_ERROR * math.log(self.roundings, 4)  # it grows as their root
+        is_short = self.estimate.limit == "latency"
+        lanes = _WORTH_OF_A_LANE * (min(len(self.lanes), _MANY_LANES) if is_short else _MANY_LANES)
         size = _WORTH_OF_A_MILLION_WQES * math.sqrt(self.wqes / 1e6)
-        return self.estimate.time * (1 + size + error)
+        return self.estimate.time * (1 + size + lanes + error)
 
 
 def tune_all(problem: Problem, chunk_bytes: int | None, room: int) -> dict[str, Tuning | str]:
@@ -222,7 +227,10 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
     """Sets of lanes on ever more NICs. `block` is the bytes of a chunk, were there one stripe."""
     system, costs = problem.system, Costs(problem.system)
     network, total = system.network, measured.total
-    longer_hop = costs.hop_between_racks - costs.hop_in_rack
+    # A scale-out NIC takes longer over its last WRITE and over the ACK. But that ACK then hides all
+    # of a last reduction, which on a scale-up NIC outlasts it.
+    handicap = 2 * (costs.hop_between_racks - costs.hop_in_rack)
+    handicap -= costs.reduce * bool(measured.levels[-1])
     uncontended = uncontended_nmcs(problem, measured)
     counts = {1, 2, 4, network.scale_up_nics, network.nics} if block else {1}
     for nics in sorted(count for count in counts if 0 < count <= network.nics):
@@ -231,7 +239,7 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
             nics,
             local=total.local.item(),
             remote=total.remote.item() or float(problem.racks > 1),
-            handicap=2 * longer_hop * costs.link_rate,  # for the last WRITE, and for its ACK
+            handicap=max(0, handicap) * costs.link_rate,
         )
         is_large = block >= _ALL_ENGINES_FROM_BYTES * nics and nics >= network.scale_up_nics
         # Two lanes on a NIC also take twice the QPs and WQEs, which a large group cannot spare.

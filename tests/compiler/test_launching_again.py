@@ -66,3 +66,11 @@ def test_a_wait_for_very_many_is_split_at_its_limit_and_at_pages():
     counts = root["count"][root["opcode"] == Opcode.WAIT].astype(np.int64)
     assert (counts.sum(), counts.max()) == (699, 128)
     verify(program)
+
+
+@pytest.mark.parametrize(("count", "times"), [(1024, 35), (8192, 10)])
+def test_landing_space_leaves_sram_to_the_outputs_of_a_list(count, times):
+    stream = [collective(Kind.ALL_REDUCE, 2, count)] * times
+    program = compile_program(stream, FPGA, memory="sram")
+    assert all(each.outputs[0] < FPGA.memory.sram.end for each in program.operations)
+    verify(program)
