@@ -49,6 +49,8 @@ class Costs:
         """And for a REDUCE or a COPY."""
         self.wait = checked_post + step["dispatch"] + poll + wake + step["suspend"]
         """For a subgraph to pass a WAIT whose flags are raised already."""
+        self.hold = wake + step["suspend"]
+        """The core's work to put a subgraph aside until a REDUCE has ended, and to take it up."""
         self.notice = 1.5 * poll + wake
         """From a flag's landing until the WQE after its WAIT: half a poll is missed, on average."""
         self.reduce = checked_post + step["dispatch"] + step["reduce"] + 2 * hbm + wake

@@ -126,7 +126,7 @@ class Wave:
 
         # One stripe may load some members far more than the mean of all stripes does. So may one
         # block that is dealt out, as a single lane sends or reduces all its copies.
-        block = int(problem.blocks.bytes.max(initial=0)) * dealt
+        block = problem.largest_block * dealt
         fan_in, fan_out = survey.details.fan_in, survey.details.fan_out
         stripe_bytes = np.maximum(peak.local, peak.remote) * stripe_share
         stripe_bytes = np.maximum(stripe_bytes, np.maximum(fan_in, fan_out) * block)
@@ -208,11 +208,10 @@ class Wave:
         costs = self.costs
         issuing = load.writes * merging * costs.write
         issuing += _after_merging(load.reductions, merging) * costs.local
+        held = load.waits * costs.wait + np.minimum(load.reductions, 1) * costs.hold
         wqes = (load.writes + load.reductions) * merging * self._stripes_in_lane
         in_window = wqes * self._round_trip / self._window  # each waits for a place in it
-        return np.maximum(
-            self.stripes * issuing + load.waits * costs.wait, in_window * self._fills_window
-        )
+        return np.maximum(self.stripes * issuing + held, in_window * self._fills_window)
 
 
 def _after_merging(wqes: Floats, merging: Floats | float) -> Floats:

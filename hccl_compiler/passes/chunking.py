@@ -24,12 +24,21 @@ row   chunk  source  target
   1       0       1       0
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from hccl_compiler.collective import Collective, Kind
-from hccl_compiler.columns import Floats, Ints
+from hccl_compiler.columns import (
+    NO_ROWS,
+    Floats,
+    Ints,
+    offsets_in_runs,
+    positions,
+    run_starts,
+    stable_order,
+)
 from hccl_compiler.errors import HcclError
 from hccl_compiler.plan import Algorithm, Plan, Step
 from hccl_compiler.system import System
@@ -83,6 +92,17 @@ class Problem:
     def racks(self) -> int:
         return int(self.rack.max()) + 1
 
+    @cached_property
+    def copied_bytes(self) -> int:
+        """The most that a member copies from its own input to its output."""
+        blocks = self.blocks
+        is_own = (blocks.source == blocks.target) | (blocks.target == EVERYONE)
+        return int(blocks.bytes[is_own].max(initial=0)) * (not self.collective.in_place)
+
+    @cached_property
+    def largest_block(self) -> int:
+        return int(self.blocks.bytes.max(initial=0))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Chunks:
@@ -96,14 +116,25 @@ class Chunks:
     """The chunk's number within its stripe."""
     dealt: bool = False
     """Whether the waves hold whole blocks."""
+    rack: Ints = field(default_factory=lambda: NO_ROWS)
+    """The rack of each member, if there are several."""
 
     def turn(self, sender: Ints, receiver: Ints, members: int) -> Ints:
         """When a member sends to each peer, such that no two send to the same one at once (incast).
 
-        It starts with the next member up. If blocks are dealt, a wave holds only some rounds of a
+        It starts with the next member up. It goes round each other rack in the same way, and round
+        its own last, as that is nearest. If blocks are dealt, a wave holds only some rounds of a
         tournament, and all members take those in the same order.
         """
-        return (receiver + sender if self.dealt else receiver - sender) % members
+        if self.dealt:
+            return (receiver + sender) % members
+        if not self.rack.any():
+            return (receiver - sender) % members
+        sizes, by_rack = np.bincount(self.rack), stable_order(self.rack)
+        slot = offsets_in_runs(run_starts(self.rack[by_rack]))[positions(by_rack)]
+        near, far = self.rack[sender], self.rack[receiver]
+        racks_away = (far - near - 1) % len(sizes)
+        return racks_away * sizes.max() + (slot[receiver] - slot[sender]) % sizes[far]
 
 
 def buffer_bytes(collective: Collective) -> tuple[int, int]:
@@ -211,6 +242,7 @@ def slice_blocks(
         wave=wave,
         stripe=stripes[wave],
         number=block * parts + number,
+        rack=problem.rack,
     )
 
 

@@ -26,7 +26,7 @@ from hccl_compiler.collective import REDUCING, Kind
 from hccl_compiler.columns import Floats
 from hccl_compiler.passes._hardware import Costs
 from hccl_compiler.passes._wave import Wave, nmc_ports
-from hccl_compiler.passes.chunking import EVERYONE, Problem
+from hccl_compiler.passes.chunking import Problem
 from hccl_compiler.passes.lanes import Lane
 from hccl_compiler.passes.schedule import Timeline
 from hccl_compiler.passes.storage import Staging
@@ -195,17 +195,10 @@ def _order_bound(problem: Problem, survey: Survey, wave: Wave, timeline: Timelin
     return float(arrived + rest[waves_held > 0].max(initial=0)) + _from_departure(wave, wave.last)
 
 
-def _own_block_bytes(problem: Problem) -> float:
-    """What a member copies from its input to its output. The first member stands for all."""
-    blocks = problem.blocks
-    is_own = (blocks.source[:1] == blocks.target[:1]) | (blocks.target[:1] == EVERYONE)
-    return float(blocks.bytes[:1][is_own].sum()) * (not problem.collective.in_place)
-
-
 def _contention(problem: Problem, survey: Survey, wave: Wave) -> float:
     """The time that the links lose while many NMCs use memory at once."""
     if needs_ready(problem):
-        traffic = 2 * _own_block_bytes(problem)  # every lane starts with that copy
+        traffic = 2 * problem.copied_bytes  # every lane starts with that copy
     else:
         # Staggering keeps the lanes' REDUCEs apart until all reach their last wave, so the share
         # that coincides shrinks as waves get shorter. This rule of thumb adds half of the last wave
@@ -213,6 +206,10 @@ def _contention(problem: Problem, survey: Survey, wave: Wave) -> float:
         ends_by_reducing = problem.collective.kind != Kind.ALL_REDUCE
         coinciding = min(1, 1 / wave.count**2 + 0.5 / wave.count * ends_by_reducing)
         traffic = nmc_ports(problem, survey) * survey.total.reduced.item() * coinciding
+    return _hogging(wave, traffic)
+
+
+def _hogging(wave: Wave, traffic: float) -> float:
     return _CONTENDED_LINK_LOSS * traffic / wave.costs.memory_rate
 
 
@@ -229,12 +226,12 @@ def _times_by_staging(
         announcing = wave.stripes * float(details.senders.max()) * costs.issue
         is_far = wave.uses_scale_out or load.remote[details.senders.argmax()] > 0
         acknowledged = max(acknowledged, announcing + costs.round_trip(is_far))
-    last_bytes = float(np.maximum(load.local, load.remote)[wave.last])
+    last_bytes = float((load.local + load.remote)[wave.last])
     if not needs_ready(problem):
         copied = duration + costs.reduce + wave.copy_time(last_bytes)
         return {Staging.NONE: max(acknowledged, copied * problem.collective.in_place)}
 
-    own_copy = wave.count * wave.copy_time(_own_block_bytes(problem))
+    own_copy = wave.count * wave.copy_time(problem.copied_bytes)
     is_far = load.remote[0] or wave.uses_scale_out
     senders, receivers = float(details.senders[0]), float(details.receivers[0])
     # A member raises a flag at each of its senders, and waits for ever more of them at a time.
@@ -244,26 +241,24 @@ def _times_by_staging(
     if ready < _NEGLIGIBLE_SHARE * duration:
         return times
 
-    # A batch is a wave's WRITEs to one peer. The first batch is a small part of the first wave only
-    # if members both send to many and hear from many.
-    peers = max(1.0, min(senders, receivers))
+    peers = max(1.0, receivers)  # a batch is a wave's WRITEs to one of them
     first_batch = float(wave.mean_on_link[0]) / peers
-    first_copied = wave.flight[0] + wave.copy_time(float(load.local[0] + load.remote[0])) / peers
+    staged_bytes = float(load.local[0] + load.remote[0]) / peers
+    contention = _hogging(wave, 2 * staged_bytes / wave.count) if wave.is_contended else 0
     times[Staging.FIRST] = max(
-        max(0, ready - first_batch) + senders * costs.issue + acknowledged,
-        max(own_copy, float(first_copied)) + costs.reduce,
+        max(0, ready - first_batch) + senders * costs.issue + contention + acknowledged,
+        max(own_copy, float(wave.flight[0])) + wave.copy_time(staged_bytes) + costs.reduce,
     )
 
-    # Each chunk of the output takes a COPY, unless it merges with its neighbours.
-    copies = 1 if wave.is_contiguous else _blocks_in_output(problem)
-    issuing = wave.stripes * copies * costs.local
+    issuing = wave.stripes * _copies_of_a_stripe(problem, survey, wave) * costs.local
     copying = max(issuing, wave.copy_time(survey.received))
+    last_copies = copying * min(1, last_bytes / max(survey.received, 1)) + costs.reduce
     first_wave = float(wave.sending[0]) + _from_departure(wave, 0)
     times[Staging.ALL] = max(
         acknowledged,
-        duration + copying + costs.reduce,
-        max(first_wave, own_copy) + wave.count * copying + costs.reduce,
-        (wave.count - 1) * (wave.core_total + issuing) + first_wave + issuing + costs.reduce,
+        duration + last_copies,
+        max(first_wave, own_copy) + (wave.count - 1) * copying + last_copies,
+        first_wave + (wave.count - 1) * (wave.core_total + issuing) + last_copies,
     )
     return times
 
@@ -276,9 +271,16 @@ def _wait_for_acknowledgements(survey: Survey, wave: Wave) -> float:
     return max(0, wait)
 
 
-def _blocks_in_output(problem: Problem) -> int:
-    from_all = Kind.ALL_GATHER, Kind.GATHER, Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V
-    return problem.members if problem.collective.kind in from_all else 1
+def _copies_of_a_stripe(problem: Problem, survey: Survey, wave: Wave) -> int:
+    """Each block of an output takes a COPY, unless it merges with its neighbours.
+
+    In a relay's landing space, those that it passes on lie between those that it keeps.
+    """
+    kind = problem.collective.kind
+    is_pairwise = kind in (Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V)
+    if not wave.is_contiguous:
+        return problem.members if is_pairwise or kind in (Kind.ALL_GATHER, Kind.GATHER) else 1
+    return int(survey.details.senders[0]) if is_pairwise and wave.last else 1
 
 
 def _slack(survey: Survey, wave: Wave) -> Floats:

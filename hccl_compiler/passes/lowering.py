@@ -1,6 +1,6 @@
 """Lowers one tuned collective to work packets, by running the passes on each of its lanes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from hccl_compiler.passes.chunking import (
 from hccl_compiler.passes.dataflow import trace_values
 from hccl_compiler.passes.encode import encode
 from hccl_compiler.passes.lanes import Lane, wave_edges, window_of
-from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES, order_operations
+from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES, Timeline, order_operations
 from hccl_compiler.passes.storage import place_values
 from hccl_compiler.passes.tuning import Tuning
 from hccl_compiler.program import MAX_WQES
@@ -58,6 +58,9 @@ class Lowering:
         if not len(chunks.wave):
             return
         steps = route(problem, tuning.algorithm, chunks, tuning.parts, MAX_WQES)
+        timeline, early_waves = self._timeline(lane), tuning.early_waves
+        if early_waves:
+            early_waves = max(early_waves, timeline.waves_before_first_arrival(tuning.waves))
         landing = range(0)
 
         def allocate_landing(size: int) -> int:
@@ -73,10 +76,10 @@ class Lowering:
             outputs=outputs,
             staging=tuning.estimate.staging,
             allocate_scratch=lambda size: self._scratch(f"scratch{number}", size),
-            early_waves=tuning.early_waves,
+            early_waves=early_waves,
             allocate_landing=allocate_landing,
         )
-        schedule = order_operations(placed, chunks, tuning.estimate.timeline, problem.members)
+        schedule = order_operations(placed, chunks, timeline, problem.members)
         del steps, placed
         wqes, counts = encode(
             schedule,
@@ -99,12 +102,21 @@ class Lowering:
             lanes, lane, waves, staggered=expected.staggered, sizes=expected.timeline.sizes
         )
         if expected.timeline.sizes:
-            chunk = int(self.problem.blocks.bytes.max()) / self.tuning.parts
+            chunk = self.problem.largest_block / self.tuning.parts
             edges = _in_whole_packets(edges, self.problem.system.chip.nic.mtu / chunk)
         stripes = lane * (waves | 1) + np.arange(waves)  # odd, so that lanes differ in each wave
         if self.tuning.dealt:
             return deal_blocks(self.problem, edges, stripes)
         return slice_blocks(self.problem, self.tuning.parts, edges, stripes, len(lanes) * waves)
+
+    def _timeline(self, lane: Lane) -> Timeline:
+        """Within a rack, a NIC with less to send than the others has a quicker pace."""
+        timeline, lanes = self.tuning.estimate.timeline, self.tuning.lanes
+        # With several steps, that would put a wave's later ones behind too many first ones.
+        if self.problem.racks > 1 or len(timeline.flight) > 1:
+            return timeline
+        load = np.bincount([each.nic for each in lanes], [each.share for each in lanes])
+        return replace(timeline, pace=timeline.pace * load[lane.nic] / load.max())
 
     def _window(self, lane: Lane) -> int:
         sharing = sum(each.engine == lane.engine for each in self.tuning.lanes)

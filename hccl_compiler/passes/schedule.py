@@ -158,5 +158,6 @@ def _time_slots(wave: Ints, step: Ints, level: Ints, timeline: Timeline) -> Ints
     used = np.bincount(stage, minlength=len(begins)) > 0
     starts, stretches = timeline.starts_and_stretches(int(wave.max(initial=0)) + 1)
     times = starts[:, None] + np.outer(stretches, begins[used])
+    times = np.minimum.accumulate(times[::-1])[::-1]  # a large wave is not overtaken by a small one
     slots = positions(np.argsort(times.ravel(), kind="stable")).reshape(times.shape)
     return slots[wave, run_numbers(used)[stage]]

@@ -199,7 +199,10 @@ def _staged(ops: Operations, chunks: Chunks, members: int, staging: Staging) -> 
     staged = (ops.action == Action.WRITE) & (staging != Staging.NONE)
     if staging == Staging.FIRST:
         staged &= (ops.step == 0) & (chunks.wave[ops.chunk] == 0)
-        turn, first_turn = chunks.turn(ops.member, ops.holder, members), np.full(members, members)
+        turn, first_turn = (
+            chunks.turn(ops.member, ops.holder, members),
+            np.full(members, members**2),
+        )
         np.minimum.at(first_turn, ops.member[staged], turn[staged])
         staged &= turn == first_turn[ops.member]
     return staged

@@ -31,7 +31,7 @@ from hccl_compiler.program import MAX_WQES
 
 _WORTH_OF_A_MILLION_WQES = 0.015  # of the time; four million must save twice that
 _WORTH_OF_HALF_THE_ERROR = 0.04  # of the time
-_WORTH_OF_A_LANE = 0.007  # of a time that is mostly latency, as each takes an engine and QPs
+_WORTH_OF_A_LANE = 0.007  # of the time, as each takes an engine and QPs
 _MANY_LANES = 8
 _AS_GOOD = 1.002  # nearer than the cost model can tell apart
 _WAVES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
@@ -40,6 +40,7 @@ _ALL_ENGINES_FROM_BYTES = 1 << 12  # for each lane of a block
 _ALL_ENGINES_TO_RANKS = 128
 # A WQE's stride and its distance to the alternate address have 32 bits each.
 _MOST_ARRIVING_BYTES = _MOST_ALTERNATING_BYTES = 1 << 31
+_SMALLEST_TAPERED_BYTES = 256
 _DEAL_FROM_RACKS = 32
 _WITHIN_ONE_PERCENT = 1.01
 _WQE_BUDGET = 8 << 20  # what tuning may spend on more lanes and waves, or if that is more:
@@ -69,8 +70,7 @@ class Tuning:
     def score(self) -> float:
         """The expected time, made worse by many WQEs, lanes and roundings."""
         error = _WORTH_OF_HALF_THE_ERROR * math.log(self.roundings, 4)  # it grows as their root
-        is_short = self.estimate.limit == "latency"
-        lanes = _WORTH_OF_A_LANE * (min(len(self.lanes), _MANY_LANES) if is_short else _MANY_LANES)
+        lanes = _WORTH_OF_A_LANE * min(len(self.lanes), _MANY_LANES)
         size = _WORTH_OF_A_MILLION_WQES * math.sqrt(self.wqes / 1e6)
         return self.estimate.time * (1 + size + lanes + error)
 
@@ -150,12 +150,11 @@ def _options(
     problem: Problem, algorithm: Algorithm, measured: Survey, chunk_bytes: int | None, room: int
 ) -> Iterator[Tuning]:
     """The choices of lanes and waves that have enough QPs. Raises `HcclError` if none has."""
-    largest = int(problem.blocks.bytes.max(initial=0))
-    block = -(-largest // measured.parts)
+    block = -(-problem.largest_block // measured.parts)
     can_deal = (
         problem.racks >= _DEAL_FROM_RACKS
         and len(problem.blocks.bytes) >= problem.members
-        and largest <= (chunk_bytes or MAX_CHUNK_BYTES)
+        and problem.largest_block <= (chunk_bytes or MAX_CHUNK_BYTES)
     )
     # At worst all that a member receives lands twice over, and is then copied.
     has_room_to_alternate = measured.received < min(room / 4, _MOST_ALTERNATING_BYTES)
@@ -166,7 +165,9 @@ def _options(
         may_taper = measured.levels[-1] and waves > 1 and not (dealt or chunk_bytes)
         if may_taper and _fewest_waves(measured, block, share, None) == 1:
             tapered = estimate(problem, measured, lanes, waves, dealt=False, tapered=True)
-            expected = min(expected, tapered, key=lambda each: each.time)
+            last_chunk = tapered.timeline.sizes[-1] * block * share / waves
+            if last_chunk >= _SMALLEST_TAPERED_BYTES and not expected.staggered:
+                expected = min(expected, tapered, key=lambda each: each.time)
         return Tuning(
             algorithm=algorithm,
             parts=measured.parts,
@@ -247,7 +248,8 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
             yield on_all_engines(lanes, system.chip.engines)
         yield lanes
         if uncontended < min(len(lanes), system.chip.engines):
-            yield on_engines(lanes, uncontended)
+            lanes_on_each = math.ceil(len(lanes) / uncontended)
+            yield on_engines(lanes, math.ceil(len(lanes) / lanes_on_each))
 
 
 def _qps(problem: Problem, measured: Survey, lanes: tuple[Lane, ...], dealt: bool) -> int:
