@@ -172,7 +172,8 @@ class Lowering:
 
 def _in_whole_packets(edges: Floats, packet: float) -> Floats:
     """Ends the waves at multiples of `packet`, as long as they are large enough to allow that."""
-    rounded = edges[0] + np.round((edges - edges[0]) / packet) * packet
+    start = float(edges[0])
+    rounded: Floats = start + np.rint((edges - start) / packet) * packet
     is_large = np.append(np.diff(edges) > _LEAST_PACKETS_TO_ROUND * packet, False)
     return np.where(is_large, rounded, edges)
 

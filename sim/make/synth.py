@@ -18,7 +18,7 @@ from sim.tools.yosys import run_yosys
 
 SYNTHESIZE = "synth_xilinx -family xcup -flatten -noiopad -noclkbuf"
 LARGE_MEMORY_WORDS = 8
-_SLICE_LUT_BUDGET = 120_000
+_SLICE_LUT_BUDGET = 90_000
 
 _NMC_MODULE = f"{ENGINE_MODULE}__nmc"
 # The lane is kept so that it is mapped once, and then flattened so that paths run through it.
