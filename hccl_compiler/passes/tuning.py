@@ -229,9 +229,9 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
     system, costs = problem.system, Costs(problem.system)
     network, total = system.network, measured.total
     # A scale-out NIC takes longer over its last WRITE and over the ACK. But that ACK then hides all
-    # of a last reduction, which on a scale-up NIC outlasts it.
+    # of a last reduction, which on a scale-up NIC outlasts it a little.
     handicap = 2 * (costs.hop_between_racks - costs.hop_in_rack)
-    handicap -= costs.reduce * bool(measured.levels[-1])
+    handicap -= costs.reduce / 3 * bool(measured.levels[-1])
     uncontended = uncontended_nmcs(problem, measured)
     counts = {1, 2, 4, network.scale_up_nics, network.nics} if block else {1}
     for nics in sorted(count for count in counts if 0 < count <= network.nics):

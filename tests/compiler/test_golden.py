@@ -21,13 +21,13 @@ SETTINGS = [
     (racks_of(3), random.Random(1).sample(range(9), 7), 30_001, {"in_place": True}, {}),
 ]
 DIGESTS = {
-    "all_reduce": "05faad0840714188",
-    "reduce_scatter": "43801d3503534467",
+    "all_reduce": "7f4724758abeb668",
+    "reduce_scatter": "84dc511a4dc4ad26",
     "all_gather": "0ccf0b701fb82b9a",
     "all_to_all": "cd0c144078c7cc21",
     "all_to_all_v": "5f4e36af75eee0d6",
     "broadcast": "2bfab5c978d7a7a8",
-    "reduce": "a073bd6aaa53ff10",
+    "reduce": "a34de6b2de9ca329",
     "gather": "1b208784861a51ab",
     "scatter": "a5c4941e9f3621e1",
     "send_recv": "94bf6f5443129087",
