@@ -19,12 +19,14 @@ class OutOfBoundsError(IndexError):
 
 
 class RankMemory:
-    """Starts as the host leaves it before a launch. A buffer takes up room once it is touched."""
+    """Starts as the host leaves it before a launch. A buffer takes room as far as it is touched."""
 
     def __init__(self, program: Program) -> None:
         self._buffers = sorted((b for b in program.buffers if b.bytes), key=lambda b: b.address)
         self._starts = [buffer.address for buffer in self._buffers]
         self._contents: dict[int, NDArray[np.uint8]] = {}
+        self._poisoned: dict[int, int] = {}
+        """For an undefined buffer, how far it has been filled. One launch uses half of some."""
 
     def read(self, address: int, length: int) -> NDArray[np.uint8]:
         """A read-only view of these bytes."""
@@ -49,6 +51,7 @@ class RankMemory:
         if len(raw) == self._buffers[index].bytes:
             raw.flags.writeable = False
             self._contents[index] = raw
+            self._poisoned.pop(index, None)
         else:
             self.write(address, raw)
 
@@ -64,7 +67,7 @@ class RankMemory:
         index = self._find(address, length)
         buffer, contents = self._buffers[index], self._contents.get(index)
         if contents is None and buffer.initial is None:
-            contents = np.full(buffer.bytes, POISON, np.uint8)
+            contents, self._poisoned[index] = np.empty(buffer.bytes, np.uint8), 0
         elif contents is None:
             contents = np.zeros(buffer.bytes, np.uint8)
             initial = _as_bytes(buffer.initial or b"")
@@ -73,6 +76,9 @@ class RankMemory:
             contents = contents.copy()
         self._contents[index] = contents
         offset = address - buffer.address
+        if (filled := self._poisoned.get(index, buffer.bytes)) < offset + length:
+            contents[filled : offset + length] = POISON
+            self._poisoned[index] = offset + length
         return contents[offset : offset + length]
 
 

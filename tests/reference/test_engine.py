@@ -161,3 +161,13 @@ def test_input_arrives_with_the_trigger_and_the_callers_copy_is_left_alone(waits
     assert output.tolist() == ([5, 6, 7, 8] if waits else [-1] * 4)
     assert given.tolist() == [5, 6, 7, 8]
     assert given.flags.writeable
+
+
+def test_memory_that_nothing_wrote_is_poison_in_whatever_order_it_is_touched():
+    builder = ProgramBuilder(SLICE, 1)
+    start = builder.buffer("scratch", 100).address
+    memory = RankMemory(builder.build())
+    memory.write(start + 40, b"ab")
+    memory.write(start + 10, b"c")
+    expected = b"\xff" * 10 + b"c" + b"\xff" * 29 + b"ab" + b"\xff" * 58
+    assert memory.read(start, 100).tobytes() == expected
