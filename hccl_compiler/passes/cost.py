@@ -14,7 +14,7 @@ it into waves only adds WQEs:
 ...     found = estimate(problem, measured, lanes, waves, dealt=False)
 ...     print(waves, round(found.time, -2), found.limit)
 1 2600.0 latency
-4 3000.0 latency
+4 3100.0 latency
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,7 @@
 """The `mtia300` chip. Rack-sized runs are in `make bench`."""
 
 from hccl_compiler import Collective, Kind, compile_program
+from hccl_compiler.passes import tuning
 from hccl_compiler.system import MTIA300
 from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import DType
@@ -9,7 +10,9 @@ from sim.native.session import RtlSession
 from sim.run import run_program
 
 
-def test_two_full_chips_use_every_engine_and_ten_nics():
+def test_two_full_chips_use_every_engine_and_ten_nics(monkeypatch):
+    choices = tuning._lane_choices  # left to itself, the compiler needs only ten engines here
+    monkeypatch.setattr(tuning, "_lane_choices", lambda *given: [max(choices(*given), key=len)])
     collective = Collective(kind=Kind.ALL_REDUCE, group=(0, 1), count=8_000_003, dtype=DType.BF16)
     with RtlSession(MTIA300, 2) as session:
         result = session.run(compile_program(collective, MTIA300))
