@@ -29,7 +29,7 @@ from hccl_compiler.passes.survey import Survey, survey
 from hccl_compiler.plan import Algorithm
 from hccl_compiler.program import MAX_WQES
 
-_WORTH_OF_A_MILLION_WQES = 0.015  # of the time; four million must save twice that
+_WORTH_OF_A_MILLION_WQES = 0.015  # of the time; each further million is worth nearly as much
 _WORTH_OF_HALF_THE_ERROR = 0.04  # of the time
 _WORTH_OF_A_LANE = 0.007  # of the time, as each takes an engine and QPs
 _MANY_LANES = 8
@@ -71,7 +71,8 @@ class Tuning:
         """The expected time, made worse by many WQEs, lanes and roundings."""
         error = _WORTH_OF_HALF_THE_ERROR * math.log(self.roundings, 4)  # it grows as their root
         lanes = _WORTH_OF_A_LANE * min(len(self.lanes), _MANY_LANES)
-        size = _WORTH_OF_A_MILLION_WQES * math.sqrt(self.wqes / 1e6)
+        millions = self.wqes / 1e6
+        size = _WORTH_OF_A_MILLION_WQES * millions ** (0.5 if millions < 1 else 0.9)
         return self.estimate.time * (1 + size + lanes + error)
 
 

@@ -12,7 +12,7 @@ from sim.run import run_program
 
 def test_two_full_chips_use_every_engine_and_ten_nics(monkeypatch):
     choices = tuning._lane_choices  # left to itself, the compiler needs only ten engines here
-    monkeypatch.setattr(tuning, "_lane_choices", lambda *given: [max(choices(*given), key=len)])
+    monkeypatch.setattr(tuning, "_lane_choices", lambda *x: sorted(choices(*x), key=len)[-1:])
     collective = Collective(kind=Kind.ALL_REDUCE, group=(0, 1), count=8_000_003, dtype=DType.BF16)
     with RtlSession(MTIA300, 2) as session:
         result = session.run(compile_program(collective, MTIA300))
