@@ -30,6 +30,8 @@ from sim.model.grid import PES, Kernel
 _RNR_WAIT_NS = 10_000  # the RNR timer that the driver gives every QP
 _AFFORDABLE_TRAINS = 2 << 20  # about a second's work; a run with more packets has longer trains
 LONGEST_TRAIN = 32  # packets
+_LONGEST_CLOSE_TRAIN = 16  # longer ones make bursts that fill switches which single packets do not
+_MOST_CLOSE_TRAINS = 40 << 20  # about a minute's work
 _TRAINS_IN_SWITCH_BUFFER = 7  # at least, or PFC would act in steps that are too coarse
 _SERIALIZER_PACKETS = 2  # that a NIC holds between its transmit buffer and its wire
 _LEAST_PACKETS_AHEAD = 4  # so that the scheduler is ahead of the reads with any buffer
@@ -48,7 +50,9 @@ def packets_in_train(program: Program) -> int:
     sends = np.isin(wqes["opcode"], SENDING_OPCODES)
     packets = int(wqes["length"].sum(where=sends, dtype=np.int64)) / system.chip.nic.mtu
     buffer_packets = system.network.switch_buffer_bytes // system.chip.nic.mtu
-    longest = min(LONGEST_TRAIN, buffer_packets // _TRAINS_IN_SWITCH_BUFFER)
+    is_huge = packets > _MOST_CLOSE_TRAINS * _LONGEST_CLOSE_TRAIN
+    longest = LONGEST_TRAIN if is_huge else _LONGEST_CLOSE_TRAIN
+    longest = min(longest, buffer_packets // _TRAINS_IN_SWITCH_BUFFER)
     return max(1, min(longest, math.ceil(packets / _AFFORDABLE_TRAINS)))
 
 
