@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hccl_compiler._kinds import parse_dtype, parse_op
 from hccl_compiler.allocator import Allocator, Tier
@@ -13,15 +15,31 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.image import code_bytes
 from hccl_compiler.program import (
     CONNECTION_DTYPE,
+    DEPENDENCY_DTYPE,
+    NONE,
+    PACKET_DTYPE,
     SUBGRAPH_DTYPE,
     Buffer,
     Operation,
     Program,
     Region,
+    Task,
+    TaskFunction,
+    Tensor,
 )
 from hccl_compiler.system import MAX_RANKS, System
 from rtl.spec.config import MAX_WINDOW
-from rtl.spec.wqe import LAUNCH_FLAG_BYTES, WQE_DTYPE, Compare, DType, Mode, Opcode, ReduceOp
+from rtl.spec.wqe import (
+    ELEMENT_BYTES,
+    LAUNCH_FLAG_BYTES,
+    SIZING_FIELDS,
+    WQE_DTYPE,
+    Compare,
+    DType,
+    Mode,
+    Opcode,
+    ReduceOp,
+)
 
 _FIELD_LIMITS = {name: 1 << 8 * WQE_DTYPE[name].itemsize for name in WQE_DTYPE.names or ()}
 
@@ -38,7 +56,8 @@ class SubgraphBuilder:
     """The WQEs of one subgraph. Each method appends one and returns its index.
 
     Each also takes `after`, the index of an earlier WQE that must complete first, and any field
-    of `rtl.spec.wqe.Wqe`, such as `flow=Flow.FENCE`.
+    of `rtl.spec.wqe.Wqe`, such as `flow=Flow.FENCE`. With `count_address=` the WQE is sized, and
+    takes the other names of `SIZING_FIELDS` too.
     """
 
     def __init__(self) -> None:
@@ -54,6 +73,9 @@ class SubgraphBuilder:
             if not 0 <= after < index:
                 raise HcclError(f"WQE {index} cannot come after WQE {after}")
             fields["wqe_sync"] = index - after
+        if "count_address" in fields:
+            fields["mode"] = fields.get("mode", 0) | Mode.SIZED
+        fields = {SIZING_FIELDS.get(name, name): value for name, value in fields.items()}
         fields["opcode"] = opcode
         for name, value in fields.items():
             if name not in _FIELD_LIMITS:
@@ -133,7 +155,8 @@ class SubgraphBuilder:
         return self.add(Opcode.REDUCE, length=length, dtype=dtype, op=op, **addresses, **fields)
 
     def copy(self, target: int, source: int, length: int, **fields: int) -> int:
-        return self.reduce(target, source, 0, length, DType.UINT8, ReduceOp.COPY, **fields)
+        fields = {"dtype": DType.UINT8, "target": target, "source": source, **fields}
+        return self.add(Opcode.REDUCE, op=ReduceOp.COPY, length=length, **fields)
 
     def set(self, target: int, value: int, **fields: int) -> int:
         return self.add(Opcode.SET, target=target, value=value, **fields)
@@ -141,9 +164,9 @@ class SubgraphBuilder:
     def wait(self, source: int, value: int, compare: Compare = Compare.GE, **fields: int) -> int:
         return self.add(Opcode.WAIT, source=source, value=value, compare=compare, **fields)
 
-    def signal(self, flag: int, **fields: int) -> int:
+    def signal(self, flag: int, *, mode: int = 0, **fields: int) -> int:
         """A SET that raises a launch flag on this rank."""
-        return self.add(Opcode.SET, target=flag, mode=Mode.SIGNAL, **fields)
+        return self.add(Opcode.SET, target=flag, mode=mode | Mode.SIGNAL, **fields)
 
     def wait_for_signals(self, flag: int, count: int = 1, **fields: int) -> int:
         """A WAIT until this launch has raised `count` launch flags, the first at `flag`."""
@@ -173,6 +196,11 @@ class ProgramBuilder:
         self._connections: list[tuple[int, ...]] = []
         self._qps_used: Counter[tuple[int, int]] = Counter()
         self._subgraphs: list[tuple[tuple[int, int, int, int], SubgraphBuilder]] = []
+        self._packets: dict[tuple[int, int], tuple[int, int, int]] = {}
+        self._dependencies: set[tuple[int, int, int]] = set()
+        self._tensors: list[Tensor] = []
+        self._tasks: list[Task] = []
+        self._functions: dict[str, TaskFunction] = {}
 
     def buffer(
         self,
@@ -233,6 +261,51 @@ class ProgramBuilder:
         self._subgraphs.append(((rank, packet, engine, window), wqes))
         return wqes
 
+    def packet(
+        self,
+        rank: int,
+        packet: int,
+        *,
+        stream: int = 0,
+        after: Sequence[int] = (),
+        task: int = NONE,
+        operation: int = NONE,
+    ) -> None:
+        """Puts a packet in a stream, behind the packets `after` of the rank's other streams.
+
+        `task` is the index of a task that it holds, and `operation` of the one that it is part of.
+        """
+        _require_range("rank", rank, 0, self._ranks - 1)
+        _require_range("stream", stream, 0, self._system.chip.streams - 1)
+        _require_range("task", task, NONE, len(self._tasks) - 1)
+        _require_range("operation", operation, NONE, len(self._operations) - 1)
+        for number in (packet, *after):
+            _require_range("packet", number, 0, 2**32 - 1)
+        self._packets[rank, packet] = stream, task, operation
+        self._dependencies.update((rank, packet, earlier) for earlier in after)
+
+    def tensor(
+        self,
+        buffer: Buffer,
+        dtype: DType | str,
+        *,
+        ranks: Sequence[int] | None = None,
+        **fields: Any,
+    ) -> int:
+        """Makes `buffer` a `Tensor`, on all ranks by default. Gives its index."""
+        dtype, ranks = parse_dtype(dtype), tuple(range(self._ranks) if ranks is None else ranks)
+        lengths = (buffer.bytes // ELEMENT_BYTES[dtype],) * len(ranks)
+        fields = {"name": buffer.name, "address": buffer.address, "lengths": lengths, **fields}
+        self._tensors.append(Tensor(dtype=dtype, ranks=ranks, **fields))
+        return len(self._tensors) - 1
+
+    def task(self, name: str, function: TaskFunction | None = None, **fields: Any) -> int:
+        """A `Task` for packets to hold. Gives its index."""
+        if function is not None and self._functions.setdefault(name, function) is not function:
+            raise HcclError(f"two tasks with different functions are both named {name!r}")
+        self._tasks.append(Task(name=name, function=name if function else None, **fields))
+        return len(self._tasks) - 1
+
     def operation(
         self,
         collective: Collective,
@@ -242,6 +315,8 @@ class ProgramBuilder:
         algorithm: str = "hand-written",
         trigger: int | None = None,
         signal: int | None = None,
+        counts: int | None = None,
+        received: int | None = None,
     ) -> None:
         """Claims that the program performs `collective`. Give one address, or one a member."""
 
@@ -260,6 +335,8 @@ class ProgramBuilder:
                 outputs=by_member(outputs),
                 trigger=trigger,
                 signal=signal,
+                counts=counts,
+                received=received,
             )
         )
 
@@ -271,6 +348,7 @@ class ProgramBuilder:
                 table.append((*place, len(wqes), len(rows)))
                 rows += wqes.rows()
         subgraphs = np.array(table, SUBGRAPH_DTYPE)
+        packets, dependencies = self._stream_tables(table)
         return Program(
             system=self._system,
             ranks=self._ranks,
@@ -280,8 +358,28 @@ class ProgramBuilder:
             connections=np.array(sorted(self._connections), CONNECTION_DTYPE),
             buffers=tuple(self._allocator.buffers),
             regions=tuple(self._allocator.regions),
-            code_address=self._allocator.code(code_bytes(subgraphs)),
+            code_address=self._allocator.code(code_bytes(subgraphs, packets, dependencies)),
             launch_counter=self._launch_counter,
+            packets=packets,
+            dependencies=dependencies,
+            tasks=tuple(self._tasks),
+            tensors=tuple(self._tensors),
+            functions=dict(self._functions),
+        )
+
+    def _stream_tables(
+        self, subgraphs: list[tuple[int, ...]]
+    ) -> tuple[NDArray[np.void], NDArray[np.void]]:
+        """If any packet was described, the others are in stream 0."""
+        packets = dict(self._packets)
+        for rank, packet, *_ in subgraphs if packets else ():
+            packets.setdefault((rank, packet), (0, NONE, NONE))
+        for rank, packet, after in self._dependencies:
+            if (rank, after) not in packets:
+                raise HcclError(f"packet {packet} follows packet {after}, which rank {rank} lacks")
+        return (
+            np.array([(*key, *row) for key, row in sorted(packets.items())], PACKET_DTYPE),
+            np.array(sorted(self._dependencies), DEPENDENCY_DTYPE),
         )
 
 

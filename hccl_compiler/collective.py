@@ -21,7 +21,7 @@ from hccl_compiler._kinds import (
 from hccl_compiler._names import suggestion
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
-from rtl.spec.wqe import ELEMENT_BYTES, MOVE_ONLY_DTYPES, DType, ReduceOp
+from rtl.spec.wqe import ELEMENT_BYTES, MAX_LENGTH, MOVE_ONLY_DTYPES, DType, ReduceOp
 
 __all__ = ["REDUCING", "Collective", "Kind", "agreed_splits"]
 
@@ -50,6 +50,9 @@ class Collective:
     splits: tuple[tuple[int, ...], ...] | None = None
     """Elements that each member (the row) sends to each member (the column)."""
     in_place: bool = False
+    capacity: int | None = None
+    """Makes an AllToAllv dynamic: the device reads its splits from memory, and each may be up to
+    this many elements. The input and the output then have a slot of that size for each member."""
 
     if TYPE_CHECKING:  # the constructor accepts more than the fields hold
 
@@ -64,6 +67,7 @@ class Collective:
             root: int = ...,
             splits: Sequence[Sequence[int]] | None = ...,
             in_place: bool = ...,
+            capacity: int | None = ...,
         ) -> None: ...
 
     def __post_init__(self) -> None:
@@ -72,7 +76,7 @@ class Collective:
                 with suppress(HcclError):  # every fault is left for `validate` to report
                     object.__setattr__(self, name, parse(value))
         # Lists and arrays would not compare or hash, and NumPy's integers would overflow.
-        for name in ("group", "count", "root", "splits"):
+        for name in ("group", "count", "root", "splits", "capacity"):
             object.__setattr__(self, name, _plain(getattr(self, name)))
 
     @classmethod
@@ -127,6 +131,8 @@ class Collective:
         match self.kind:
             case Kind.BARRIER:
                 return 0
+            case Kind.ALL_TO_ALL_V if self.capacity is not None:
+                return self.capacity * self.members
             case Kind.ALL_TO_ALL_V:
                 return sum((self.splits or ())[member])
             case Kind.BROADCAST | Kind.SCATTER if member != self.root:
@@ -141,6 +147,8 @@ class Collective:
         match self.kind:
             case Kind.BARRIER:
                 return 0
+            case Kind.ALL_TO_ALL_V if self.capacity is not None:
+                return self.capacity * self.members
             case Kind.ALL_TO_ALL_V:
                 return sum(row[member] for row in self.splits or ())
             case Kind.REDUCE | Kind.GATHER if member != self.root:
@@ -168,12 +176,28 @@ class Collective:
         if self.kind in REDUCING and self.dtype in MOVE_ONLY_DTYPES:
             dtype = DType(self.dtype).name.lower()
             raise HcclError(f"{self.kind} cannot reduce {dtype}; use fp32, bf16, fp16 or int32")
-        if self.kind == Kind.ALL_TO_ALL_V:
+        if self.capacity is not None:
+            self._validate_dynamic()
+        elif self.kind == Kind.ALL_TO_ALL_V:
             if self.splits is None:
                 raise HcclError("all_to_all_v needs splits")
             _require_matrix("splits", self.splits, self.members)
         elif self.splits is not None:
             raise HcclError(f"only all_to_all_v takes splits, not {self.kind}")
+
+    def _validate_dynamic(self) -> None:
+        if self.kind != Kind.ALL_TO_ALL_V:
+            raise HcclError(f"only all_to_all_v can be dynamic, not {self.kind}")
+        if self.in_place:
+            raise HcclError("a dynamic all_to_all_v cannot be in place")
+        _require_whole("capacity", self.capacity, MAX_LENGTH // self.element_bytes)
+        if self.splits is not None:  # as in a program that is bound to them
+            _require_matrix("splits", self.splits, self.members)
+            for sender, receiver in np.argwhere(np.array(self.splits) > (self.capacity or 0))[:1]:
+                raise HcclError(
+                    f"member {sender} sends {self.splits[sender][receiver]:,} elements to member "
+                    f"{receiver}, but each pair has room for {self.capacity:,}"
+                )
 
 
 def agreed_splits(

@@ -22,6 +22,8 @@ MAX_WINDOW = 256
 MAX_OPERANDS = 32
 """The most operands that any chip's REDUCE may have."""
 
+MAX_STREAMS = 8
+
 CONTROL_WIDTH = 8
 """Bytes a beat on the memory ports that carry descriptors and flags, never payload."""
 
@@ -109,6 +111,8 @@ class ChipConfig:
     engine: EngineConfig = field(default_factory=EngineConfig)
     nmc: NmcConfig = field(default_factory=NmcConfig)
     nic: NicConfig = field(default_factory=NicConfig)
+    streams: int = field(default=4, repr=False)
+    """Runs of work packets that the control block can execute side by side."""
     merged_memory_ports: bool | None = field(default=None, compare=False, repr=False)
     """Whether the exported Verilog has one memory port. Unset, only `fpga`'s own chip has.
 
@@ -118,6 +122,7 @@ class ChipConfig:
     def __post_init__(self) -> None:
         _require_range("clock_hz", self.clock_hz, 10_000_000, 4_000_000_000)
         _require_range("engines", self.engines, 1, 32)
+        _require_range("streams", self.streams, 1, MAX_STREAMS)
         _require_range("chiplets", self.chiplets, 1, 4)
         _require_range("nics_per_chiplet", self.nics_per_chiplet, 1, 8)
         if self.engine_credits < 16:
@@ -150,6 +155,7 @@ MTIA300 = ChipConfig(
 
 FPGA = ChipConfig(
     clock_hz=80_000_000,
+    streams=1,
     engine=EngineConfig(context_ram_bytes=32 * 1024, subgraph_slots=8),
     nmc=NmcConfig(width=16, read_buffer_beats=64, queue_depth=4),
     nic=NicConfig(

@@ -6,9 +6,13 @@ start in order, each once its engine has a free slot and `window` free credits, 
 when they complete.
 
 The first header may name a launch counter, from which the run takes its launch number.
+
+The run is stream 0. In a packet with the magic number `WPK3`, an entry may also start another
+stream, wait for a stream's semaphore, or hand a task to the compute grid. A stream's semaphore
+counts the packets that it has completed in this launch.
 """
 
-from amaranth.lib import data
+from amaranth.lib import data, enum
 
 from rtl.spec.layout import numpy_dtype, size_in_bytes
 
@@ -18,6 +22,8 @@ __all__ = [
     "PACKET_ENTRY_BYTES",
     "PACKET_HEADER_DTYPE",
     "PACKET_MAGIC",
+    "STREAM_PACKET_MAGIC",
+    "EntryKind",
     "PacketHeader",
     "SubgraphDescriptor",
 ]
@@ -25,6 +31,21 @@ __all__ = [
 PACKET_MAGIC = int.from_bytes(b"WPK1", "little")
 COUNTED_PACKET_MAGIC = int.from_bytes(b"WPK2", "little")
 """Of a first packet whose `spare` is the address of the launch counter."""
+STREAM_PACKET_MAGIC = int.from_bytes(b"WPK3", "little")
+"""Of a packet whose descriptors have an `EntryKind` in their `spare`. The header's own `spare` is
+zero, or in the run's first packet the address of the launch counter."""
+
+STREAM_SHIFT = 28
+"""Inside the chip, the numbers of packets and subgraphs carry their stream from this bit up."""
+
+
+class EntryKind(enum.IntEnum, shape=8):
+    """A stream takes a packet's entries in order. Each leaves the fields that it omits zero."""
+
+    SUBGRAPH = 0
+    AWAIT = 1  # holds the stream until the semaphore of stream `engine` has reached `count`
+    TASK = 2  # gives the grid task number `count`, with `address` as its argument; one a packet
+    START = 3  # starts stream `engine`, on the `count` bytes of packets at `address`
 
 
 class PacketHeader(data.Struct):

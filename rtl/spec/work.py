@@ -36,6 +36,9 @@ class Status(enum.IntEnum, shape=8):
     ILLEGAL_INSTRUCTION = 35
     BAD_CORE_ACCESS = 36  # the firmware used a misaligned or unmapped address
     TIMED_OUT = 37  # the control block's watchdog saw no progress
+    OVER_CAPACITY = 38  # a count in memory was larger than the room for it
+    NO_GRID = 39  # a packet holds a compute task, but the chip has no task port
+    TASK_FAILED = 40  # the grid said so
 
 
 class Tag(data.Struct):

@@ -1,5 +1,8 @@
 """The work-queue entry (WQE): the message engine's instruction. docs/programs.md is its manual."""
 
+from typing import Any
+
+import numpy as np
 from amaranth.lib import data, enum
 
 from rtl.spec.layout import numpy_dtype, size_in_bytes
@@ -43,6 +46,12 @@ FLAG_PAGE_BYTES = 4096
 
 ALTERNATE_ALIGNMENT = 64
 """`Wqe.alternate` is a multiple of this."""
+
+GRANULE_BYTES = 4096
+"""A sized WQE skips bytes, and cuts its range into slices, in units of this."""
+
+SLICES = 256
+"""A sized WQE takes a run of this many slices of its range."""
 
 
 class Opcode(enum.IntEnum, shape=8):
@@ -103,12 +112,14 @@ class Flow(enum.IntFlag, shape=8):
 
 
 class Mode(enum.IntFlag, shape=8):
-    """Ties a WQE to the number of the launch, which only a run with a launch counter has."""
+    """Ties a WQE to its launch. Only a run with a launch counter can use these."""
 
     SIGNAL = 1  # a WRITE or a SET raises a launch flag, and a WAIT waits for `count` of them
     ALTERNATE_SOURCE = 2  # in an even launch, `alternate` is added to this address
     ALTERNATE_OPERAND = 4
     ALTERNATE_TARGET = 8
+    SIZED = 16  # a count in memory decides which bytes it moves; see `sized_part`
+    CAPPED = 32  # with SIZED: a count that reaches beyond its range is a fault
 
 
 ALTERNATES = {
@@ -118,10 +129,13 @@ ALTERNATES = {
 }
 """By the field that each moves."""
 
+_SIZING = Mode.SIZED | Mode.CAPPED
+_MOVING = Mode.ALTERNATE_SOURCE | Mode.ALTERNATE_TARGET | _SIZING
+
 MODES: dict[Opcode, Mode] = {
-    Opcode.WRITE: Mode.SIGNAL | Mode.ALTERNATE_SOURCE | Mode.ALTERNATE_TARGET,
-    Opcode.REDUCE: Mode.ALTERNATE_SOURCE | Mode.ALTERNATE_OPERAND | Mode.ALTERNATE_TARGET,
-    Opcode.SET: Mode.SIGNAL,
+    Opcode.WRITE: Mode.SIGNAL | _MOVING,
+    Opcode.REDUCE: Mode.ALTERNATE_OPERAND | _MOVING,  # only a COPY may be sized
+    Opcode.SET: Mode.SIGNAL | _SIZING,
     Opcode.WAIT: Mode.SIGNAL,
 }
 """The modes that each opcode may have. Any other makes a WQE bad."""
@@ -180,7 +194,7 @@ class Wqe(data.Struct):
     nic: 8
     length: 32  # bytes
     qp: 16
-    spare0: 16
+    spare0: 16  # in a sized WQE, the granules that precede its range
     source: 64
     operand: 64  # in a WRITE that signals, the launch flag at the peer
     target: 64
@@ -189,10 +203,37 @@ class Wqe(data.Struct):
     spare1: 8
     mode: Mode
     count: 8  # a WAIT's launch flags, or a REDUCE's operands, of which 0 means two
-    place: 8  # where `source` stands among those operands
+    place: 8  # where `source` stands among those operands; both are slices in a sized WQE
     alternate: 32  # bytes
-    spare2: 64
+    spare2: 64  # in a sized WQE, the address of its count
 
 
 WQE_BYTES = size_in_bytes(Wqe)
 WQE_DTYPE = numpy_dtype(Wqe)
+
+SIZING_FIELDS = {
+    "count_address": "spare2",
+    "skipped_granules": "spare0",
+    "first_slice": "place",
+    "omitted_slices": "count",  # those after its last
+}
+"""The field of a sized WQE that holds each of its settings. Zeros take the whole range."""
+
+
+def sized_part(wqe: Any, elements: Any, element_bytes: Any) -> tuple[Any, Any, Any]:
+    """The offset and the length of what a sized WQE moves, and the bytes beyond its range.
+
+    `elements` is the word at its `count_address`. The WQE's range is the `length` bytes that follow
+    its skipped granules. What the count fills of that is cut into slices, between granules.
+    `wqe` and the numbers may be NumPy arrays.
+    """
+    skipped, first, omitted, length = (
+        np.asarray(wqe[SIZING_FIELDS.get(name, name)], np.int64)
+        for name in ("skipped_granules", "first_slice", "omitted_slices", "length")
+    )
+    rest = np.maximum(np.asarray(elements, np.int64) * element_bytes - skipped * GRANULE_BYTES, 0)
+    filled = np.minimum(rest, length)
+    granules = -(-filled // GRANULE_BYTES)
+    start = granules * first // SLICES * GRANULE_BYTES
+    end = np.minimum(granules * (SLICES - omitted) // SLICES * GRANULE_BYTES, filled)
+    return start, end - start, rest - filled
