@@ -45,6 +45,10 @@ class Result(BaseResult):
     """That of the last launch, and only if the run was traced."""
     warnings: tuple[str, ...] = ()
     """Sentences that say why the figures may not be trusted. There are none if they can be."""
+    task_cycles: NDArray[np.int64] | None = None
+    """A row for each task of the last launch: its rank, its index in `Program.tasks`, and the
+    cycles in which the grid began and ended it. They count from the first rank's start of that
+    launch. Rows are sorted by rank and start. None if the program has no task."""
 
     @property
     def collectives(self) -> tuple[Collective, ...]:
