@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.collective import REDUCING, Collective, Kind
 from rtl.spec.wqe import CANONICAL_NAN, ReduceOp
+from sim.reference._random import RandomArrays
 from sim.reference._sums import PossibleSums
 from sim.reference.dtypes import FLOATS, NUMPY_DTYPE, bits_of
 
@@ -23,29 +23,8 @@ def random_inputs(collective: Collective, seed: int) -> list[NDArray[Any]]:
     Integers take any value. Floats take either sign and a magnitude from 1/8 to 2, so that each
     shows in a sum, and a sum over 4,096 ranks cannot overflow fp16.
     """
-    return list(_RandomInputs(collective, seed))
-
-
-class _RandomInputs(Sequence[NDArray[Any]]):
-    """Draws a member's input again whenever it is asked for, and so holds no memory."""
-
-    def __init__(self, collective: Collective, seed: int) -> None:
-        self._collective, self._seed = collective, seed % 2**64
-
-    def __len__(self) -> int:
-        return self._collective.members
-
-    def __getitem__(self, index: Any) -> Any:
-        collective, member = self._collective, range(len(self))[index]
-        count, dtype = collective.input_count(member), NUMPY_DTYPE[collective.dtype]
-        words = np.random.SFC64([self._seed, member]).random_raw(-(-count * dtype.itemsize // 8))
-        values = np.asarray(words).view(dtype)[:count]
-        if collective.dtype in FLOATS:
-            sign, eighth = bits_of(np.array([-0.0, 0.125], dtype))
-            bits = bits_of(values)
-            bits &= sign | (4 << ml_dtypes.finfo(dtype).nmant) - 1  # four exponents
-            bits |= eighth
-        return values
+    lengths = [collective.input_count(member) for member in range(collective.members)]
+    return list(RandomArrays(collective.dtype, lengths, seed))
 
 
 def expected_outputs(collective: Collective, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:

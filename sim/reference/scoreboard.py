@@ -1,25 +1,30 @@
 """Judges the outputs of a run."""
 
+from itertools import zip_longest
+
 import numpy as np
 
 from hccl_compiler.program import Program
+from sim.reference._ports import input_ports
+from sim.reference._random import RandomArrays
 from sim.reference.dtypes import Tensors, bits_of
 from sim.reference.engine import run_reference
-from sim.reference.oracle import _RandomInputs, wrong_elements
+from sim.reference.oracle import wrong_elements
 
 __all__ = ["count_wrong", "seeded_inputs"]
 
 
 def seeded_inputs(program: Program, seed: int) -> Tensors:
-    """Data that differs at every operation, rank and index."""
+    """Data that differs at every operation or input tensor, rank and index."""
     return [list(members) for members in _seeded_on_demand(program, seed)]
 
 
 def _seeded_on_demand(program: Program, seed: int) -> Tensors:
     """The same data, but none of it is kept. It suits a reader that takes each array once."""
+    limits = [tensor.most for tensor in program.tensors if tensor.is_input]
     return [
-        _RandomInputs(operation.collective, seed + (index << 32))
-        for index, operation in enumerate(program.operations)
+        RandomArrays(port.dtype, port.lengths, seed + (index << 32), most)
+        for index, (port, most) in enumerate(zip_longest(input_ports(program), limits))
     ]
 
 
