@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hccl_compiler._binding import bind
     from hccl_compiler.algorithms import algorithms_for
     from hccl_compiler.builder import ProgramBuilder
     from hccl_compiler.collective import Collective, Kind, agreed_splits
@@ -42,6 +43,7 @@ __all__ = [
     "VerificationError",
     "agreed_splits",
     "algorithms_for",
+    "bind",
     "compile_program",
     "explain_choice",
     "import_msccl",
@@ -57,6 +59,7 @@ __all__ = [
 
 # Imported on first use, as NumPy and Amaranth would slow down `mtia --help`.
 _MODULES = {
+    "hccl_compiler._binding": ["bind"],
     "hccl_compiler.algorithms": ["algorithms_for"],
     "hccl_compiler.builder": ["ProgramBuilder"],
     "hccl_compiler.collective": ["Collective", "Kind", "agreed_splits"],
