@@ -2,11 +2,19 @@
 
 from amaranth.lib import data, enum
 
-from rtl.spec.config import NicConfig
+from rtl.spec.config import MAX_STREAMS, NicConfig
 from rtl.spec.registers import Access, Register, RegisterMap
 from rtl.spec.work import Status
 
-__all__ = ["ABORT_WAIT_CYCLES", "ControlRegisters", "FaultReport", "RunState"]
+__all__ = [
+    "ABORT_WAIT_CYCLES",
+    "STREAM_REGISTERS",
+    "ControlRegisters",
+    "FaultReport",
+    "RunState",
+    "StreamReport",
+    "StreamState",
+]
 
 ABORT_WAIT_CYCLES = 1 << 15
 """How long a write to ABORT holds the bus while engines drain."""
@@ -36,12 +44,36 @@ class FaultReport(data.Struct):
     has_wqe: 1
     has_qp: 1  # and the NIC
     has_pc: 1
-    spare: 19
+    has_stream: 1  # only in a run that has started a second stream
+    stream: 4
+    spare: 14
     engine: 8
     nic: 8
     qp: 16
-    subgraph: 32  # its place in the packet
+    subgraph: 32  # its place among the packet's subgraphs
     wqe_or_pc: 32
+
+
+class StreamState(enum.IntEnum, shape=8):
+    NOT_STARTED = 0
+    RUNNING = 1
+    AWAITING = 2  # an AWAIT holds it
+    COMPUTING = 3  # it has taken all of its packet's entries, and the packet's task has not ended
+    ENDED = 4
+
+
+class StreamReport(data.Struct):
+    """How a stream stands. A fault freezes it, and a launch or an abort clears it."""
+
+    state: StreamState
+    awaited: 8  # while AWAITING: the stream whose semaphore must reach `count`
+    spare: 16
+    count: 32
+    semaphore: 32  # the packets that it has completed, and so the place of the one that it is in
+
+
+def _stream(number: int) -> Register:
+    return Register(0x80 + 16 * number, Access.READ, StreamReport, f"How stream {number} stands.")
 
 
 class ControlRegisters(RegisterMap):
@@ -65,8 +97,29 @@ class ControlRegisters(RegisterMap):
         0x24, Access.READ, 1, "An abort still waits for outstanding work, and a launch for it."
     )
     CYCLES = Register(0x28, Access.READ, 48, "From the launch to the interrupt.")
-    PACKET = Register(0x30, Access.READ, 32, "The packet that is running, or that faulted.")
+    PACKET = Register(
+        0x30,
+        Access.READ,
+        32,
+        "Stream 0's packet, or the one that faulted, by its place in its stream.",
+    )
     LAUNCH_NUMBER = Register(
         0x34, Access.READ, 32, "Of the last run, once its launch counter is read; 0 if it has none."
     )
+    STREAMS = Register(0x38, Access.READ, 4, "How many streams the chip has.")
+    HAS_GRID = Register(0x3C, Access.READ, 1, "Whether the chip has a grid port.")
     FAULT = Register(0x40, Access.READ, FaultReport, "The run's first fault.")
+    STREAM0 = _stream(0)
+    STREAM1 = _stream(1)
+    STREAM2 = _stream(2)
+    STREAM3 = _stream(3)
+    STREAM4 = _stream(4)
+    STREAM5 = _stream(5)
+    STREAM6 = _stream(6)
+    STREAM7 = _stream(7)
+
+
+STREAM_REGISTERS: tuple[Register, ...] = tuple(
+    getattr(ControlRegisters, f"STREAM{number}") for number in range(MAX_STREAMS)
+)
+"""Those of streams that the chip lacks read as zero."""

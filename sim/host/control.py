@@ -5,7 +5,14 @@ After a fault, read what the engines wait for, move the QPs to ERROR, and then `
 
 from dataclasses import dataclass
 
-from rtl.spec.control_registers import ControlRegisters, FaultReport, RunState
+from rtl.spec.control_registers import (
+    STREAM_REGISTERS,
+    ControlRegisters,
+    FaultReport,
+    RunState,
+    StreamReport,
+    StreamState,
+)
 from rtl.spec.layout import unpack
 from rtl.spec.packet import PACKET_ENTRY_BYTES
 from rtl.spec.registers import RegisterWrite
@@ -25,9 +32,13 @@ class Fault:
     nic: int | None = None
     qp: int | None = None
     pc: int | None = None
+    stream: int | None = None
+    """Only a run that has started a second stream names one. `packet` counts within it, and
+    otherwise within stream 0."""
 
     def __str__(self) -> str:
         places = {
+            "stream": self.stream,
             "packet": self.packet,
             "subgraph": self.subgraph,
             "engine": self.engine,
@@ -38,6 +49,20 @@ class Fault:
         }
         where = ", ".join(f"{name} {value}" for name, value in places.items() if value is not None)
         return f"{self.status.name} at {where}"
+
+
+@dataclass(frozen=True)
+class Stream:
+    """How a stream stands, or stood at the fault."""
+
+    number: int
+    state: StreamState
+    semaphore: int
+    """The packets that it has completed, and so the place of the one that it is in."""
+    awaited: int | None = None
+    """The stream whose semaphore it waits for."""
+    count: int | None = None
+    """What that semaphore must reach."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +116,17 @@ async def read_result(block: Block) -> Result:
     )
 
 
+async def read_streams(block: Block) -> list[Stream]:
+    """Every stream of the chip. During a run, one may move on between the reads of its words."""
+    streams = []
+    for number in range(await block.read(ControlRegisters.STREAMS)):
+        report = unpack(StreamReport, await block.read(STREAM_REGISTERS[number]))
+        state = StreamState(report["state"])
+        wait = (report["awaited"], report["count"]) if state is StreamState.AWAITING else ()
+        streams.append(Stream(number, state, report["semaphore"], *wait))
+    return streams
+
+
 async def _read_fault(block: Block) -> Fault:
     report = unpack(FaultReport, await block.read(ControlRegisters.FAULT))
 
@@ -106,4 +142,5 @@ async def _read_fault(block: Block) -> Fault:
         nic=field("nic", "has_qp"),
         qp=field("qp", "has_qp"),
         pc=field("wqe_or_pc", "has_pc"),
+        stream=field("stream", "has_stream"),
     )
