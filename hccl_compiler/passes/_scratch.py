@@ -1,4 +1,4 @@
-"""Lets the collectives of a program share their scratch space.
+"""Lets the collectives of a stream share their scratch space.
 
 A peer writes to a member's scratch space only once that member has started the collective. By then
 the member has ended all earlier ones, so whatever they used is free.

@@ -1,4 +1,4 @@
-"""Collects the subgraphs, buffers and QPs of a stream of collectives into one program.
+"""Collects the subgraphs, buffers and QPs of some collectives into one program.
 
 Lanes are compiled one after another, each for all ranks, but a program lists its subgraphs rank by
 rank. Were the example's WQEs added as two lanes, they would be interleaved like this. Each rank's
@@ -18,7 +18,7 @@ row    rank   first   count
   5       2      17       2
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,8 +31,10 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.image import code_bytes
 from hccl_compiler.passes._scratch import ScratchPool
 from hccl_compiler.passes.connections import Connections
+from hccl_compiler.passes.lanes import window_of
 from hccl_compiler.program import MAX_WQES, SUBGRAPH_DTYPE, Buffer, Operation, Program
 from hccl_compiler.system import System
+from rtl.spec.config import MAX_WINDOW
 from rtl.spec.wqe import LAUNCH_FLAG_BYTES, WQE_BYTES, WQE_DTYPE, Mode, Opcode
 
 _RAW_WQE = np.dtype((np.void, WQE_BYTES))  # copies whole, where WQE_DTYPE copies field by field
@@ -42,29 +44,65 @@ _RAW_WQE = np.dtype((np.void, WQE_BYTES))  # copies whole, where WQE_DTYPE copie
 class _Section:
     """One subgraph on each of some ranks."""
 
-    packet: int
+    packets: Ints
     engine: int
     window: int
     ranks: Ints
     counts: Ints
 
 
+@dataclass(frozen=True)
+class Share:
+    """What one stream may use of each engine. Streams that keep to it never wait for each other."""
+
+    slots: int
+    credits: int
+
+
 class Assembly:
-    def __init__(self, system: System, ranks: int) -> None:
+    def __init__(self, system: System, ranks: int, *, streams: int = 1) -> None:
+        """`streams` is the number of those that communicate."""
+        chip = system.chip
+        self.share = Share(chip.engine.subgraph_slots // streams, chip.engine_credits // streams)
         self.allocator = Allocator(system)
         self.connections = Connections(system, ranks)
-        self.scratch = ScratchPool(
-            lambda name, size, tier: self.shared_buffer(name, size, tier).address
+        self._pools: defaultdict[tuple[int, ...], ScratchPool] = defaultdict(
+            lambda: ScratchPool(lambda *request: self.shared_buffer(*request).address)
         )
-        self._system, self._ranks = system, ranks
+        self.scratch = self._pools[0, 0]
+        self._system, self._ranks, self._streams = system, ranks, streams
         self._is_counted = np.zeros(ranks, bool)
         """The ranks that raise the launch counter already."""
         self._sections: list[_Section] = []
         self._wqes: deque[NDArray[np.void]] = deque()
         self._wqe_count = 0
-        self._packet = 0
+        self._packets = np.zeros(ranks, np.int64)
+        """The packet that each rank's next subgraph goes into."""
+        self._is_packet_empty = True
+        self._first_engine = 0
         self._open: dict[Tier, tuple[int, int]] = {}
         """For each tier that peers write to, in order of region, the span that they may write."""
+
+    def move_to(self, ranks: Ints, packets: Ints | int, streams: tuple[int, int]) -> None:
+        """Puts the next operation into these packets.
+
+        `streams` are those of its lowest and its highest rank, which differ only for a send and its
+        receive. They choose its QPs and scratch space, and the engine on which its lanes begin.
+        """
+        self._packets[ranks] = packets
+        self.connections.owner, self.scratch = streams, self._pools[streams]
+        self._first_engine = min(streams) * self._system.chip.engines // self._streams
+
+    def window(self, subgraphs: int) -> int:
+        """For each of so many subgraphs that a packet has on one engine."""
+        if self._streams == 1:  # those that do not fit wait for their turn
+            return window_of(self._system.chip, subgraphs)
+        if subgraphs > min(self.share.slots, self.share.credits):
+            raise HcclError(
+                f"it needs {subgraphs} subgraphs on one engine, but each of {self._streams} streams "
+                f"that communicate has {self.share.slots} slots and {self.share.credits} credits"
+            )
+        return min(MAX_WINDOW, self.share.credits // subgraphs)
 
     def shared_buffer(
         self, name: str, size: int, tier: Tier, initial: bytes | None = None
@@ -97,8 +135,14 @@ class Assembly:
             counts = counts + uncounted
             self._is_counted[ranks[uncounted]] = True
         if has_work.any():
-            section = _Section(self._packet, engine, window, ranks[has_work], counts[has_work])
-            self._sections.append(section)
+            ranks, engine = (
+                ranks[has_work],
+                (engine + self._first_engine) % self._system.chip.engines,
+            )
+            self._sections.append(
+                _Section(self._packets[ranks], engine, window, ranks, counts[has_work])
+            )
+            self._is_packet_empty = False
             self._wqes.append(wqes)
         self._wqe_count += len(wqes)
         if self._wqe_count > MAX_WQES:
@@ -117,21 +161,25 @@ class Assembly:
         return wqe.view(_RAW_WQE)
 
     def end_packet(self) -> None:
-        if self._sections and self._sections[-1].packet == self._packet:
-            self._packet += 1
+        if not self._is_packet_empty:
+            self._packets += 1
+        self._is_packet_empty = True
 
-    def finish(self, operations: list[Operation]) -> Program:
+    def finish(self, operations: list[Operation], *stream_tables: NDArray[np.void]) -> Program:
+        """The program has room for the image of a graph's `stream_tables`, but not the tables."""
         launch_counter = self._launch_counter  # even if nothing is sent, so that it can relaunch
         sections = self._sections
         sizes = [len(section.ranks) for section in sections]
         rank = joined(*(section.ranks for section in sections))
         count = joined(*(section.counts for section in sections))
-        order = stable_order(rank)
+        packet = joined(*(section.packets for section in sections))
+        order = stable_order(rank << 32 | packet)
         # Where each subgraph's WQEs start once the subgraphs are sorted by rank.
         first = (np.cumsum(count[order]) - count[order])[positions(order)]
         subgraphs = np.zeros(len(rank), SUBGRAPH_DTYPE)
         subgraphs["rank"], subgraphs["count"], subgraphs["first"] = rank, count, first
-        for name in ("packet", "engine", "window"):
+        subgraphs["packet"] = packet
+        for name in ("engine", "window"):
             subgraphs[name] = np.repeat([getattr(section, name) for section in sections], sizes)
 
         wqes = np.zeros(count.sum(), _RAW_WQE)
@@ -151,6 +199,6 @@ class Assembly:
             connections=self.connections.table(),
             buffers=tuple(self.allocator.buffers),
             regions=tuple(self.allocator.regions),
-            code_address=self.allocator.code(code_bytes(subgraphs)),
+            code_address=self.allocator.code(code_bytes(subgraphs, *stream_tables)),
             launch_counter=launch_counter,
         )

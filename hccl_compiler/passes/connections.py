@@ -1,4 +1,4 @@
-"""Numbers the QPs of a program. The collectives of a stream share them.
+"""Numbers the QPs of a program. The collectives of one stream share them.
 
 In the example, the root needs a QP for each of its two peers, and each peer needs one for the root:
 
@@ -13,6 +13,8 @@ row    rank      qp    peer peer_qp
   2       1       0       0       0
   3       2       0       0       1
 """
+
+from collections.abc import Hashable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +35,9 @@ class Connections:
         """A pair's key is its index in an array of this shape: lower rank, higher rank and NIC."""
         self._used = np.zeros(ranks * self._nics, np.int64)
         """The QPs taken so far on each NIC of each rank."""
-        self._lanes: dict[int, tuple[Ints, Ints]] = {}
+        self.owner: Hashable = 0
+        """Whose QPs `qps` gives. No two owners share one."""
+        self._lanes: dict[tuple[Hashable, int], tuple[Ints, Ints]] = {}
         """For each lane, the sorted keys of its pairs, and the QPs at their low and high ends."""
 
     def qps(self, lane: int, rank: Ints, peer: Ints, nic: Ints) -> Ints:
@@ -41,12 +45,13 @@ class Connections:
         low, high = np.minimum(rank, peer), np.maximum(rank, peer)
         key = np.ravel_multi_index((low, high, nic), self._shape)
         wanted, row = np.unique(key, return_inverse=True)
-        keys, ends = self._lanes.get(lane, (np.zeros(0, np.int64), np.zeros((0, 2), np.int64)))
+        none_yet = np.zeros(0, np.int64), np.zeros((0, 2), np.int64)
+        keys, ends = self._lanes.get((self.owner, lane), none_yet)
         new = wanted[~np.isin(wanted, keys, assume_unique=True)]
         if len(new):
             keys, ends = joined(keys, new), np.concatenate([ends, self._number(new)])
             order = stable_order(keys)
-            keys, ends = self._lanes[lane] = keys[order], ends[order]
+            keys, ends = self._lanes[self.owner, lane] = keys[order], ends[order]
         return ends[np.searchsorted(keys, wanted)[row], (rank == high).astype(np.int64)]
 
     def table(self) -> NDArray[np.void]:

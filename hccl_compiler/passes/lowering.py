@@ -19,7 +19,7 @@ from hccl_compiler.passes.chunking import (
 )
 from hccl_compiler.passes.dataflow import trace_values
 from hccl_compiler.passes.encode import encode
-from hccl_compiler.passes.lanes import Lane, wave_edges, window_of
+from hccl_compiler.passes.lanes import Lane, wave_edges
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES, Timeline, order_operations
 from hccl_compiler.passes.storage import place_values
 from hccl_compiler.passes.tuning import Tuning
@@ -120,7 +120,7 @@ class Lowering:
 
     def _window(self, lane: Lane) -> int:
         sharing = sum(each.engine == lane.engine for each in self.tuning.lanes)
-        return window_of(self.problem.system.chip, sharing)
+        return self.assembly.window(sharing)
 
     def _tier(self, size: int) -> Tier:
         """Takes only a part of the SRAM that is left, as later lanes and all flags need some."""
