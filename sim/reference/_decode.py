@@ -9,11 +9,13 @@ from rtl.spec.wqe import (
     ELEMENT_BYTES,
     FLAG_BYTES,
     FLAG_PAGE_BYTES,
+    GRANULE_BYTES,
     LAUNCH_FLAG_BYTES,
     MAX_AWAITED_FLAGS,
     MAX_LENGTH,
     MODES,
     MOVE_ONLY_DTYPES,
+    SLICES,
     Compare,
     DType,
     Flow,
@@ -26,7 +28,8 @@ _OPCODES, _OPS, _COMPARES = frozenset(Opcode), frozenset(ReduceOp), frozenset(Co
 _ALL_FLOW = int(Flow.FENCE | Flow.SYNC | Flow.RX_SYNC)
 _MODES: dict[int, int] = {opcode: int(modes) for opcode, modes in MODES.items()}
 _ALTERNATES = {field: int(bit) for field, bit in ALTERNATES.items()}
-_SIGNAL = int(Mode.SIGNAL)
+_SIGNAL, _SIZED, _CAPPED = int(Mode.SIGNAL), int(Mode.SIZED), int(Mode.CAPPED)
+_ALTERNATING = sum(_ALTERNATES.values())
 
 
 class Fields(NamedTuple):
@@ -59,6 +62,30 @@ class Fields(NamedTuple):
     def signals(self) -> bool:
         return bool(self.mode & _SIGNAL)
 
+    @property
+    def sized(self) -> bool:
+        return bool(self.mode & _SIZED)
+
+    def most_elements(self) -> int | None:
+        """The largest count that is no fault in a sized WQE, if it is capped."""
+        end = self.spare0 * GRANULE_BYTES + self.length
+        return end // ELEMENT_BYTES[DType(self.dtype)] if self.mode & _CAPPED else None
+
+    def for_count(self, elements: int) -> "Fields | None":
+        """What a sized WQE acts as, or None if it completes at once."""
+        reached = elements * ELEMENT_BYTES[DType(self.dtype)] - self.spare0 * GRANULE_BYTES
+        starts = range(0, min(reached, self.length), GRANULE_BYTES)
+        first, last = self.place, SLICES - self.number
+        own = starts[len(starts) * first // SLICES : len(starts) * last // SLICES]
+        if self.opcode == Opcode.SET:
+            return None if own else self
+        if not own:
+            return None
+        offset, end = own[0], min(own[-1] + GRANULE_BYTES, starts.stop)
+        return self._replace(
+            source=self.source + offset, target=self.target + offset, length=end - offset
+        )
+
     def in_even_launch(self) -> "Fields":
         """With the addresses that alternate moved."""
         moved = [field for field, bit in _ALTERNATES.items() if self.mode & bit]
@@ -85,7 +112,7 @@ def why_bad(wqe: Fields, index: int, chip: ChipConfig, *, counted: bool) -> str 
         return f"unknown opcode {wqe.opcode}"
     if wqe.flow & ~_ALL_FLOW:
         return f"unknown flow-control flags {wqe.flow:#x}"
-    if wqe.spare0 or wqe.spare1 or wqe.spare2:
+    if wqe.spare1 or ((wqe.spare0 or wqe.spare2) and not wqe.sized):
         return "a spare field is not zero"
     if wqe.wqe_sync > index:
         return f"wqe_sync of {wqe.wqe_sync} reaches before the subgraph's first WQE"
@@ -109,8 +136,10 @@ def _why_bad_mode(wqe: Fields, counted: bool) -> str | None:
         return f"its opcode cannot have the mode {wqe.mode:#x}"
     if not counted:
         return "it has a mode, but the program has no launch counter"
-    if wqe.mode & ~_SIGNAL and wqe.alternate % ALTERNATE_ALIGNMENT:
+    if wqe.mode & _ALTERNATING and wqe.alternate % ALTERNATE_ALIGNMENT:
         return f"an alternate of {wqe.alternate} is not a multiple of {ALTERNATE_ALIGNMENT}"
+    if wqe.mode & (_SIZED | _CAPPED) and (reason := _why_bad_sizing(wqe)):
+        return reason
     if not wqe.signals:
         return None
     flag = {Opcode.WRITE: wqe.operand, Opcode.SET: wqe.target}.get(Opcode(wqe.opcode), wqe.source)
@@ -121,6 +150,22 @@ def _why_bad_mode(wqe: Fields, counted: bool) -> str | None:
             return f"it waits for {wqe.number} launch flags, not from 1 to {MAX_AWAITED_FLAGS}"
         if flag % FLAG_PAGE_BYTES + wqe.number * LAUNCH_FLAG_BYTES > FLAG_PAGE_BYTES:
             return "its launch flags lie in two pages"
+    return None
+
+
+def _why_bad_sizing(wqe: Fields) -> str | None:
+    if not wqe.sized:
+        return "it is capped, but not sized"
+    if wqe.opcode == Opcode.REDUCE and wqe.op != ReduceOp.COPY:
+        return "a REDUCE can be sized only if it is a COPY"
+    if wqe.spare2 % FLAG_BYTES:
+        return f"the count at {wqe.spare2:#x} is misaligned"
+    if wqe.dtype not in ELEMENT_BYTES:
+        return f"unknown type {wqe.dtype}"
+    if wqe.length > MAX_LENGTH:
+        return f"a length of {wqe.length} is above the limit of {MAX_LENGTH}"
+    if wqe.place + wqe.number >= SLICES:
+        return f"it starts at slice {wqe.place} and omits the last {wqe.number}, so it has none"
     return None
 
 

@@ -1,19 +1,19 @@
 """The reference engine's hosts: each gives its rank inputs, launches it and takes its outputs."""
 
 import random
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hccl_compiler.program import Operation, Program
+from hccl_compiler.program import Program
 from sim.errors import SimulationError
 from sim.reference._machine import Machine
+from sim.reference._ports import Port, input_ports, output_ports, require_inputs
 from sim.reference._schedule import Schedule
-from sim.reference.dtypes import NUMPY_DTYPE, Tensors
+from sim.reference.dtypes import Tensors
 from sim.reference.memory import RankMemory
 
 Outputs = list[list[NDArray[Any]]]
@@ -43,17 +43,21 @@ class Host:
         self._in_flight = in_flight
         self._memories = [RankMemory(program) for _ in range(program.ranks)]
         self._machine = Machine(program, self._memories, schedule, self._end)
-        self._roles: list[list[tuple[int, int]]] = [[] for _ in range(program.ranks)]
-        """For each rank, its operations, and which member of each it is."""
-        for index, operation in enumerate(program.operations):
-            for member, rank in enumerate(operation.collective.group):
-                self._roles[rank].append((index, member))
+        self._input_ports, self._output_ports = input_ports(program), output_ports(program)
+        self._takes = _places_by_rank(self._input_ports, program.ranks)
+        self._gives = _places_by_rank(self._output_ports, program.ranks)
+        self._triggers: list[list[int]] = [[] for _ in range(program.ranks)]
+        self._signals: list[list[int]] = [[] for _ in range(program.ranks)]
+        for operation in program.operations:
+            for rank in operation.collective.group:
+                self._triggers[rank] += [] if operation.trigger is None else [operation.trigger]
+                self._signals[rank] += [] if operation.signal is None else [operation.signal]
         self._launches: dict[int, _Launch] = {}
         self._oldest = 0
         self._ended = [0] * program.ranks
         self._idle = list(range(program.ranks))
-        self._untriggered: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
-        """By rank and trigger, the roles whose inputs have yet to be stored."""
+        self._untriggered: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        """By rank and trigger, the ports and members whose inputs have yet to be stored."""
 
     def run(self) -> Iterator[Outputs]:
         while self._launch(self._oldest):
@@ -81,15 +85,12 @@ class Host:
             return None
         if number and program.launch_counter is None:
             raise SimulationError("the program has no launch counter, so it can be launched once")
-        if len(inputs) != len(program.operations):
-            raise ValueError(
-                f"the program has {len(program.operations)} operations, "
-                f"but got inputs for {len(inputs)}"
-            )
-        inputs = [list(arrays) for arrays in inputs]
-        for operation, arrays in zip(program.operations, inputs, strict=True):
-            _check_inputs(operation, arrays)
-        outputs: Outputs = [[np.empty(0)] * len(arrays) for arrays in inputs]
+        require_inputs(self._input_ports, inputs)
+        inputs = [
+            [port.checked(member, array) for member, array in enumerate(arrays)]
+            for port, arrays in zip(self._input_ports, inputs, strict=True)
+        ]
+        outputs: Outputs = [[np.empty(0)] * len(port.ranks) for port in self._output_ports]
         self._launches[number] = _Launch(inputs, outputs, program.ranks)
         return self._launches[number]
 
@@ -98,20 +99,19 @@ class Host:
         if number >= self._oldest + self._in_flight or not self._launch(number):
             self._idle.append(rank)
             return
-        for index, member in self._roles[rank]:
-            operation = self._program.operations[index]
-            for word in (operation.trigger, operation.signal):
-                if number and word is not None:
-                    self._machine.store_flag(rank, word, 0)
-            if operation.trigger is None:
+        for word in (*self._triggers[rank], *self._signals[rank]) if number else ():
+            self._machine.store_flag(rank, word, 0)
+        self._untriggered |= {(rank, word): [] for word in self._triggers[rank]}
+        for index, member in self._takes[rank]:
+            if (word := self._input_ports[index].trigger) is None:
                 self._store_input(rank, index, member)
             else:
-                self._untriggered[rank, operation.trigger].append((index, member))
+                self._untriggered[rank, word].append((index, member))
         self._machine.launch(rank)
 
     def _store_input(self, rank: int, index: int, member: int) -> None:
         array = self._launches[self._ended[rank]].inputs[index][member]
-        self._memories[rank].lend(self._program.operations[index].inputs[member], array)
+        self._memories[rank].lend(self._input_ports[index].addresses[member], array)
 
     def _trigger(self, rank: int, word: int) -> None:
         for index, member in self._untriggered.pop((rank, word)):
@@ -119,12 +119,11 @@ class Host:
         self._machine.store_flag(rank, word, 1)
 
     def _end(self, rank: int) -> None:
-        for index, _ in self._roles[rank]:
-            word = self._program.operations[index].trigger
-            if word is not None and (rank, word) in self._untriggered:
+        for word in self._triggers[rank]:
+            if (rank, word) in self._untriggered:
                 self._trigger(rank, word)
         launch = self._launches[self._ended[rank]]
-        for index, member in self._roles[rank]:
+        for index, member in self._gives[rank]:
             launch.outputs[index][member] = self._output(rank, index, member)
         launch.ranks_left -= 1
         if not launch.ranks_left:
@@ -133,25 +132,17 @@ class Host:
         self._start(rank)
 
     def _output(self, rank: int, index: int, member: int) -> NDArray[Any]:
-        operation = self._program.operations[index]
-        dtype = NUMPY_DTYPE[operation.collective.dtype]
-        length = operation.collective.output_count(member) * dtype.itemsize
-        output = self._memories[rank].read(operation.outputs[member], length).view(dtype)
+        output = self._output_ports[index].read(member, self._memories[rank].read)
         if self._in_flight > 1:  # or else nothing will overwrite it
             output = output.copy()
-            output.flags.writeable = False
+        output.flags.writeable = False
         return output
 
 
-def _check_inputs(operation: Operation, arrays: Sequence[NDArray[Any]]) -> None:
-    collective = operation.collective
-    dtype = NUMPY_DTYPE[collective.dtype]
-    if len(arrays) != collective.members:
-        raise ValueError(f"{collective.kind} needs {collective.members} inputs, not {len(arrays)}")
-    for member, array in enumerate(arrays):
-        count = collective.input_count(member)
-        if array.shape != (count,) or (count and array.dtype != dtype):
-            raise ValueError(
-                f"member {member} of {collective.kind} needs {count} elements of {dtype}, "
-                f"not shape {array.shape} of {array.dtype}"
-            )
+def _places_by_rank(ports: list[Port], ranks: int) -> list[list[tuple[int, int]]]:
+    """For each rank, its ports, and which member of each it is."""
+    places: list[list[tuple[int, int]]] = [[] for _ in range(ranks)]
+    for index, port in enumerate(ports):
+        for member, rank in enumerate(port.ranks):
+            places[rank].append((index, member))
+    return places

@@ -8,15 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.program import Program
+from sim.reference._ports import output_ports
 from sim.reference.dtypes import Tensors, bits_of
 from sim.reference.engine import run_reference
-from sim.reference.oracle import wrong_elements
+from sim.reference.scoreboard import _rejected
 
 HELD_LAUNCHES = 4
 """If ranks drift further apart, a launch is checked in parts, so that memory stays bounded."""
 
 Outputs = Mapping[tuple[int, int], NDArray[Any]]
-"""By operation and member."""
+"""By output port and member."""
 
 
 class Ledger:
@@ -51,18 +52,21 @@ class Ledger:
     @property
     def last_outputs(self) -> Tensors:
         return [
-            [self._last[index, member] for member in range(operation.collective.members)]
-            for index, operation in enumerate(self._program.operations)
+            [self._last[index, member] for member in range(len(port.ranks))]
+            for index, port in enumerate(output_ports(self._program))
         ]
 
     def _judge(self, launch: int) -> None:
         if not (held := self._held.pop(launch)):
             return
         inputs = [list(members) for members in self.inputs_of(launch)]
-        for index, references in enumerate(run_reference(self._program, inputs)):
-            outputs = [held.get((index, member), own) for member, own in enumerate(references)]
-            collective = self._program.operations[index].collective
-            for member, mask in enumerate(wrong_elements(collective, inputs[index], outputs)):
+        references = run_reference(self._program, inputs)
+        outputs = [
+            [held.get((index, member), own) for member, own in enumerate(arrays)]
+            for index, arrays in enumerate(references)
+        ]
+        for index, masks in enumerate(_rejected(self._program, inputs, outputs)):
+            for member, mask in enumerate(masks):
                 if (index, member) in held:
-                    differs = bits_of(outputs[member]) != bits_of(references[member])
+                    differs = bits_of(held[index, member]) != bits_of(references[index][member])
                     self.wrong += int(np.count_nonzero(mask | differs))

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.program import Program
-from rtl.spec.config import MAX_WINDOW
 from rtl.spec.wqe import (
     FLAG_BYTES,
     LAUNCH_FLAG_BYTES,
@@ -21,10 +20,10 @@ from rtl.spec.wqe import (
     Opcode,
     ReduceOp,
 )
-from sim.errors import SimulationError
+from sim.reference._control import Control
 from sim.reference._decode import COLUMNS, Fields, why_bad
 from sim.reference._schedule import Schedule
-from sim.reference._state import QueuePair, Rank, Subgraph, Work
+from sim.reference._state import ProgramFaultError, QueuePair, Rank, Subgraph, Work
 from sim.reference.arithmetic import reduce_many
 from sim.reference.memory import OutOfBoundsError, RankMemory
 
@@ -36,11 +35,6 @@ _HOLDS: dict[int, Callable[[int, int], bool]] = {
     Compare.LT: operator.lt,
 }
 _STALLS_SHOWN = 8
-_LAUNCHES = 1 << 8 * FLAG_BYTES
-
-
-class ProgramFaultError(SimulationError):
-    """The program would fault or hang on the device. The message names rank, engine and WQE."""
 
 
 class Machine:
@@ -56,23 +50,16 @@ class Machine:
         self._program = program
         self._chip = program.system.chip
         self._schedule = schedule
-        self._on_end = on_end
-        self._ranks = [Rank(number, memory) for number, memory in enumerate(memories)]
+        self._control = Control(
+            program, memories, schedule, self._admit, self._wake_watchers, on_end
+        )
+        self._ranks = self._control.ranks
         self._regions = {region.rkey: region for region in program.regions}
         self._qps = _connect(program)
-        columns = ["rank", "packet", "engine", "window", "count", "first"]
-        for row in program.subgraphs[columns].tolist():
-            subgraph = Subgraph(len(self._ranks[row[0]].subgraphs), *row)
-            if subgraph.engine >= self._chip.engines or not 1 <= subgraph.window <= MAX_WINDOW:
-                raise ProgramFaultError(f"{subgraph}: bad engine or window in its descriptor")
-            self._ranks[subgraph.rank].subgraphs.append(subgraph)
 
     def launch(self, number: int) -> None:
         """Start a rank that is idle. It moves as the schedule runs, and then calls `on_end`."""
-        rank = self._ranks[number]
-        rank.launch = (self._last_launch(rank) + 1) % _LAUNCHES
-        rank.waiting.extend(rank.subgraphs)
-        self._schedule.later(rank, self._dispatch, rank)
+        self._control.launch(self._ranks[number])
 
     def store_flag(self, rank: int, address: int, value: int) -> None:
         """Write a word from outside the program."""
@@ -89,39 +76,11 @@ class Machine:
 
     # Subgraphs
 
-    def _last_launch(self, rank: Rank) -> int:
-        counter = self._program.launch_counter
-        if counter is None:
-            return 0
-        if counter % LAUNCH_FLAG_BYTES:
-            raise ProgramFaultError(f"the launch counter at {counter:#x} is misaligned")
-        try:
-            odd, even = rank.memory.read(counter, LAUNCH_FLAG_BYTES).view("<u4").tolist()
-        except OutOfBoundsError as error:
-            raise ProgramFaultError(f"the launch counter is out of bounds: {error}") from None
-        return odd if odd == (even + 1) % _LAUNCHES else even
-
-    def _dispatch(self, rank: Rank) -> None:
-        while rank.waiting:
-            subgraph = rank.waiting[0]
-            engine = subgraph.engine
-            if (
-                (rank.running and subgraph.packet != rank.packet)
-                or rank.slots_used[engine] == self._chip.engine.subgraph_slots
-                or rank.credits_used[engine] + subgraph.window > self._chip.engine_credits
-            ):
-                return
-            rank.running[subgraph.number] = rank.waiting.popleft()
-            rank.packet = subgraph.packet
-            rank.slots_used[engine] += 1
-            rank.credits_used[engine] += subgraph.window
-            rows = self._program.wqes[subgraph.first : subgraph.first + subgraph.count]
-            subgraph.wqes = list(map(Fields._make, rows[COLUMNS].tolist()))
-            subgraph.issued, subgraph.held_by = 0, -1
-            self._wake(subgraph)
-        if rank.launch is not None and not rank.running:
-            rank.launch = None
-            self._on_end(rank.number)
+    def _admit(self, subgraph: Subgraph) -> None:
+        rows = self._program.wqes[subgraph.first : subgraph.first + subgraph.count]
+        subgraph.wqes = list(map(Fields._make, rows[COLUMNS].tolist()))
+        subgraph.issued, subgraph.held_by = 0, -1
+        self._wake(subgraph)
 
     def _wake(self, subgraph: Subgraph) -> None:
         if not subgraph.awake:
@@ -136,12 +95,8 @@ class Machine:
                 return
         subgraph.awake = False
         if subgraph.issued == subgraph.count and not subgraph.in_flight:
-            rank = self._ranks[subgraph.rank]
-            del rank.running[subgraph.number]
-            rank.slots_used[subgraph.engine] -= 1
-            rank.credits_used[subgraph.engine] -= subgraph.window
             subgraph.wqes = []
-            self._schedule.later(rank, self._dispatch, rank)
+            self._control.finish(subgraph)
 
     def _issue(self, subgraph: Subgraph) -> None:
         wqe = subgraph.wqes[subgraph.issued]
@@ -155,6 +110,10 @@ class Machine:
         subgraph.issued += 1
         if wqe.opcode == Opcode.NOP:
             return
+        if wqe.sized:
+            if (part := self._part(work)) is None:
+                return
+            wqe = work.wqe = part
         subgraph.in_flight[work.index] = work
         if wqe.flow & _FENCE or wqe.opcode == Opcode.WAIT:
             subgraph.held_by = work.index
@@ -171,6 +130,16 @@ class Machine:
             self._later(self._poll, work)
         else:
             raise NotImplementedError(f"the reference engine has no {Opcode(wqe.opcode).name}")
+
+    def _part(self, work: Work) -> Fields | None:
+        address, most = work.wqe.spare2, work.wqe.most_elements()
+        elements = self._flag(work, address)
+        if most is not None and elements > most:
+            raise ProgramFaultError(
+                f"{work}: OVER_CAPACITY: the count at {address:#x} is {elements:,} elements, "
+                f"but there is room for {most:,}"
+            )
+        return work.wqe.for_count(elements)
 
     def _later(self, step: Callable[[Work], None], work: Work) -> None:
         self._schedule.later((work.subgraph, step), step, work)
@@ -330,9 +299,7 @@ class Machine:
             for subgraph in rank.running.values()
             for work in list(subgraph.in_flight.values())[:1]
         ]
-        if rank.waiting and (not rank.running or rank.waiting[0].packet == rank.packet):
-            stalls.insert(0, f"{rank.waiting[0]} waits for a slot and credits to start")
-        return stalls
+        return [*self._control.unadmitted(rank), *stalls, *self._control.held(rank)]
 
     def _awaited(self, work: Work) -> str:
         wqe = work.wqe

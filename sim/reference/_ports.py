@@ -5,7 +5,7 @@ and otherwise one side of an operation.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,14 @@ class Port:
 
 def input_ports(program: Program) -> list[Port]:
     if program.tensors:
-        return [tensor_port(program, tensor) for tensor in program.tensors if tensor.is_input]
+        # In a graph, others may read an input sooner than the operation that has the trigger.
+        alone = len(program.operations) == 1 and not program.tasks
+        return [
+            replace(port, trigger=program.operations[0].trigger)
+            if alone and set(port.ranks) == set(program.operations[0].collective.group)
+            else port
+            for port in (tensor_port(program, each) for each in program.tensors if each.is_input)
+        ]
     return [_side(each, each.inputs, each.collective.input_count) for each in program.operations]
 
 

@@ -1,4 +1,4 @@
-"""What the reference engine tracks for subgraphs, WQEs, QPs and ranks."""
+"""What the reference engine tracks for packets, streams, subgraphs, WQEs, QPs and ranks."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -6,15 +6,63 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from hccl_compiler.program import Task
 from rtl.spec.wqe import FLAG_BYTES, Flow, Opcode
+from sim.errors import SimulationError
 from sim.reference._decode import Fields
 from sim.reference.memory import RankMemory
 
 _SYNC, _RX_SYNC = int(Flow.SYNC), int(Flow.RX_SYNC)  # flag arithmetic on enums is slow
 
 
+class ProgramFaultError(SimulationError):
+    """The program would fault or hang on the device. The message names rank, engine and WQE."""
+
+
+@dataclass(eq=False)
+class Stream:
+    rank: int
+    name: str
+    """For messages. It is empty if the program has only one stream."""
+    packets: list["Packet"] = field(default_factory=list)
+    ended: int = 0
+    """Its semaphore: the packets that it has completed in this launch."""
+    begun: bool = False
+    """Whether the next packet is past its dependencies."""
+    waiting: deque["Subgraph"] = field(default_factory=deque)
+    unfinished: int = 0
+    """Of that packet's subgraphs and its task."""
+
+    @property
+    def packet(self) -> "Packet | None":
+        return self.packets[self.ended] if self.ended < len(self.packets) else None
+
+    def __str__(self) -> str:
+        return f"rank {self.rank}, {self.name}" if self.name else f"rank {self.rank}"
+
+
+@dataclass(eq=False)
+class Packet:
+    number: int
+    stream: Stream
+    place: int
+    """In its stream."""
+    task: Task | None
+    after: list["Packet"] = field(default_factory=list)
+    subgraphs: list["Subgraph"] = field(default_factory=list)
+
+    @property
+    def awaited(self) -> "Packet | None":
+        """The first of its dependencies that has not ended."""
+        return next((other for other in self.after if other.stream.ended <= other.place), None)
+
+    def __str__(self) -> str:
+        return f"{self.stream}, packet {self.number}"
+
+
 @dataclass(eq=False)
 class Subgraph:
+    stream: Stream
     number: int
     rank: int
     packet: int
@@ -42,9 +90,7 @@ class Subgraph:
         )
 
     def __str__(self) -> str:
-        return (
-            f"rank {self.rank}, engine {self.engine}, packet {self.packet}, subgraph {self.number}"
-        )
+        return f"{self.stream}, engine {self.engine}, packet {self.packet}, subgraph {self.number}"
 
 
 @dataclass(eq=False, slots=True)
@@ -85,12 +131,12 @@ class QueuePair:
 class Rank:
     number: int
     memory: RankMemory
-    subgraphs: list[Subgraph] = field(default_factory=list)
+    streams: list[Stream]
     launch: int | None = None
     """The number of the launch that is under way, if one is."""
-    waiting: deque[Subgraph] = field(default_factory=deque)
     running: dict[int, Subgraph] = field(default_factory=dict)
-    packet: int = 0
+    grid: deque[Packet] = field(default_factory=deque)
+    """The packets whose tasks the grid has been given. It runs the first."""
     slots_used: Counter[int] = field(default_factory=Counter)
     credits_used: Counter[int] = field(default_factory=Counter)
     watchers: dict[int, list[Work]] = field(default_factory=dict)

@@ -42,9 +42,8 @@ def evaluate(
     several = returned if isinstance(returned, tuple) else () if returned is None else (returned,)
     results = cast(tuple[Any, ...], several)
     if len(results) != len(written):
-        raise HcclError(
-            f"{who} writes {len(written)} tensors, but its function returned {len(results)}"
-        )
+        tensors = f"{len(written)} tensor{'s' * (len(written) != 1)}"
+        raise HcclError(f"{who} writes {tensors}, but its function returned {len(results)}")
     return [_stored(who, each, rank, result) for each, result in zip(written, results, strict=True)]
 
 

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from hccl_compiler.program import Program
 from sim.reference._host import Host
-from sim.reference._machine import Machine, ProgramFaultError
+from sim.reference._machine import Machine
 from sim.reference._schedule import Schedule
+from sim.reference._state import ProgramFaultError
 from sim.reference.dtypes import Tensors
 from sim.reference.memory import RankMemory
 
@@ -26,7 +27,8 @@ def run_on_memories(
 
     If the program has a launch counter, another call on the same memories is the next launch.
     With a seed, steps happen in a random order among those that the hardware allows.
-    Raises `ProgramFaultError` on a deadlock, a bad WQE or an access out of bounds.
+    Raises `ProgramFaultError` on a deadlock, a bad WQE, a count over capacity or an access out of
+    bounds, and `HcclError` if a task's function is missing or fails.
     """
     if len(memories) != program.ranks:
         raise ValueError(f"the program has {program.ranks} ranks, but got {len(memories)} memories")
@@ -43,7 +45,8 @@ def run_reference(
 ) -> list[list[NDArray[Any]]]:
     """Run `program` as `run_on_memories` does, and return its outputs.
 
-    Inputs and outputs hold, for each operation, one flat array for each member. The inputs are
+    Inputs and outputs hold, for each operation, one flat array for each member. If the program has
+    tensors, they hold one for each rank of each input tensor, and of every tensor. The inputs are
     left alone; the outputs are read-only. An operation with a trigger gets its input and its
     trigger only once nothing else can happen, so a program that starts early reads poison.
     """

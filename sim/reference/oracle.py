@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.collective import REDUCING, Collective, Kind
+from hccl_compiler.errors import HcclError
 from rtl.spec.wqe import CANONICAL_NAN, ReduceOp
 from sim.reference._random import RandomArrays
 from sim.reference._sums import PossibleSums
@@ -28,9 +29,12 @@ def random_inputs(collective: Collective, seed: int) -> list[NDArray[Any]]:
 
 
 def expected_outputs(collective: Collective, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-    """Each member's output. Float sums are taken in float64 and then rounded."""
+    """Each member's output. Float sums are taken in float64 and then rounded.
+
+    A dynamic AllToAllv must have splits too. The unfilled part of each slot is zero.
+    """
     dtype = NUMPY_DTYPE[collective.dtype]
-    outputs = [np.empty(collective.output_count(m), dtype) for m in range(collective.members)]
+    outputs = [np.zeros(collective.output_count(m), dtype) for m in range(collective.members)]
     for sources, places in _blocks(collective, inputs):
         result = _combine(collective, sources)
         for member, place in places:
@@ -136,6 +140,13 @@ def _flows(
         case Kind.SEND_RECV:
             for member in members:
                 yield [inputs[member - 1]], [(member, 0)]
+        case Kind.ALL_TO_ALL_V if (room := collective.capacity) is not None:
+            if collective.splits is None:
+                raise HcclError("the result of a dynamic all_to_all_v depends on its splits")
+            for sender, row in enumerate(collective.splits):
+                source = inputs[sender]
+                for member, filled in enumerate(row):
+                    yield [source[member * room :][:filled]], [(member, sender * room)]
         case Kind.ALL_TO_ALL | Kind.ALL_TO_ALL_V:
             filled = [0 for _ in members]
             for sender in members:

@@ -1,10 +1,13 @@
 """Judges the outputs of a run."""
 
+from collections.abc import Iterable
 from itertools import zip_longest
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hccl_compiler.program import Program
+from sim.reference._graph_check import rejected_in_graph
 from sim.reference._ports import input_ports
 from sim.reference._random import RandomArrays
 from sim.reference.dtypes import Tensors, bits_of
@@ -32,12 +35,23 @@ def count_wrong(
     program: Program, inputs: Tensors, outputs: Tensors, *, against_reference: bool = True
 ) -> int:
     """Elements that plain NumPy rejects, or that differ by a bit from the reference engine's."""
-    if not program.operations:
+    if not (program.operations or program.tensors):
         return 0
     references = run_reference(program, inputs) if against_reference else outputs
     wrong = 0
-    for index, operation in enumerate(program.operations):
-        masks = wrong_elements(operation.collective, inputs[index], outputs[index])
+    for index, masks in enumerate(_rejected(program, inputs, outputs)):
         for mask, output, reference in zip(masks, outputs[index], references[index], strict=True):
             wrong += int(np.count_nonzero(mask | (bits_of(output) != bits_of(reference))))
     return wrong
+
+
+def _rejected(
+    program: Program, inputs: Tensors, outputs: Tensors
+) -> Iterable[list[NDArray[np.bool_]]]:
+    """For each output and member, the elements that plain NumPy rejects."""
+    if program.tensors:
+        return rejected_in_graph(program, inputs, outputs)
+    return (
+        wrong_elements(operation.collective, inputs[index], outputs[index])
+        for index, operation in enumerate(program.operations)
+    )
