@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from hccl_compiler.collective import Collective, Kind, agreed_splits
     from hccl_compiler.compiler import compile_program, explain_choice
     from hccl_compiler.errors import HcclError
+    from hccl_compiler.graph import Graph, compile_graph
+    from hccl_compiler.grid import Kernel
     from hccl_compiler.msccl import import_msccl
     from hccl_compiler.plan import Algorithm, Plan
     from hccl_compiler.program import Buffer, Operation, Program
@@ -31,7 +33,9 @@ __all__ = [
     "Compare",
     "DType",
     "Flow",
+    "Graph",
     "HcclError",
+    "Kernel",
     "Kind",
     "Opcode",
     "Operation",
@@ -44,6 +48,7 @@ __all__ = [
     "agreed_splits",
     "algorithms_for",
     "bind",
+    "compile_graph",
     "compile_program",
     "explain_choice",
     "import_msccl",
@@ -65,6 +70,8 @@ _MODULES = {
     "hccl_compiler.collective": ["Collective", "Kind", "agreed_splits"],
     "hccl_compiler.compiler": ["compile_program", "explain_choice"],
     "hccl_compiler.errors": ["HcclError"],
+    "hccl_compiler.graph": ["Graph", "compile_graph"],
+    "hccl_compiler.grid": ["Kernel"],
     "hccl_compiler.msccl": ["import_msccl"],
     "hccl_compiler.plan": ["Algorithm", "Plan"],
     "hccl_compiler.program": ["Buffer", "Operation", "Program"],

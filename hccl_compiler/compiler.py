@@ -1,30 +1,36 @@
 """Compiles collectives into a program. docs/compiler.md is its manual."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 
-from hccl_compiler._names import choose_name
 from hccl_compiler._tabulate import render_table
-from hccl_compiler.algorithms import BUILT_IN, algorithms_for
+from hccl_compiler.algorithms.flat import DIRECT
 from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.columns import Ints
 from hccl_compiler.errors import HcclError
+from hccl_compiler.graph import Graph, compile_graph
+from hccl_compiler.passes._choice import (
+    AlgorithmLike,
+    Chooser,
+    check_request,
+    choose_tuning,
+    is_custom,
+    resolve_algorithm,
+)
 from hccl_compiler.passes.assembly import Assembly
-from hccl_compiler.passes.chunking import Problem, buffer_bytes, pose
+from hccl_compiler.passes.chunking import buffer_bytes, pose
 from hccl_compiler.passes.lanes import engines_used
 from hccl_compiler.passes.lowering import Lowering
-from hccl_compiler.passes.tuning import Tuning, best_of, tune, tune_all
-from hccl_compiler.plan import Algorithm, Plan
+from hccl_compiler.passes.tuning import Tuning, best_of, tune_all
+from hccl_compiler.plan import Algorithm
 from hccl_compiler.program import MAX_WQES, Operation, Program
 from hccl_compiler.system import MAX_RANKS, System
-from rtl.spec.wqe import FLAG_BYTES, WQE_DTYPE, Compare, Opcode
-
-AlgorithmLike = str | Algorithm | Callable[[Plan], None]
+from rtl.spec.wqe import FLAG_BYTES, WQE_DTYPE, Compare, DType, Opcode
 
 _MAX_COLLECTIVES = 1 << 16
 _MOST_SAVED_BY_MERGING = 2  # tuning counts WQEs before neighbouring chunks are merged
@@ -55,9 +61,12 @@ def compile_program(
     if not stream:
         raise HcclError("there is no collective to compile")
     for collective in stream:
-        _check(collective, memory, chunk_bytes)
+        check_request(collective, memory, chunk_bytes)
     ranks = _rank_count(stream, ranks)
-    chosen = _resolve(algorithm)
+    chosen = resolve_algorithm(algorithm)
+    if any(collective.capacity is not None for collective in stream):
+        _check_dynamic(stream, chosen, chunk_bytes, triggered)
+        return compile_graph(_dynamic_graph(stream[0], system, ranks, memory), verify=verify)
 
     assembly = Assembly(system, ranks)
     prefixes = [f"{index}." if len(stream) > 1 else "" for index in range(len(stream))]
@@ -73,16 +82,13 @@ def compile_program(
         _addresses(assembly, collective, prefix, memory, source)
         for collective, prefix, (source, _, _) in zip(stream, prefixes, private, strict=True)
     ]
-    tunings: dict[tuple[Collective, str], Tuning] = {}
+    chooser = Chooser(assembly)
     operations: list[Operation] = []
     for collective, prefix, (_, trigger, signal), (inputs, outputs) in zip(
         stream, prefixes, private, addresses, strict=True
     ):
         problem = pose(collective, system)
-        room = assembly.allocator.spare("hbm") + assembly.scratch.free_bytes("hbm")
-        alike = collective, f"{room:.2g}"  # a repeat is tuned again only once room has shrunk
-        tuning = tunings.get(alike) or _choose(problem, chosen, chunk_bytes, room)
-        tunings[alike] = tuning
+        tuning = chooser.tuning(problem, chosen, chunk_bytes)
         if trigger is not None:
             _add_packet(assembly, collective, Opcode.WAIT, source=trigger, compare=Compare.NE)
         Lowering(
@@ -101,7 +107,7 @@ def compile_program(
             )
         )
     program = assembly.finish(operations)
-    if verify or (verify is None and chosen is not None and chosen not in BUILT_IN.values()):
+    if verify or (verify is None and is_custom(chosen)):
         from hccl_compiler import verifier
 
         verifier.verify(program)
@@ -112,7 +118,9 @@ def explain_choice(
     collective: Collective, system: System, *, chunk_bytes: int | None = None
 ) -> str:
     """What `auto` expects of each algorithm, as a table with its choice first."""
-    _check(collective, "hbm", chunk_bytes)
+    check_request(collective, "hbm", chunk_bytes)
+    if collective.capacity is not None:
+        return "A dynamic all_to_all_v has one algorithm, direct. Its time depends on its splits."
     assembly = Assembly(system, max(collective.group) + 1)
     source, _, _ = _private_buffers(assembly, collective, "", "hbm", triggered=False)
     _addresses(assembly, collective, "", "hbm", source)
@@ -148,12 +156,33 @@ def explain_choice(
     )
 
 
-def _check(collective: Collective, memory: str, chunk_bytes: int | None) -> None:
-    collective.validate()
-    if memory not in ("hbm", "sram"):
-        raise HcclError(f"memory must be hbm or sram, not {memory!r}")
-    if chunk_bytes is not None and not chunk_bytes >= collective.element_bytes:
-        raise HcclError(f"a chunk of {chunk_bytes} bytes cannot hold an element")
+def _check_dynamic(
+    stream: list[Collective], algorithm: Algorithm | None, chunk_bytes: int | None, triggered: bool
+) -> None:
+    refusals = {
+        "can be one of several collectives only in a Graph": len(stream) > 1,
+        "cannot be triggered; put it after a task in a Graph": triggered,
+        "has only the algorithm direct": algorithm not in (None, DIRECT),
+        "has no chunks to size": chunk_bytes is not None,
+        "takes its splits when it runs, and not when it is compiled": stream[0].splits is not None,
+    }
+    for why, applies in refusals.items():
+        if applies:
+            raise HcclError(f"a dynamic all_to_all_v {why}")
+
+
+def _dynamic_graph(collective: Collective, system: System, ranks: int, memory: Tier) -> Graph:
+    graph, group = Graph(system, ranks), collective.group
+    slots = collective.input_count(0)
+    graph.dynamic_all_to_all_v(
+        graph.input("input", slots, collective.dtype, ranks=group, memory=memory),
+        graph.input("counts", collective.members, DType.INT32, ranks=group),
+        name="output",
+        counts_name="received",
+        group=group,
+        memory=memory,
+    )
+    return graph
 
 
 def _rank_count(stream: list[Collective], ranks: int | None) -> int:
@@ -163,32 +192,6 @@ def _rank_count(stream: list[Collective], ranks: int | None) -> int:
     if ranks is not None and ranks < needed:
         raise HcclError(f"a group includes rank {needed - 1}, but there are only {ranks} ranks")
     return ranks or needed
-
-
-def _resolve(algorithm: AlgorithmLike) -> Algorithm | None:
-    """None stands for `auto`."""
-    if isinstance(algorithm, Algorithm):
-        return algorithm
-    if not isinstance(algorithm, str):
-        return Algorithm(getattr(algorithm, "__name__", "custom"), algorithm)
-    return BUILT_IN.get(choose_name("algorithm", algorithm, ("auto", *BUILT_IN)))
-
-
-def _choose(
-    problem: Problem, algorithm: Algorithm | None, chunk_bytes: int | None, room: int
-) -> Tuning:
-    kind = problem.collective.kind
-    what = f"{kind} on {problem.members} ranks"
-    if algorithm is not None and kind not in algorithm.kinds:
-        names = ", ".join(("auto", *algorithms_for(kind)))
-        raise HcclError(f"{algorithm.name} cannot perform {kind}; choose from {names}")
-    try:
-        if algorithm is None:
-            return best_of(tune_all(problem, chunk_bytes, room))
-        return tune(problem, algorithm, chunk_bytes, room)
-    except HcclError as error:
-        by = f" by {algorithm.name}" if algorithm else ""
-        raise HcclError(f"cannot compile {what}{by}: {error}") from None
 
 
 def _refuse_too_long(
@@ -202,7 +205,9 @@ def _refuse_too_long(
     expected = 0
     for collective, times in Counter(stream).items():
         with suppress(HcclError):  # what else is wrong is reported in its turn
-            expected += times * _choose(pose(collective, system), algorithm, chunk_bytes, room).wqes
+            expected += (
+                times * choose_tuning(pose(collective, system), algorithm, chunk_bytes, room).wqes
+            )
         if expected > _MOST_SAVED_BY_MERGING * MAX_WQES:
             raise HcclError(
                 f"the stream needs about {expected:,} WQEs or more, and the limit is {MAX_WQES:,}"

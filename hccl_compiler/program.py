@@ -19,6 +19,9 @@ GUARD_BYTES = 64
 MAX_WQES = 48 << 20
 """The most WQEs in a program, over all ranks: 3 GiB of them."""
 
+MAX_TASK_CYCLES = 1 << 40
+MAX_TASK_STEPS = 1 << 30
+
 SUBGRAPH_DTYPE = np.dtype(
     [
         ("rank", "<u4"),
