@@ -6,7 +6,7 @@ import json
 import os
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,22 +21,35 @@ from hccl_compiler._printable import printable
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import (
     CONNECTION_DTYPE,
+    DEPENDENCY_DTYPE,
     MAX_WQES,
+    PACKET_DTYPE,
     SUBGRAPH_DTYPE,
     Buffer,
     Operation,
     Program,
     Region,
+    Task,
+    TaskFunction,
+    Tensor,
 )
-from hccl_compiler.system import MAX_RANKS, System
+from hccl_compiler.system import MAX_RANKS, PRESETS, SLICE, System
 from rtl.spec.wqe import WQE_DTYPE
 
 VERSION = 2
-_OLDEST_VERSION = 1  # it lacks only keys of the header, whose defaults mean what it did
+_TABLES_OF_VERSION = {1: 3, 2: 5}
+"""Version 1 lacks the last tables and some keys of the header, whose defaults mean what it did."""
 
 _MAGIC = b"\x89HCCL\r\n\x1a"  # as in PNG, a transfer in text mode changes it
-_PREAMBLE = struct.Struct("<8sIIQQQ")  # magic, version, header bytes, and the rows of each table
-_TABLES = {"subgraphs": SUBGRAPH_DTYPE, "connections": CONNECTION_DTYPE, "wqes": WQE_DTYPE}
+_PREAMBLE = struct.Struct("<8sII")  # magic, version and header bytes
+_ROWS = np.dtype("<u8")  # follows the preamble, for each table
+_TABLES = {
+    "subgraphs": SUBGRAPH_DTYPE,
+    "connections": CONNECTION_DTYPE,
+    "wqes": WQE_DTYPE,
+    "packets": PACKET_DTYPE,
+    "dependencies": DEPENDENCY_DTYPE,
+}
 _MAX_HEADER_BYTES = 256 << 20
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -51,6 +64,9 @@ class _Header:
     regions: tuple[Region, ...]
     code_address: int
     launch_counter: int | None = None
+    streams: tuple[str, ...] = ()
+    tasks: tuple[Task, ...] = ()
+    tensors: tuple[Tensor, ...] = ()
 
 
 def save_program(program: Program, path: str | PathLike[str]) -> None:
@@ -58,31 +74,36 @@ def save_program(program: Program, path: str | PathLike[str]) -> None:
     fields = {field.name: getattr(program, field.name) for field in dataclasses.fields(_Header)}
     header = json.dumps(fields, default=_plain, separators=(",", ":")).encode()
     tables = [np.ascontiguousarray(getattr(program, name)) for name in _TABLES]
-    _check_sizes(len(header), [len(table) for table in tables])
-    parts = [_PREAMBLE.pack(_MAGIC, VERSION, len(header), *map(len, tables)), header]
+    rows = [len(table) for table in tables]
+    _check_sizes(len(header), rows)
+    parts = [_PREAMBLE.pack(_MAGIC, VERSION, len(header)), np.array(rows, _ROWS).tobytes(), header]
     parts += [table.view(np.uint8).data for table in tables]
     write_whole(path, [*parts, _digest(parts)])
 
 
 def load_program(
-    path: str | PathLike[str], *, system: System | None = None, verify: bool = True
+    path: str | PathLike[str],
+    *,
+    system: System | None = None,
+    verify: bool = True,
+    functions: Mapping[str, TaskFunction] | None = None,
 ) -> Program:
     """Raises `HcclError` if the file is damaged or newer, was not built for `system` (if one is
-    given), or fails the verifier."""
+    given), or fails the verifier. `functions` are those that its tasks name."""
     try:
         if not stat.S_ISREG(Path(path).stat().st_mode):
             raise HcclError("it is not a regular file")
         with Path(path).open("rb") as file:
             program = _read(file)
         if system is not None:
-            _require_same_system(program.system, system)
+            program = _on_system(program, system)
     except OSError as error:
         raise HcclError(f"cannot read {path}: {error.strerror}") from None
     except HcclError as error:
         raise HcclError(f"cannot load {path}: {error}") from None
     if verify:
         verifier.verify(program)
-    return program
+    return dataclasses.replace(program, functions=dict(functions or {}))
 
 
 def _plain(value: Any) -> Any:
@@ -105,7 +126,7 @@ def _digest(parts: list[Any]) -> bytes:
 def _check_sizes(header_bytes: int, rows: list[int]) -> None:
     if header_bytes > _MAX_HEADER_BYTES:
         raise HcclError(f"a header of {header_bytes:,} bytes is over {_MAX_HEADER_BYTES:,}")
-    for name, count in zip(_TABLES, rows, strict=True):
+    for name, count in zip(_TABLES, rows, strict=False):
         if count > MAX_WQES:
             raise HcclError(f"{count:,} {name} are over the limit of {MAX_WQES:,}")
 
@@ -114,15 +135,16 @@ def _read(file: BinaryIO) -> Program:
     preamble = file.read(_PREAMBLE.size)
     if not preamble or not _MAGIC.startswith(preamble[: len(_MAGIC)]):
         raise HcclError("it is not a .hccl program" if preamble else "the file is empty")
-    if len(preamble) < _PREAMBLE.size:
-        raise HcclError(f"the file is cut short, at {len(preamble)} bytes")
-    _, version, header_bytes, *rows = _PREAMBLE.unpack(preamble)
-    if not _OLDEST_VERSION <= version <= VERSION:
+    _, version, header_bytes = _PREAMBLE.unpack(_at_least(preamble, _PREAMBLE.size))
+    if version not in _TABLES_OF_VERSION:
         advice = "it is newer, so upgrade open-mtia" if version > VERSION else "it is corrupt"
         raise HcclError(f"its format is version {version}, not {VERSION}: {advice}")
+    rows_bytes = _TABLES_OF_VERSION[version] * _ROWS.itemsize
+    preamble = _at_least(preamble + file.read(rows_bytes), _PREAMBLE.size + rows_bytes)
+    rows: list[int] = np.frombuffer(preamble, _ROWS, offset=_PREAMBLE.size).tolist()
     _check_sizes(header_bytes, rows)
-    sizes = [count * dtype.itemsize for count, dtype in zip(rows, _TABLES.values(), strict=True)]
-    expected = _PREAMBLE.size + header_bytes + sum(sizes) + _DIGEST_BYTES
+    sizes = [count * dtype.itemsize for count, dtype in zip(rows, _TABLES.values(), strict=False)]
+    expected = len(preamble) + header_bytes + sum(sizes) + _DIGEST_BYTES
     actual = os.fstat(file.fileno()).st_size
     if actual != expected:
         fault = "cut short or corrupt" if actual < expected else "corrupt"
@@ -133,10 +155,19 @@ def _read(file: BinaryIO) -> Program:
     if file.read() != _digest([preamble, header, *raw]):
         raise HcclError("the file is corrupt: its checksum is wrong")
     fields = vars(_parse(header))
-    fields |= {name: data.view(_TABLES[name]) for name, data in zip(_TABLES, raw, strict=True)}
+    fields |= {name: data.view(_TABLES[name]) for name, data in zip(_TABLES, raw, strict=False)}
     program = Program(**fields)
     _check_structure(program)
+    if version == 1:  # it needs one stream, and runs on the chip that its preset has today
+        streams = PRESETS.get(program.system.name, SLICE).chip.streams
+        return _with_streams(program, streams)
     return program
+
+
+def _at_least(start: bytes, size: int) -> bytes:
+    if len(start) < size:
+        raise HcclError(f"the file is cut short, at {len(start)} bytes")
+    return start
 
 
 def _parse(header: bytes) -> _Header:
@@ -173,6 +204,19 @@ def _check_structure(program: Program) -> None:
             raise HcclError(f"it names rank {max(collective.group)}, but has {program.ranks} ranks")
         if not len(operation.inputs) == len(operation.outputs) == collective.members:
             raise HcclError(f"its {collective.kind} lacks an input and an output for each member")
+
+
+def _on_system(program: Program, system: System) -> Program:
+    """A program does not depend on the streams that it leaves unused."""
+    if program.packets["stream"].max(initial=0) < system.chip.streams:
+        program = _with_streams(program, system.chip.streams)
+    _require_same_system(program.system, system)
+    return program
+
+
+def _with_streams(program: Program, streams: int) -> Program:
+    chip = dataclasses.replace(program.system.chip, streams=streams)
+    return dataclasses.replace(program, system=dataclasses.replace(program.system, chip=chip))
 
 
 def _require_same_system(built_for: System, wanted: System) -> None:

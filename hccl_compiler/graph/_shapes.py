@@ -171,8 +171,8 @@ def _require_on(value: Value, ranks: Iterable[int]) -> None:
 def _block(value: Value, rank: int, blocks: int) -> int:
     if value.lengths[rank] % blocks:
         raise HcclError(
-            f"the {value.lengths[rank]:,} elements of {quoted(value.name)} cannot be divided evenly "
-            f"among {blocks} ranks"
+            f"the {value.lengths[rank]:,} elements of {quoted(value.name)} cannot be divided "
+            f"evenly among {blocks} ranks"
         )
     return value.lengths[rank] // blocks
 

@@ -66,10 +66,8 @@ class Assembly:
         self.share = Share(chip.engine.subgraph_slots // streams, chip.engine_credits // streams)
         self.allocator = Allocator(system)
         self.connections = Connections(system, ranks)
-        self._pools: defaultdict[tuple[int, ...], ScratchPool] = defaultdict(
-            lambda: ScratchPool(lambda *request: self.shared_buffer(*request).address)
-        )
-        self.scratch = self._pools[0, 0]
+        self._pools: defaultdict[int, ScratchPool] = defaultdict(self._new_pool)
+        self.scratch = self._pools[0]
         self._system, self._ranks, self._streams = system, ranks, streams
         self._is_counted = np.zeros(ranks, bool)
         """The ranks that raise the launch counter already."""
@@ -90,8 +88,12 @@ class Assembly:
         receive. They choose its QPs and scratch space, and the engine on which its lanes begin.
         """
         self._packets[ranks] = packets
-        self.connections.owner, self.scratch = streams, self._pools[streams]
+        self.connections.owner = streams
+        self.scratch = self._pools[streams[0]] if len(set(streams)) == 1 else self._new_pool()
         self._first_engine = min(streams) * self._system.chip.engines // self._streams
+
+    def _new_pool(self) -> ScratchPool:
+        return ScratchPool(lambda name, size, tier: self.shared_buffer(name, size, tier).address)
 
     def window(self, subgraphs: int) -> int:
         """For each of so many subgraphs that a packet has on one engine."""
@@ -99,8 +101,9 @@ class Assembly:
             return window_of(self._system.chip, subgraphs)
         if subgraphs > min(self.share.slots, self.share.credits):
             raise HcclError(
-                f"it needs {subgraphs} subgraphs on one engine, but each of {self._streams} streams "
-                f"that communicate has {self.share.slots} slots and {self.share.credits} credits"
+                f"it needs {subgraphs} subgraphs on one engine, but each of {self._streams} "
+                f"streams that communicate has {self.share.slots} slots and "
+                f"{self.share.credits} credits"
             )
         return min(MAX_WINDOW, self.share.credits // subgraphs)
 
