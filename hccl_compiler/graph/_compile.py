@@ -18,7 +18,7 @@ from hccl_compiler.passes._dynamic import lower_dynamic
 from hccl_compiler.passes.assembly import Assembly
 from hccl_compiler.passes.chunking import pose
 from hccl_compiler.passes.lowering import Lowering
-from hccl_compiler.program import NONE, PACKET_DTYPE, Operation, Program, Task, Tensor
+from hccl_compiler.program import NONE, PACKET_DTYPE, Operation, Program, Task, TaskFunction, Tensor
 from rtl.spec.wqe import ELEMENT_BYTES
 
 
@@ -59,6 +59,7 @@ class _Compilation:
         self._addresses = self._allocate()
         self._operations: list[Operation] = []
         self._tasks: list[Task] = []
+        self._functions: dict[str, TaskFunction] = {}
         self._packets: list[NDArray[np.void]] = []
 
     def program(self) -> Program:
@@ -78,7 +79,7 @@ class _Compilation:
             streams=tuple(graph.streams),
             tasks=tuple(self._tasks),
             tensors=tuple(map(self._tensor, self._index)),
-            functions={n.name: n.function for n in nodes if isinstance(n, Compute) and n.function},
+            functions=self._functions,
         )
 
     def _capacities(self) -> dict[Value, int]:
@@ -142,9 +143,17 @@ class _Compilation:
             writes=tuple(self._index[value] for value in node.writes),
             kernel=node.kernel,
             steps=node.steps,
-            function=node.name if node.function else None,
+            function=node.function and self._name_function(node.function, node.name),
         )
         self._tasks += [replace(task, cycles=cycles) for cycles in times.tolist()]
+
+    def _name_function(self, function: TaskFunction, task: str) -> str:
+        """By its own name, under which a module has it, or if that is no use then by the task's."""
+        own = getattr(function, "__name__", "")
+        name = own if own.isidentifier() else task
+        while self._functions.setdefault(name, function) is not function:
+            name = f"{name} of {task}"
+        return name
 
     def _lower_send(self, send: Endpoint, receive: Endpoint) -> None:
         """It is an AllToAllv of two members, in which only one block is not empty."""

@@ -14,7 +14,7 @@ from hccl_compiler.graph import Graph, Node, Value
 from hccl_compiler.grid import vector_add
 from hccl_compiler.system import System
 from rtl.spec.wqe import DType
-from sim.reference.dtypes import NUMPY_DTYPES
+from sim.reference.dtypes import NUMPY_DTYPE
 
 _DTYPES = (DType.FP32, DType.BF16, DType.FP16, DType.INT32)
 _KINDS = [kind for kind in Kind if kind not in (Kind.BARRIER, Kind.ALL_TO_ALL_V)]
@@ -165,7 +165,7 @@ def _generator(rank: int, inputs: tuple[NDArray[Any], ...]) -> np.random.Generat
 
 
 def _draw_data(count: int, dtype: DType, rank: int, *inputs: NDArray[Any]) -> NDArray[Any]:
-    return (10 * _generator(rank, inputs).standard_normal(count)).astype(NUMPY_DTYPES[dtype])
+    return (10 * _generator(rank, inputs).standard_normal(count)).astype(NUMPY_DTYPE[dtype])
 
 
 def _draw_counts(members: int, most: int, rank: int, *inputs: NDArray[Any]) -> NDArray[Any]:
