@@ -15,7 +15,7 @@ from hccl_compiler.verifier import VerificationError
 from rtl.spec.wqe import DType, Opcode
 from tests.compiler.support import collective, racks_of
 
-PREAMBLE_BYTES = 40
+PREAMBLE_BYTES = 56
 
 
 @pytest.fixture(scope="module")
