@@ -3,7 +3,6 @@
 import resource
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
@@ -24,6 +23,8 @@ from sim.cli.progress import progress_of
 from sim.errors import SimulationError
 from sim.inputs.names import choose
 from sim.inputs.sizes import parse_size
+from sim.make import _graph_bench
+from sim.make._figure import Figure
 from sim.native.session import RtlOptions, RtlSession
 from sim.reference.oracle import random_inputs
 from sim.results.result import Result
@@ -31,24 +32,6 @@ from sim.run import run_program
 
 TWO_RACKS = override_system(MTIA300, {"network.rack_size": 4})
 TWELVE_UP = override_system(MTIA300, {"network.scale_up_nics": 12, "network.scale_out_nics": 0})
-
-
-@dataclass(frozen=True)
-class Figure:
-    what: str
-    value: float
-    unit: str
-    at_least: float = 0
-    at_most: float = float("inf")
-
-    @property
-    def met(self) -> bool:
-        return self.at_least <= self.value <= self.at_most
-
-    def __str__(self) -> str:
-        target = f"at least {self.at_least:g}" if self.at_least else f"at most {self.at_most:g}"
-        verdict = "met" if self.met else "MISSED"
-        return f"{self.what}: {self.value:,.2f} {self.unit} ({target}: {verdict})"
 
 
 def _run(kind: Kind, system: System, ranks: int, size: str, algorithm: str = "auto") -> Result:
@@ -121,6 +104,12 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "latency": latency,
     "hierarchical": hierarchical,
     "two_racks": two_racks,
+    "moe": _graph_bench.moe,
+    "overlap": _graph_bench.overlap,
+    "kernels": _graph_bench.kernels,
+    "dynamic": _graph_bench.dynamic,
+    "tokens": _graph_bench.tokens,
+    "graphs": _graph_bench.graphs,
     "twelve_nics": partial(bandwidth, Kind.ALL_GATHER, TWELVE_UP, 4, "256M", 1130),
     "medium": partial(bandwidth, Kind.ALL_REDUCE, MTIA300, 16, "16M", 865),
     "all_reduce": partial(bandwidth, Kind.ALL_REDUCE, MTIA300, 16, "128M", 960),
