@@ -11,6 +11,7 @@ from hccl_compiler.program import NONE, Program
 from rtl.spec.config import MAX_STREAMS
 from rtl.spec.packet import (
     COUNTED_PACKET_MAGIC,
+    COUNTER_AT_ZERO,
     DESCRIPTOR_DTYPE,
     PACKET_ENTRY_BYTES,
     PACKET_HEADER_DTYPE,
@@ -138,6 +139,8 @@ def _packet(entries: _Entries, wqe_address: int, launch_counter: int | None) -> 
     plain_magic = PACKET_MAGIC if launch_counter is None else COUNTED_PACKET_MAGIC
     header["magic"] = plain_magic if is_subgraph.all() else STREAM_PACKET_MAGIC
     header["spare"] = launch_counter or 0
+    if launch_counter == 0 and not is_subgraph.all():
+        header["spare"] = COUNTER_AT_ZERO
     header["subgraphs"] = len(entries)
     return header.tobytes() + entries.tobytes()
 

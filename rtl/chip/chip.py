@@ -12,6 +12,7 @@ from rtl.chip.network import Network, chiplet_nics
 from rtl.common.buses import AxiLite, AxiRead, _memory_ports
 from rtl.common.replicate import replicated
 from rtl.common.streams import chain
+from rtl.control._grid import GridPort
 from rtl.control.control import Control
 from rtl.engine.engine import MessageEngine
 from rtl.engine.sequencer import SHARED_MEMBERS
@@ -29,7 +30,7 @@ def engine_ports(config: ChipConfig) -> wiring.Signature:
     return wiring.Signature({name: members[name] for name in shown})
 
 
-def chip_ports(config: ChipConfig) -> wiring.Signature:
+def chip_ports(config: ChipConfig, *, grid: bool = False) -> wiring.Signature:
     return wiring.Signature(
         {
             "host": In(AxiLite()),
@@ -38,13 +39,17 @@ def chip_ports(config: ChipConfig) -> wiring.Signature:
             "engine": Out(engine_ports(config)).array(config.engines),
             "nic": Out(nic_ports(config)).array(config.nics),
         }
+        | ({"grid": Out(GridPort())} if grid else {})
     )
 
 
 class Chip(wiring.Component):
-    def __init__(self, config: ChipConfig) -> None:
+    """With `grid`, it has a port of that name, through which it hands out compute tasks."""
+
+    def __init__(self, config: ChipConfig, *, grid: bool = False) -> None:
         self._config = config
-        super().__init__(chip_ports(config))
+        self._has_grid = grid
+        super().__init__(chip_ports(config, grid=grid))
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
@@ -63,10 +68,12 @@ class Chip(wiring.Component):
         buses = iter(router.o)
 
         m.submodules.network = network = Network(config)
-        m.submodules.control = control = Control(config, extended=True)
+        m.submodules.control = control = Control(config, extended=True, grid=self._has_grid)
         wiring.connect(m, next(buses), control.registers)
         wiring.connect(m, control.read, wiring.flipped(self.control))
         m.d.comb += self.irq.eq(control.interrupt)
+        if self._has_grid:
+            wiring.connect(m, control.grid, wiring.flipped(self.grid))
 
         for index in range(config.engines):
             engine = MessageEngine(config, extended=True)

@@ -8,14 +8,16 @@ from rtl.chip.chip import Chip
 from rtl.chip.chiplet import expose
 from rtl.chip.memory_port import MemoryPort
 from rtl.common.buses import Axi, AxiLite, AxiRead, Frames, _memory_ports
+from rtl.control._grid import GridPort
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 
 
 class MergedChip(wiring.Component):
     """`memory` is as wide as the wider of the NMC and the NIC, and at least 16 bytes."""
 
-    def __init__(self, config: ChipConfig) -> None:
+    def __init__(self, config: ChipConfig, *, grid: bool = False) -> None:
         self._config = config
+        self._has_grid = grid
         width = config.nic.width
         # The control ports do not reserve room before they read, so they must be widened.
         self._width = max(width, config.nmc.width, 2 * CONTROL_WIDTH)
@@ -29,13 +31,16 @@ class MergedChip(wiring.Component):
                 "memory": Out(Axi(self._width)),
                 "nic": Out(link).array(config.nics),
             }
+            | ({"grid": Out(GridPort())} if grid else {})
         )
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.chip = chip = Chip(self._config)
+        m.submodules.chip = chip = Chip(self._config, grid=self._has_grid)
         wiring.connect(m, wiring.flipped(self.host), chip.host)
         m.d.comb += self.irq.eq(chip.irq)
+        if self._has_grid:
+            wiring.connect(m, chip.grid, wiring.flipped(self.grid))
         for inside, outside in zip(chip.nic, self.nic, strict=True):
             expose(m, inside, outside)
 

@@ -6,7 +6,7 @@ from amaranth.lib.wiring import In, Out
 
 from rtl.common.buses import AxiRead, AxiResponse
 from rtl.common.streams import fires
-from rtl.control.run_reader import _MOST_BURSTS
+from rtl.control.run_reader import RunReader
 from rtl.engine.link import Launch
 from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.wqe import FLAG_BYTES
@@ -83,6 +83,6 @@ class LaunchCounter(wiring.Component):
 
     def _track_run(self, m: Module) -> Value:
         """Gives whether memory has yet to answer some read of `run`."""
-        bursts = Signal(range(_MOST_BURSTS + 1))
+        bursts = Signal(range(RunReader._most_bursts() + 1))
         m.d.sync += bursts.eq(bursts + fires(self.run.ar) - (fires(self.run.r) & self.run.r.p.last))
         return bursts.any()

@@ -2,27 +2,27 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Signal, Value
+from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from rtl.common._health import Health
 from rtl.common.buses import AxiRead, RegisterBus
 from rtl.common.register_file import RegisterFile
-from rtl.common.streams import Arbiter, chain, fires
-from rtl.control._launch_counter import LaunchCounter
-from rtl.control.run_reader import RunReader
-from rtl.control.walker import Walker
+from rtl.common.streams import Arbiter, chain
+from rtl.control._grid import GridPort
+from rtl.control._streams import Streams
 from rtl.engine.link import EngineLink
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 from rtl.spec.control_registers import (
     ABORT_WAIT_CYCLES,
+    STREAM_REGISTERS,
     ControlRegisters,
     FaultReport,
     RunState,
     _fault_naming_cycles,
 )
-from rtl.spec.packet import PACKET_ENTRY_BYTES
+from rtl.spec.packet import PACKET_ENTRY_BYTES, STREAM_SHIFT
 from rtl.spec.work import Status
 
 __all__ = ["Control"]
@@ -42,15 +42,17 @@ class Control(wiring.Component):
     although the data before it did not, so from then until an ABORT, `isolate` is high, and no
     work request may reach a NIC: it could pass the stale data on to another chip.
 
-    Only an `extended` block runs packets that name a launch counter, and it needs extended engines.
+    Only an `extended` block has streams and reads launch counters, and it needs extended engines.
+    Only one with a `grid` has that port, and can hand out tasks.
     """
 
-    def __init__(self, config: ChipConfig, *, extended: bool = False) -> None:
+    def __init__(self, config: ChipConfig, *, extended: bool = False, grid: bool = False) -> None:
+        if grid and not extended:
+            raise ValueError("only an extended control block can have a grid port")
+        self._has_grid = grid
         self._extended = extended
         self._file = RegisterFile(ControlRegisters)
-        self._reader = RunReader()
-        self._counter = LaunchCounter()
-        self._walker = Walker(config, extended=extended)
+        self._streams = Streams(config, extended=extended, grid=grid)
         self._naming_cycles = _fault_naming_cycles(config.nic)
         super().__init__(
             {
@@ -61,52 +63,42 @@ class Control(wiring.Component):
                 "nics": In(Health()).array(config.nics),
                 "isolate": Out(1),
             }
+            | ({"grid": Out(GridPort())} if grid else {})
         )
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        file, reader, walker = self._file, self._reader, self._walker
+        file, streams = self._file, self._streams
         m.submodules.register_file = file
-        m.submodules.reader = reader
-        m.submodules.walker = walker
+        m.submodules.streams = streams
         wiring.connect(m, wiring.flipped(self.registers), file.bus)
-        chain(m, reader.entries, walker.entries)
+        wiring.connect(m, streams.memory, wiring.flipped(self.read))
+        if self._has_grid:
+            wiring.connect(m, streams.grid, wiring.flipped(self.grid))
         m.d.comb += [
-            reader.address.eq(file[ControlRegisters.RUN_ADDRESS]),
-            reader.length.eq(file[ControlRegisters.RUN_BYTES]),
-            reader.start.eq(walker.start),
-            reader.cancel.eq(walker.stop),
-            walker.length.eq(file[ControlRegisters.RUN_BYTES]),
-            walker.taken.eq(Cat(fires(link.subgraphs) for link in self.engines)),
-            walker.finished.eq(Cat(link.finished for link in self.engines)),
+            streams.address.eq(file[ControlRegisters.RUN_ADDRESS]),
+            streams.length.eq(file[ControlRegisters.RUN_BYTES]),
+            streams.finished.eq(Cat(link.finished for link in self.engines)),
+            file[ControlRegisters.LAUNCH_NUMBER].eq(streams.launch.number),
+            file[ControlRegisters.STREAMS].eq(len(streams.reports)),
+            file[ControlRegisters.HAS_GRID].eq(self._has_grid),
         ]
-        for link, offered in zip(self.engines, walker.offered, strict=True):
-            m.d.comb += [link.subgraphs.valid.eq(offered), link.subgraphs.p.eq(walker.subgraph)]
-        self._number_launches(m)
+        for register, report in zip(STREAM_REGISTERS, streams.reports, strict=False):
+            m.d.comb += file[register].eq(report)
+        for number, link in enumerate(self.engines):
+            chain(m, streams.subgraphs[number], link.subgraphs)
+            if self._extended:
+                m.d.comb += link.launch.eq(streams.launch)
+                m.d.comb += streams.finished_streams[number].eq(link.finished_stream)
         self._run(m)
         self._abort(m)
         return m
 
-    def _number_launches(self, m: Module) -> None:
-        """The counter is read while the engines take their subgraphs and fetch their first WQEs."""
-        counter, walker = self._counter, self._walker
-        m.submodules.launch_counter = counter
-        wiring.connect(m, self._reader.memory, counter.run)
-        wiring.connect(m, counter.memory, wiring.flipped(self.read))
-        m.d.comb += [
-            counter.start.eq(walker.start),
-            counter.read.eq(walker.counted),
-            counter.address.eq(walker.entries.p.contents.header.spare),
-            walker.pending.eq(counter.launch.pending),
-            self._file[ControlRegisters.LAUNCH_NUMBER].eq(counter.launch.number),
-        ]
-        if self._extended:
-            m.d.comb += [link.launch.eq(counter.launch) for link in self.engines]
-
     def _run(self, m: Module) -> None:
-        file, walker = self._file, self._walker
+        file, streams = self._file, self._streams
         state, cycles = file[ControlRegisters.STATE], file[ControlRegisters.CYCLES]
         draining, fault = file[ControlRegisters.DRAINING], file[ControlRegisters.FAULT]
+        packet = file[ControlRegisters.PACKET]
         running = Signal()
         walking = Signal()  # a launch waits for an abort to finish
         run = Cat(file[ControlRegisters.RUN_ADDRESS] | file[ControlRegisters.RUN_BYTES])
@@ -114,14 +106,15 @@ class Control(wiring.Component):
         m.d.comb += [
             running.eq(state == RunState.RUNNING),
             misaligned.eq(run[: (PACKET_ENTRY_BYTES - 1).bit_length()].any()),
-            walker.start.eq(running & ~walking & ~draining & ~misaligned),
-            walker.stop.eq(~walking | self.isolate),
+            streams.clear.eq(running & ~walking | streams.forget),
+            streams.start.eq(running & ~walking & ~draining & ~misaligned),
+            streams.stop.eq(~walking | self.isolate),
         ]
         engine_fault = self._engine_faults(m)
         qp_fault, writing = self._nic_health(m)
         timed_out = self._watch(m, running)
         walked = Signal()
-        m.d.sync += walked.eq(walking & (walked | walker.done))
+        m.d.sync += walked.eq(walking & (walked | streams.done))
         m.d.comb += [nic.ending.eq(walked) for nic in self.nics]
         naming_left = Signal(range(self._naming_cycles + 1), reset_less=True)
 
@@ -136,10 +129,14 @@ class Control(wiring.Component):
             m.d.sync += self.interrupt.eq(0)
         with m.If((state == RunState.FAULTED) & (qp_fault.status != Status.SUCCESS)):
             m.d.sync += self.isolate.eq(1)  # engines carry on after another's fault
-        with m.If(walker.start):
+        with m.If(streams.start):
             m.d.sync += walking.eq(1)
         with m.If(walking):
-            m.d.sync += file[ControlRegisters.PACKET].eq(walker.packet)
+            m.d.sync += packet.eq(streams.reports[0].semaphore)
+        for number, report in list(enumerate(streams.reports))[1:]:
+            # This comes a cycle after the interrupt, and so before any read that follows it.
+            with m.If((state == RunState.FAULTED) & (fault.stream == number)):
+                m.d.sync += packet.eq(report.semaphore)
 
         with m.If(file.written(ControlRegisters.ABORT)):
             m.d.sync += [state.eq(RunState.IDLE), walking.eq(0), self.interrupt.eq(0), fault.eq(0)]
@@ -160,22 +157,19 @@ class Control(wiring.Component):
             with m.Elif(walking & (qp_fault.status != Status.SUCCESS)):
                 m.d.sync += [fault.eq(qp_fault), self.isolate.eq(1)]
                 m.d.sync += naming_left.eq(self._naming_cycles)
-            with m.Elif(walking & (walker.fault.status != Status.SUCCESS)):
-                m.d.sync += fault.eq(walker.fault)
+            with m.Elif(walking & (streams.fault.status != Status.SUCCESS)):
+                m.d.sync += fault.eq(streams.fault)
                 end(RunState.FAULTED)
-            with m.Elif(walking & self._counter.failed):
-                fail(Status.MEMORY_ERROR)
             with m.Elif(~walking & misaligned):
                 fail(Status.BAD_PACKET)
             with m.Elif(timed_out):
                 fail(Status.TIMED_OUT)
-            with m.Elif((walker.done | walking & walked) & ~writing):
+            with m.Elif(walking & (streams.done | walked) & ~writing):
                 end(RunState.DONE)
         with m.Elif(file.written(ControlRegisters.LAUNCH)):
             m.d.sync += self.interrupt.eq(state == RunState.FAULTED)
             with m.If(state != RunState.FAULTED):
-                m.d.sync += [state.eq(RunState.RUNNING), cycles.eq(1)]
-                m.d.sync += file[ControlRegisters.PACKET].eq(0)
+                m.d.sync += [state.eq(RunState.RUNNING), cycles.eq(1), packet.eq(0)]
 
     def _engine_faults(self, m: Module) -> stream.Interface:
         """Gives a fault of some engine, again and again for as long as there is one."""
@@ -187,6 +181,13 @@ class Control(wiring.Component):
                 port.p.has_engine.eq(1),
                 port.p.engine.eq(number),
             ]
+            if len(self._streams.reports) > 1:
+                named, place = link.fault.has_subgraph & self._streams.several, link.fault.subgraph
+                m.d.comb += [
+                    port.p.has_stream.eq(named),
+                    port.p.stream.eq(Mux(named, place[STREAM_SHIFT:], 0)),
+                    port.p.subgraph.eq(place[:STREAM_SHIFT]),
+                ]
         m.d.comb += faults.o.ready.eq(1)
         return faults.o
 
@@ -212,7 +213,7 @@ class Control(wiring.Component):
         timed_out = Signal()
         signs = [link.progress | link.finished for link in self.engines]
         m.d.sync += [
-            progress.eq(Cat(*signs, self._walker.entries.ready).any()),
+            progress.eq(Cat(*signs, self._streams.progress).any()),
             idle_cycles.eq(idle_cycles + 1),
             timed_out.eq(running & limit.any() & (idle_cycles >= limit)),
         ]
@@ -221,8 +222,8 @@ class Control(wiring.Component):
         return timed_out
 
     def _abort(self, m: Module) -> None:
-        file, walker = self._file, self._walker
-        abort, draining = walker.forget, file[ControlRegisters.DRAINING]
+        file, streams = self._file, self._streams
+        abort, draining = streams.forget, file[ControlRegisters.DRAINING]
         drained = Cat(link.drained for link in self.engines)
         wait_left = Signal(range(ABORT_WAIT_CYCLES + 1))
         m.d.comb += [link.abort.eq(abort) for link in self.engines]
@@ -231,8 +232,7 @@ class Control(wiring.Component):
         with m.If(wait_left.any()):
             m.d.sync += wait_left.eq(wait_left - 1)
         with m.If(abort):
-            reading = ~self._reader.idle | ~self._counter.idle
-            with m.If(drained.all() & ~reading & ~walker.offered.any()):
+            with m.If(drained.all() & streams.idle):
                 m.d.sync += abort.eq(0)
         with m.Elif(~drained.any()):
             m.d.sync += [draining.eq(0), wait_left.eq(0)]

@@ -10,8 +10,6 @@ from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.packet import PACKET_ENTRY_BYTES, PacketHeader, SubgraphDescriptor
 
 _BURST_BEATS = 32  # a burst stays within an aligned block of this size, and so within its page
-_BUFFER_BEATS = 512
-_MOST_BURSTS = _BUFFER_BEATS // _BURST_BEATS + 2  # in flight; the first and last may be short
 _BEATS_PER_ENTRY = PACKET_ENTRY_BYTES // CONTROL_WIDTH
 _BEAT_BITS = (CONTROL_WIDTH - 1).bit_length()
 
@@ -46,10 +44,17 @@ class RunReader(wiring.Component):
     memory: Out(AxiRead(CONTROL_WIDTH))
     entries: Out(stream.Signature(RunEntry))
 
+    _buffer_beats = 512
+
+    @classmethod
+    def _most_bursts(cls) -> int:
+        """How many it can have in flight. The first and the last may be short."""
+        return cls._buffer_beats // _BURST_BEATS + 2
+
     def elaborate(self, platform: object) -> Module:
         m = Module()
         r = self.memory.r
-        m.submodules.beats = beats = Fifo(_Beat, depth=_BUFFER_BEATS)
+        m.submodules.beats = beats = Fifo(_Beat, depth=self._buffer_beats)
         m.d.comb += [
             beats.i.valid.eq(r.valid),
             beats.i.p.data.eq(r.p.data),
@@ -78,7 +83,7 @@ class RunReader(wiring.Component):
         ar = self.memory.ar
         position = Signal(64 - _BEAT_BITS, reset_less=True)  # these count beats
         remaining = Signal(32 - _BEAT_BITS)
-        reserved = Signal(range(_BUFFER_BEATS + 1))
+        reserved = Signal(range(self._buffer_beats + 1))
         burst = Signal(range(_BURST_BEATS + 1))
         to_boundary = Signal.like(burst)
         m.d.comb += [
@@ -98,6 +103,12 @@ class RunReader(wiring.Component):
                 m.d.sync += remaining.eq(remaining - burst)
         with m.Elif(self.cancel):
             m.d.sync += remaining.eq(0)
-        with m.Elif(remaining.any() & (reserved <= _BUFFER_BEATS - _BURST_BEATS)):
+        with m.Elif(remaining.any() & (reserved <= self._buffer_beats - _BURST_BEATS)):
             m.d.sync += ar.valid.eq(1)
             m.d.sync += burst.eq(Mux(remaining < to_boundary, remaining, to_boundary))
+
+
+class _SideReader(RunReader):
+    """For streams but the first. Memory answers in order, so reading far ahead delays the rest."""
+
+    _buffer_beats = 128

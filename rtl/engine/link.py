@@ -8,13 +8,16 @@ from rtl.spec.control_registers import FaultReport
 
 
 class Subgraph(data.Struct):
-    """A descriptor that the control block has found valid."""
+    """A descriptor that the control block has found valid.
+
+    `number` and `packet` both have its stream from bit `STREAM_SHIFT` up.
+    """
 
     address: 64
     count: 32
     window: range(MAX_WINDOW + 1)
     number: 32  # its place in its packet
-    packet: 32
+    packet: 32  # that packet's place in its stream
 
 
 class Launch(data.Struct):
@@ -35,7 +38,7 @@ class EngineLink(wiring.Signature):
     subgraphs. It raises `drained` once nothing that it started is outstanding, and starts afresh
     when `abort` falls.
 
-    Only an `extended` link has `launch`.
+    Only an `extended` link has `launch`, and `finished_stream`, which is valid with `finished`.
     """
 
     def __init__(self, *, extended: bool = False) -> None:
@@ -48,5 +51,5 @@ class EngineLink(wiring.Signature):
                 "abort": Out(1),
                 "drained": In(1),
             }
-            | ({"launch": Out(Launch)} if extended else {})
+            | ({"launch": Out(Launch), "finished_stream": In(4)} if extended else {})
         )

@@ -34,6 +34,8 @@ COUNTED_PACKET_MAGIC = int.from_bytes(b"WPK2", "little")
 STREAM_PACKET_MAGIC = int.from_bytes(b"WPK3", "little")
 """Of a packet whose descriptors have an `EntryKind` in their `spare`. The header's own `spare` is
 zero, or in the run's first packet the address of the launch counter."""
+COUNTER_AT_ZERO = 1
+"""Stands for address 0 in such a header, as a zero there means that it names no counter."""
 
 STREAM_SHIFT = 28
 """Inside the chip, the numbers of packets and subgraphs carry their stream from this bit up."""

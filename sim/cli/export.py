@@ -41,6 +41,9 @@ def verilog(
             help="Give the block the wider ports that launch flags and many operands need.",
         ),
     ] = False,
+    grid: Annotated[
+        bool, typer.Option("--grid", help="Give the chip a port that hands out compute tasks.")
+    ] = False,
 ) -> None:
     """Export Verilog, with a file list, a C header, a FuseSoC core and a clock constraint."""
     from hccl_compiler.system_file import load_system
@@ -50,7 +53,7 @@ def verilog(
         chosen = load_system(system)
         if block is None and merged is None:
             _warn_of_unchosen_ports(chosen)
-        texts = bundle(chosen, block, merged=merged, extended=extended)
+        texts = bundle(chosen, block, merged=merged, extended=extended, grid=grid)
         return {name: text.encode() for name, text in texts.items()}
 
     _save(output, files)

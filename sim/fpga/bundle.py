@@ -18,6 +18,7 @@ from rtl.nmc.nmc import Nmc
 from rtl.spec import control_registers, engine_registers, nic_registers, registers, work, wqe
 from rtl.spec.c_header import c_header
 from rtl.spec.config import ChipConfig
+from rtl.spec.task import GridTask, TaskDone
 from sim.tools.sources import verilog_files
 from sim.tools.verilator import control_file
 
@@ -26,14 +27,14 @@ TOPS = {None: "mtia", "nmc": "mtia_nmc", "engine": "mtia_engine_axil", "nic": "m
 
 _DECLARATIONS = (
     *(control_registers.ControlRegisters, control_registers.RunState),
-    control_registers.FaultReport,
+    *(control_registers.FaultReport, control_registers.StreamState, control_registers.StreamReport),
     *(engine_registers.EngineRegisters, engine_registers.CoreCommand),
     *(engine_registers.RamWrite, engine_registers.QueuedSubgraph),
     *(nic_registers.NicRegisters, nic_registers.QpState, nic_registers.QpCommand),
     *(nic_registers.QpPolicy, nic_registers.QpStatus, nic_registers.PfcControl),
     *(work.Status, work.Tag, work.Verb, work.WorkRequest, work.Completion),
     *(work.RoutedRequest, work.Outcome, work.Reduction, wqe.DType, wqe.ReduceOp, Subgraph),
-    Launch,
+    *(Launch, GridTask, TaskDone),
 )
 _EXTENDED_LAYOUTS = {
     "extended_work_request": work.ExtendedWorkRequest,
@@ -43,11 +44,17 @@ _EXTENDED_LAYOUTS = {
 
 
 def bundle(
-    system: System, block: str | None = None, *, merged: bool | None = None, extended: bool = False
+    system: System,
+    block: str | None = None,
+    *,
+    merged: bool | None = None,
+    extended: bool = False,
+    grid: bool = False,
 ) -> dict[str, str]:
     """The text of each file, by name. `merged` overrules the system's choice of memory ports.
 
-    `extended` gives a block the wider ports that it has within a chip.
+    `extended` gives a block the wider ports that it has within a chip. `grid` gives the chip a port
+    for compute tasks.
     """
     if block not in TOPS:
         raise HcclError(f"there is no block {block!r}; choose nmc, engine or nic")
@@ -55,10 +62,12 @@ def bundle(
         raise HcclError("only the whole chip can have its memory ports merged")
     if extended and not block:
         raise HcclError("only a block can be extended; the whole chip's blocks always are")
+    if grid and block:
+        raise HcclError("only the whole chip can have a grid port")
     if merged is None:
         merged = merged_by_default(system)
     top, config = TOPS[block], system.chip
-    sources = verilog_files(_design(config, block, merged, extended), top)
+    sources = verilog_files(_design(config, block, merged, extended, grid), top)
     return sources | {
         f"{top}.f": "".join(f"{name}\n" for name in sources),
         f"{top}.vlt": control_file(),
@@ -77,7 +86,7 @@ def merged_by_default(system: System) -> bool:
 
 
 def _design(
-    config: ChipConfig, block: str | None, merged: bool, extended: bool
+    config: ChipConfig, block: str | None, merged: bool, extended: bool, grid: bool
 ) -> wiring.Component:
     if block == "nmc":
         return Nmc(config.nmc, extended=extended)
@@ -86,7 +95,7 @@ def _design(
     if block == "nic":
         nic = Nic(config.nic, clock_hz=config.clock_hz, extended=extended)
         return Standalone(nic, NIC_MODULE)
-    return MergedChip(config) if merged else Chip(config)
+    return (MergedChip if merged else Chip)(config, grid=grid)
 
 
 def _header(config: ChipConfig) -> str:
@@ -94,6 +103,7 @@ def _header(config: ChipConfig) -> str:
         "clock_hz": config.clock_hz,
         "engines": config.engines,
         "nics": config.nics,
+        "streams": config.streams,
         "control_base": registers.CONTROL_BASE,
         "engine_base": registers.engine_base(0),
         "nic_base": registers.nic_base(0),

@@ -1,144 +1,30 @@
-"""The control block, with models of its engines."""
+"""The control block, running one stream."""
 
 import dataclasses
 
 import cocotb
 import pytest
 
-from rtl.control.control import Control
-from rtl.engine.link import Launch, Subgraph
-from rtl.spec.config import SLICE
 from rtl.spec.control_registers import ABORT_WAIT_CYCLES, ControlRegisters, FaultReport, RunState
-from rtl.spec.layout import pack, unpack
+from rtl.spec.layout import pack
 from rtl.spec.packet import (
-    COUNTED_PACKET_MAGIC,
     PACKET_ENTRY_BYTES,
     PACKET_MAGIC,
-    PacketHeader,
-    SubgraphDescriptor,
 )
 from rtl.spec.work import Status
 from sim.host import control
-from sim.host.bus import Block
 from sim.host.control import Fault
-from sim.testbench.bench import Bench, Driven
-from sim.testbench.launcher import run_testbench
-from sim.testbench.memory import Memory, Tier
-from sim.testbench.registers import RegisterPort
-from sim.testbench.streams import ChannelSink
-
-CONFIG = dataclasses.replace(
-    SLICE, engines=3, nic=dataclasses.replace(SLICE.nic, work_requests=300)
+from tests.control.rig import (
+    CONFIG,
+    COUNTER,
+    RUN,
+    Rig,
+    counted_packet,
+    descriptor,
+    header,
+    packet,
+    run_on_control,
 )
-RUN = 0x3_FFFF_FE30  # so that runs cross a page, and a multiple of 4 GiB
-COUNTER = 0x8000_0000_0000_1008
-
-
-def header(subgraphs, magic=PACKET_MAGIC, spare=0):
-    bits = pack(PacketHeader, magic=magic, subgraphs=subgraphs, spare=spare)
-    return bits.to_bytes(PACKET_ENTRY_BYTES, "little")
-
-
-def descriptor(**fields):
-    bits = pack(SubgraphDescriptor, **{"window": 1} | fields)
-    return bits.to_bytes(PACKET_ENTRY_BYTES, "little")
-
-
-def packet(*descriptors):
-    return header(len(descriptors)) + b"".join(descriptors)
-
-
-def counted_packet(*descriptors, counter=COUNTER):
-    return header(len(descriptors), COUNTED_PACKET_MAGIC, counter) + b"".join(descriptors)
-
-
-class Engine:
-    """Holds four subgraphs, and finishes one in each cycle with probability `pace`."""
-
-    def __init__(self, rig, number, stall):
-        self.pace = 0.2
-        self.can_drain = True
-        self.held = []
-        self._rig, self._number = rig, number
-        dut, prefix = rig.bench.dut, f"engines{number}_"
-        self.fault, self.progress, self._finished, self._drained = (
-            Driven(dut[prefix + name]) for name in ("fault", "progress", "finished", "drained")
-        )
-        self._abort = dut[prefix + "abort"]
-        ChannelSink(
-            rig.bench,
-            prefix + "subgraphs_",
-            ["payload"],
-            self._take,
-            has_room=lambda: len(self.held) < 4,
-            stall=stall,
-        )
-        rig.bench.each_cycle(self._step)
-
-    def _take(self, bits):
-        subgraph = unpack(Subgraph, bits) | {"engine": self._number}
-        running = [other for engine in self._rig.engines for other in engine.held]
-        assert all(other["packet"] == subgraph["packet"] for other in running)
-        self.held.append(subgraph)
-        self._rig.started.append(subgraph)
-
-    def _step(self):
-        if self._abort.value:
-            self.held.clear()
-            self.fault.set(0)
-        self._drained.set(bool(self._abort.value) and self.can_drain)
-        self._finished.set(bool(self.held) and self._rig.bench.chance(self.pace))
-        if self._finished.value:
-            self.held.pop()
-
-
-class Rig:
-    def __init__(self, dut, stall=0.0, latency=20):
-        self.bench = Bench(dut)
-        self.interrupt = dut.interrupt
-        self.memory = Memory(self.bench, [Tier(latency=latency)], stall=stall)
-        self.port = self.memory.attach_read("read")
-        self.block = Block(RegisterPort(self.bench))
-        self.engines = [Engine(self, number, stall) for number in range(CONFIG.engines)]
-        self.started = []
-        self.nic_status, self.nic_qp, self.nic_writing = (
-            Driven(dut[f"nics0_{name}"]) for name in ("status", "qp", "writing")
-        )
-
-    async def start(self):
-        await self.bench.start()
-        return self
-
-    async def launch(self, run, watchdog=2000):
-        self.started.clear()
-        self.memory.write(RUN, run)
-        await self.block.apply(control.prepare(RUN, len(run), watchdog) + control.launch())
-
-    async def result(self):
-        await self.bench.until(lambda: self.interrupt.value)
-        return await control.read_result(self.block)
-
-    async def run(self, run):
-        await self.launch(run)
-        return await self.result()
-
-    def set_counter(self, odd, even):
-        self.memory.write(COUNTER, (odd | even << 32).to_bytes(8, "little"))
-
-    def shown_launch(self):
-        """What every engine is told."""
-        (bits,) = {int(self.bench.dut[f"engines{n}_launch"].value) for n in range(CONFIG.engines)}
-        return unpack(Launch, bits)
-
-    async def abort_and_run_again(self):
-        await self.block.apply(control.abort())
-        assert not self.interrupt.value
-        for engine in self.engines:
-            engine.pace = 0.5
-        result = await self.run(packet(*(descriptor(engine=n, count=n) for n in (2, 0, 1))))
-        assert (result.state, result.fault, result.draining) == (RunState.DONE, None, False)
-        assert [subgraph["count"] for subgraph in self.started] == [2, 0, 1]
-        assert not any(self.shown_launch().values())
 
 
 @cocotb.test
@@ -369,7 +255,7 @@ async def an_abort_that_cannot_drain_frees_the_bus_and_holds_back_the_next_run(d
 
 
 def test_control():
-    run_testbench(Control(CONFIG, extended=True), __name__, name="control")
+    run_on_control(__name__)
 
 
 @pytest.mark.parametrize(("address", "length"), [(8, 16), (16, 20), (0, 1 << 32), (-16, 16)])
