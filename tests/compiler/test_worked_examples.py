@@ -9,12 +9,13 @@ from hccl_compiler import columns, passes
 IN_ORDER = [
     *("chunking", "survey", "lanes", "_hardware", "_wave", "cost", "_screening", "tuning"),
     *("dataflow", "storage", "schedule", "_flags", "encode", "connections", "_scratch", "assembly"),
+    *("_dynamic_parts", "_dynamic"),
 ]
 
 
 def test_every_pass_has_an_example_that_holds():
     names = {module.name for module in pkgutil.iter_modules(passes.__path__)}
-    assert names == {*IN_ORDER, "lowering"}  # which only calls the others
+    assert names == {*IN_ORDER, "_choice", "lowering"}  # which only call the others
     session, runner = {}, doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)
     for module in [passes, *(importlib.import_module(f"{passes.__name__}.{x}") for x in IN_ORDER)]:
         visible = session | vars(module)
