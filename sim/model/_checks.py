@@ -20,6 +20,7 @@ from rtl.spec.wqe import (
     WRITING_OPCODES,
     Compare,
     DType,
+    Mode,
     Opcode,
     ReduceOp,
 )
@@ -29,12 +30,15 @@ from sim.model._records import compiled
 from sim.model._tables import State
 
 _MODES = np.array([int(MODES.get(code, 0)) for code in range(max(Opcode) + 1)])  # pyright: ignore[reportCallIssue, reportArgumentType]
+_CAPPED = int(Mode.CAPPED)
 _ELEMENT_BYTES = np.array([ELEMENT_BYTES[dtype] for dtype in sorted(DType)])
 
 
 @compiled
 def _has_bad_mode(m: State, entry: Any) -> bool:
     if not m.config[0].has_counter or entry.mode & ~_MODES[entry.opcode]:
+        return True
+    if entry.mode & _CAPPED:  # without SIZED, as binding has taken both from any WQE that had that
         return True
     if entry.mode & ~SIGNAL and entry.alternate % ALTERNATE_ALIGNMENT:
         return True

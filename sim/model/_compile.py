@@ -16,6 +16,8 @@ from hccl_compiler.builder import ProgramBuilder
 from hccl_compiler.system import SLICE
 from sim.model._loop import run_events
 from sim.model._setup import build_state
+from sim.model._sizing import bind_for_timing
+from sim.model._stream_setup import streams_of
 from sim.model._tables import State
 from sim.model.costs import measured_costs
 from sim.tools.process import announce
@@ -62,7 +64,8 @@ if __name__ == "__main__":
     idle = ProgramBuilder(SLICE, 1).build()  # the tables have the same types for every program
     _load_or_compile(
         build_state(
-            idle,
+            bind_for_timing(idle, None),
+            streams_of(idle),
             measured_costs(),
             delays=np.zeros((1, 1)),
             train=1,

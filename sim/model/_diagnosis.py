@@ -23,7 +23,7 @@ def diagnose(program: Program, m: State) -> DeviceFault:
         return int((followed if len(followed) else initial_values(program, wanted))[0])
 
     launches = dict(enumerate(m.ranks["number"].tolist()))
-    places = _places(m.subgraphs)
+    places = _places(m)
     engines = program.subgraphs["engine"]
     if status := m.run[0]["fault"]:
         wqe = int(m.run[0]["faulty_wqe"])
@@ -49,14 +49,14 @@ def diagnose(program: Program, m: State) -> DeviceFault:
     return explain(program, {}, stalls, word_at, launches)
 
 
-def _places(subgraphs: Any) -> Any:
-    """Each subgraph's packet and number, as a chip counts: over only the packets that it has."""
-    rows = np.arange(len(subgraphs))
-    opens_rank = np.diff(subgraphs["rank"], prepend=-1) != 0
-    opens_packet = opens_rank | (np.diff(subgraphs["packet"], prepend=-1) != 0)
-    packets = np.cumsum(opens_packet)
-    packets -= np.maximum.accumulate(packets * opens_rank)
-    return np.stack([packets, rows - np.maximum.accumulate(rows * opens_packet)], axis=1)
+def _places(m: State) -> Any:
+    """Each subgraph's packet and number, as a chip counts: over only the packets of its stream."""
+    places = np.zeros((len(m.subgraphs), 2), np.int64)
+    for row, packet in enumerate(m.packets):
+        first, end = packet["first_subgraph"], packet["end_subgraph"]
+        places[first:end, 0] = row - m.streams[packet["stream"]]["first_packet"]
+        places[first:end, 1] = np.arange(end - first)
+    return places
 
 
 def _waiting(m: State, row: int, packet: int, number: int) -> Waiting:

@@ -22,7 +22,7 @@ MAX_CYCLES = 1 << 48
 class Kind(enum.IntEnum):
     """Each comment gives the event's subject, and then what happens."""
 
-    OFFER = 0  # a rank: its control block looks at the next subgraph
+    OFFER = 0  # a stream: it looks at its next entry
     FINISHED = 1  # a subgraph: it gives back its slot and credits
     FETCHED = 2  # a subgraph: more of its WQEs are in context RAM
     COMPLETED = 3  # a WQE: its completion reaches the core
@@ -38,6 +38,9 @@ class Kind(enum.IntEnum):
     ACK_SWITCHED = 13  # the sending QP: the ACK of a message is in the switch
     LOAD = 14  # a processing element: it moves the next piece of its tile
     WRITE = 15  # the sending QP: its peer writes the next train to memory
+    TASK_GIVEN = 16  # a packet: its task reaches the grid
+    TASK_ENDED = 17  # a packet: the grid has done its task
+    REDUCE_GIVEN = 18  # a REDUCE: it reaches the NMC, from a dispatcher that may have been held up
 
 
 @compiled

@@ -1,4 +1,4 @@
-"""The control block and the engines' firmware, step for step as in rtl/engine/firmware/main.c."""
+"""The engines' firmware, step for step as in rtl/engine/firmware/main.c."""
 
 from typing import Any
 
@@ -6,13 +6,12 @@ from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.firmware import AWAITED, FETCH_WQES, LAST_PLAIN_OPCODE, Hold
 from rtl.spec.wqe import WQE_BYTES, Flow, Opcode
 from sim.model._events import Kind, schedule
-from sim.model._launches import end_launch
 from sim.model._records import NONE, compiled
 from sim.model._tables import COMPLETION, State
-from sim.model._units import dispatch
+from sim.model._units import dispatch, queue_command
 
-_DESCRIPTOR_CYCLES = 4  # for the control block to read a subgraph's entry in its packet
 _FIRST_FETCH_WQES = 4
+_FETCH_COMMANDS = 3
 _FENCE, _SYNC, _RX_SYNC = int(Flow.FENCE), int(Flow.SYNC), int(Flow.RX_SYNC)
 
 
@@ -63,7 +62,9 @@ def _fetch(m: State, now: float, index: int, most: int) -> None:
     s.requested += count
     s.fetch_address += count * WQE_BYTES
     latency = m.tiers[m.config[0].code_tier].latency + costs.fetch
-    begins = _work(engine, now, costs.request) + latency
+    begins = (
+        queue_command(m, s.engine, _work(engine, now, costs.request), _FETCH_COMMANDS) + latency
+    )
     engine.read_free_at = max(engine.read_free_at, begins) + count * WQE_BYTES / CONTROL_WIDTH
     schedule(m, engine.read_free_at, Kind.FETCHED, index).offset = count
 
@@ -168,7 +169,7 @@ def on_advance(m: State, now: float, row: int) -> None:
             continue
         s.wake_on = s.end
         if s.completed == s.end:
-            schedule(m, engine.core_free_at, Kind.FINISHED, index)
+            schedule(m, queue_command(m, row, engine.core_free_at, 1), Kind.FINISHED, index)
 
 
 @compiled
@@ -196,7 +197,7 @@ def on_completed(m: State, now: float, wqe: int) -> None:
         cycles = costs.plain_completion
     done_at = _take_event(engine, now, cycles)
     if s.completed == s.wake_on and s.held == Hold.FINISHING:
-        schedule(m, done_at, Kind.FINISHED, index)
+        schedule(m, queue_command(m, s.engine, done_at, 1), Kind.FINISHED, index)
         _work(engine, now, costs.finish)
     elif s.completed == s.wake_on or was & AWAITED:
         _wake(m, index)
@@ -212,45 +213,26 @@ def on_completed(m: State, now: float, wqe: int) -> None:
 
 
 @compiled
-def on_offer(m: State, now: float, row: int) -> None:
-    """Starts a rank's subgraphs in order, as far as packets, slots and credits allow."""
-    rank, costs = m.ranks[row], m.costs[0]
-    rank.free_at = max(rank.free_at, now)
-    while rank.next_subgraph != rank.end_subgraph:
-        index = rank.next_subgraph
-        s = m.subgraphs[index]
-        engine = m.engines[s.engine]
-        if s.packet != rank.packet:
-            if rank.running:
-                return
-            rank.packet = s.packet
-            rank.free_at += costs.packet
-        if not engine.slots or engine.credits < s.window:
-            s.held = Hold.ADMISSION.value
-            return
-        engine.slots -= 1
-        engine.credits -= s.window
-        rank.next_subgraph += 1
-        rank.running += 1
-        rank.free_at += _DESCRIPTOR_CYCLES
-        _take_event(engine, rank.free_at, max(costs.offer - costs.request - costs.setup, 0.0))
-        _start_fetching(m, now, index)  # early, as memory takes longer than all the rest
-        _work(engine, now, costs.setup)
-        s.held = Hold.FETCH.value
-        if s.first == s.end:
-            _wake(m, index)
-    if not rank.running:
-        end_launch(m, row)
+def accept(m: State, now: float, offered_at: float, index: int) -> None:
+    """Starts a subgraph, for which its engine has a slot and credits."""
+    s, costs = m.subgraphs[index], m.costs[0]
+    engine = m.engines[s.engine]
+    engine.slots -= 1
+    engine.credits -= s.window
+    _take_event(engine, offered_at, max(costs.offer - costs.request - costs.setup, 0.0))
+    _start_fetching(m, now, index)  # early, as memory takes longer than all the rest
+    queue_command(m, s.engine, _work(engine, now, costs.setup), 1)
+    s.held = Hold.FETCH.value
+    if s.first == s.end:
+        _wake(m, index)
 
 
 @compiled
-def on_finished(m: State, index: int) -> int:
-    """Leaves the subgraph ready for the next launch, and gives its rank."""
+def retire(m: State, index: int) -> None:
+    """Frees a finished subgraph's slot and credits, and leaves it ready for the next launch."""
     s = m.subgraphs[index]
     s.fetch_address -= (s.end - s.first) * WQE_BYTES
     s.next_wqe = s.fetched = s.requested = s.completed = s.wake_on = s.no_recv_before = s.first
     s.held = NONE
     m.engines[s.engine].slots += 1
     m.engines[s.engine].credits += s.window
-    m.ranks[s.rank].running -= 1
-    return s.rank

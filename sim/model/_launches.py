@@ -3,8 +3,8 @@
 from rtl.spec.wqe import FLAG_BYTES, Mode
 from sim.model._events import Kind, schedule
 from sim.model._memory import tier_of, word_at
-from sim.model._records import NONE, compiled
-from sim.model._tables import State
+from sim.model._records import compiled
+from sim.model._tables import State, Stop
 
 _WORD_MASK = (1 << 8 * FLAG_BYTES) - 1
 _SOURCE, _OPERAND = int(Mode.ALTERNATE_SOURCE), int(Mode.ALTERNATE_OPERAND)
@@ -12,26 +12,35 @@ _TARGET = int(Mode.ALTERNATE_TARGET)
 
 
 @compiled
+def start_stream(m: State, time: float, row: int) -> None:
+    """`time` is when its first packet has been read."""
+    stream = m.streams[row]
+    stream.free_at, stream.stop = time, Stop.DUE.value
+    m.ranks[stream.rank].running += 1
+    schedule(m, time, Kind.OFFER, row)
+
+
+@compiled
 def start_launch(m: State, idle_from: float, row: int) -> None:
     """After the rank's delay, its control block reads the first packet and the launch counter."""
     rank, config, costs = m.ranks[row], m.config[0], m.costs[0]
-    rank.next_subgraph, rank.packet = rank.first_subgraph, NONE
-    rank.free_at = idle_from + m.delays[rank.launches, row]
-    rank.free_at += costs.launch + m.tiers[config.code_tier].latency
-    if config.has_counter and rank.first_subgraph != rank.end_subgraph:
-        rank.numbered_at = (
-            rank.free_at + costs.counter + m.tiers[tier_of(m, config.counter)].latency
-        )
+    main = m.streams[row * config.streams]
+    for each in range(row * config.streams, (row + 1) * config.streams):
+        m.streams[each].packet = m.streams[each].first_packet  # which clears its semaphore
+    read_at = idle_from + m.delays[rank.launches, row]
+    read_at += costs.launch + m.tiers[config.code_tier].latency
+    if config.has_counter and main.first_packet != main.end_packet:
+        rank.numbered_at = read_at + costs.counter + m.tiers[tier_of(m, config.counter)].latency
         odd, even = word_at(m, row, config.counter), word_at(m, row, config.counter + FLAG_BYTES)
         last = odd if odd == (even + 1) & _WORD_MASK else even
         rank.number = (last + 1) & _WORD_MASK
-    schedule(m, rank.free_at, Kind.OFFER, row)
+    start_stream(m, read_at, row * config.streams)
 
 
 @compiled
 def end_launch(m: State, row: int) -> None:
     rank = m.ranks[row]
-    interrupt_at = rank.free_at + m.costs[0].interrupt
+    interrupt_at = rank.ended_at + m.costs[0].interrupt
     m.interrupts[rank.launches, row] = interrupt_at
     rank.launches += 1
     if rank.launches < len(m.delays):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hccl_compiler.errors import HcclError
-from hccl_compiler.program import Program
+from hccl_compiler.program import NONE, Program
 from rtl.spec.wqe import SENDING_OPCODES, Opcode, ReduceOp
 from sim.model.grid import PES
 
@@ -19,7 +19,10 @@ MAX_PENDING_EVENTS = 1 << 26
 def require_few_steps(
     program: Program, train: int, kernel_cycles: float = 0, launches: int = 1
 ) -> None:
-    """`train` is the packets in a train, and `kernel_cycles` the time for which the grid runs."""
+    """`train` is the packets in a train, and `kernel_cycles` the time for which the grid runs.
+
+    The kernels of the program's own tasks are counted too.
+    """
     wqes, chip = program.wqes, program.system.chip
 
     sends = np.isin(wqes["opcode"], SENDING_OPCODES)
@@ -29,6 +32,7 @@ def require_few_steps(
     passes[wqes["op"][reduces] == ReduceOp.COPY] = 1
     reduced = launches * int(wqes["length"][reduces] @ passes)
     train_bytes = train * chip.nic.mtu
+    kernel_cycles += launches * _task_port_cycles(program) / program.ranks
     port_cycles = reduced / chip.nmc.width + kernel_cycles * program.ranks * PES
     steps = (sent + port_cycles * chip.nic.width) / train_bytes
     if steps > MAX_STEPS:
@@ -44,6 +48,18 @@ def require_few_steps(
             f"this job is too large for the model: it runs {len(wqes):,} WQEs {launches:,} times, "
             f"and the limit is {MAX_STEPS:.2g} in all; use fewer launches"
         )
+
+
+def _task_port_cycles(program: Program) -> float:
+    """For one processing element of each rank, in all. A step is at least one event."""
+    chip = program.system.chip
+    least = chip.nic.mtu / chip.nic.width
+    each = [
+        task.steps * max(task.kernel.port_cycles, least) if task.kernel else 0.0
+        for task in program.tasks
+    ]
+    tasks = program.packets["task"]
+    return float(np.array(each, float)[tasks[tasks != NONE]].sum())
 
 
 def require_small_table(what: str, size: int) -> None:

@@ -8,46 +8,23 @@ from typing import Any
 import numba
 
 import rtl.spec
+from sim.model import _control as control
 from sim.model import _firmware as firmware
 from sim.model import _network as network
 from sim.model import _nmc as nmc
 from sim.model import _sender as sender
+from sim.model import _tasks as tasks
 from sim.model import _units as units
 from sim.model._events import Kind, schedule, take
 from sim.model._launches import start_launch
 from sim.model._lookahead import look_ahead
-from sim.model._memory import book
 from sim.model._records import NONE, compiled
-from sim.model._tables import HBM, READ, SRAM, WRITE, State
+from sim.model._tables import State
 
-_OUTSIDE_THE_LOOP = ("_compile", "_diagnosis", "_limits", "_setup", "_warnings", "_words")
-
-
-@compiled
-def _on_load(m: State, now: float, index: int) -> None:
-    """Moves a piece of a processing element's tile. They all stop once nothing else is left."""
-    pe, load = m.pes[index], m.load[0]
-    if m.run[0].pending < len(m.pes) and now >= load.until:
-        return
-    slowed = 1.0
-    for tier, direction, size in (
-        (HBM, READ, load.hbm_read),
-        (HBM, WRITE, load.hbm_write),
-        (SRAM, READ, load.sram_read),
-        (SRAM, WRITE, load.sram_write),
-    ):
-        if size:
-            slowed = max(slowed, book(m, now, pe.rank, tier, direction, round(size)))
-    free_at = now + load.port_cycles * slowed
-    pe.piece += 1
-    if pe.piece == load.pieces:
-        loaded = free_at + m.tiers[HBM if load.hbm_read else SRAM].latency
-        # The next tile goes where the one before this lies, so that must have been used.
-        free_at = max(free_at, pe.computed_at)
-        pe.computed_at = max(loaded, pe.computed_at) + load.compute
-        pe.piece = 0
-        pe.steps += 1
-    schedule(m, free_at, Kind.LOAD, index)
+_OUTSIDE_THE_LOOP = (
+    *("_compile", "_diagnosis", "_limits", "_setup", "_sizing", "_stream_setup"),
+    *("_task_setup", "_warnings", "_words"),
+)
 
 
 @compiled
@@ -80,10 +57,17 @@ def _handle_next(m: State) -> None:
     elif kind == Kind.RELEASED:
         network.on_released(m, now, subject, offset)
     elif kind == Kind.LOAD:
-        _on_load(m, now, subject)
+        tasks.on_load(m, now, subject)
+    elif kind == Kind.REDUCE_GIVEN:
+        nmc.start_reduce(m, now, subject)
+    elif kind == Kind.TASK_GIVEN:
+        tasks.on_given(m, now, subject)
+    elif kind == Kind.TASK_ENDED:
+        tasks.on_ended(m, now, subject)
+        control.on_task_ended(m, now, m.packets[subject].stream)
     else:
-        rank = firmware.on_finished(m, subject) if kind == Kind.FINISHED else subject
-        firmware.on_offer(m, now, rank)
+        stream = control.on_finished(m, now, subject) if kind == Kind.FINISHED else subject
+        control.on_offer(m, now, stream)
 
 
 def _build() -> Callable[[State, int, int], None]:
@@ -93,7 +77,7 @@ def _build() -> Callable[[State, int, int], None]:
     sources = [path for path in modules if path.stem not in _OUTSIDE_THE_LOOP]
     sources += sorted(Path(rtl.spec.__file__).parent.glob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
-    digest.update(repr((network.ACK_INTERVAL, nmc.TILE_BEATS)).encode())
+    digest.update(repr((network.ACK_INTERVAL, nmc.TILE_BEATS, tasks.PES)).encode())
     version = int.from_bytes(digest.digest()[:7])
 
     def run_events(m: State, count: int, margin: int) -> None:
@@ -103,7 +87,7 @@ def _build() -> Callable[[State, int, int], None]:
             run.version = version
             for rank in range(len(m.ranks)):
                 start_launch(m, 0.0, rank)
-            for pe in range(len(m.pes)):
+            for pe in range(len(m.pes) if tasks.has_endless_kernel(m) else 0):
                 schedule(m, 0.0, Kind.LOAD, pe)
         while count and 0 < run.pending < len(m.events) - margin:
             if run.fault or run.is_too_long:

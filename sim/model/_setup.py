@@ -11,10 +11,10 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from hccl_compiler.system import MemoryTier, System
 from rtl.common.buses import AXI_MAX_BEATS, AXI_PAGE_BYTES
+from rtl.engine.devices import _QUEUED_COMMANDS
 from rtl.nic.records import Records
 from rtl.nmc._tiler import TILE_BEATS
 from rtl.spec.config import MAX_WINDOW, NicConfig
-from rtl.spec.packet import PACKET_ENTRY_BYTES
 from rtl.spec.wire import FRAMING_BYTES, PACKET_OVERHEAD_BYTES
 from rtl.spec.wqe import SENDING_OPCODES, WQE_BYTES, WQE_DTYPE
 from sim.fabric import link_bytes_per_cycle, switch_ports
@@ -22,7 +22,10 @@ from sim.model import _tables as t
 from sim.model._events import BUCKETS, GROUP
 from sim.model._limits import require_small_table
 from sim.model._records import NONE, table
+from sim.model._sizing import Bound
+from sim.model._stream_setup import Streams
 from sim.model._tables import State
+from sim.model._task_setup import task_tables
 from sim.model._words import followed_words
 from sim.model.costs import Costs
 from sim.model.grid import PES, Kernel
@@ -57,7 +60,8 @@ def packets_in_train(program: Program) -> int:
 
 
 def build_state(
-    program: Program,
+    bound: Bound,
+    streams: Streams,
     costs: Costs,
     *,
     delays: NDArray[np.float64],
@@ -66,16 +70,18 @@ def build_state(
     kernel: Kernel | None,
     until: float,
 ) -> State:
-    """The tables before the run. A train has `train` packets; `until` is as in `Load`."""
+    """The tables before the run. A train has `train` packets; `until` is as in `Config`."""
+    program = bound.program
     system, ranks, wqes = program.system, program.ranks, len(program.wqes)
     chip, nics = system.chip, system.network.nics
     qps, qp_rows = _connect(program)
     config = _config(program, train=train, qps=qp_rows.shape[1], trace=trace)
+    config["streams"], config["grid_until"] = streams.per_rank, until
     tiers = _tiers(system)
     depths = _depths(system, tiers["latency"])
     addresses, words = followed_words(program, len(delays))
-    first_subgraphs = np.searchsorted(program.subgraphs["rank"], np.arange(ranks + 1))
-    pes = ranks * PES if kernel else 0
+    tasks, results = task_tables(program, kernel, config[0]["time_slice"])
+    pes = ranks * PES if tasks["pieces"].any() else 0
     return State(
         costs=_costs(costs, chip.nic),
         config=config,
@@ -86,13 +92,14 @@ def build_state(
         distant=table(t.Distant, ranks + pes),
         buckets=table(t.Bucket, BUCKETS),
         occupancy=np.zeros(BUCKETS // GROUP, np.int32),
-        wqes=np.require(program.wqes, requirements=("C", "W")).view(_SIGNED_WQE),
-        subgraphs=_subgraphs(program, first_subgraphs),
+        wqes=np.require(bound.posted, requirements=("C", "W")).view(_SIGNED_WQE),
+        subgraphs=_subgraphs(program, streams),
         marks=np.zeros(wqes, np.uint8),
         subgraph_of=np.repeat(
             np.arange(len(program.subgraphs), dtype=np.int32), program.subgraphs["count"]
         ),
         behind=np.zeros(wqes, np.int32),
+        sizings=bound.sizings,
         timeline=np.zeros((2, wqes if trace else 0), np.int64),
         tiers=tiers,
         channels=table(t.Channel, (ranks, len(tiers), 2)),
@@ -107,12 +114,10 @@ def build_state(
         ),
         addresses=addresses,
         words=words,
-        ranks=table(
-            t.Rank,
-            ranks,
-            first_subgraph=first_subgraphs[:-1],
-            end_subgraph=first_subgraphs[1:],
-        ),
+        ranks=table(t.Rank, ranks),
+        streams=streams.streams,
+        packets=streams.packets,
+        awaits=streams.awaits,
         engines=table(
             t.Engine,
             ranks * chip.engines,
@@ -120,12 +125,15 @@ def build_state(
             credits=chip.engine_credits,
             nmc_room=chip.nmc.queue_depth,
         ),
+        taken_at=np.zeros((ranks * chip.engines * bool(len(bound.sizings)), _QUEUED_COMMANDS)),
         planes=_planes(system),
         ports=table(t.Port, ranks * nics, rank=np.arange(ranks * nics) // nics),
         trains=table(t.Train, ranks * nics * t.TRAINS_KEPT),
         qps=qps,
         qp_rows=qp_rows,
-        load=_load(kernel, config[0]["time_slice"], until),
+        grids=table(t.Grid, ranks),
+        tasks=tasks,
+        results=results,
         pes=table(t.Pe, pes, rank=np.arange(pes) // PES),
     )
 
@@ -256,25 +264,19 @@ def _planes(system: System) -> Any:
     )
 
 
-def _subgraphs(program: Program, first_subgraphs: NDArray[np.intp]) -> Any:
-    """`first_subgraphs` has the row at which each rank's subgraphs start."""
+def _subgraphs(program: Program, streams: Streams) -> Any:
     given, chip = program.subgraphs, program.system.chip
     rank, first = given["rank"].astype(np.int64), given["first"].astype(np.int64)
     count, window = given["count"].astype(np.int64), given["window"]
-    tiled = np.array_equal(first, np.cumsum(count) - count) and count.sum() == len(program.wqes)
-    if not tiled or (np.diff(rank) < 0).any() or (rank >= program.ranks).any():
-        raise HcclError("the program's subgraphs must be in order of rank, and tile its WQEs")
     widest = min(MAX_WINDOW, chip.engine_credits)
     for row in np.flatnonzero((window < 1) | (window > widest) | (given["engine"] >= chip.engines)):
         raise HcclError(
             f"rank {rank[row]} has a subgraph with window {window[row]} on engine "
             f"{given['engine'][row]}; windows are 1 to {widest}, engines 0 to {chip.engines - 1}"
         )
-    # A rank's image starts with an entry for each packet and each subgraph, and its WQEs follow.
-    opens_packet = np.diff(rank << 32 | given["packet"], prepend=-1) != 0
-    entries = np.bincount(rank, 1 + opens_packet, program.ranks).astype(np.int64)
-    entries_as_wqes = -(-entries * PACKET_ENTRY_BYTES // WQE_BYTES)
-    place_in_image = entries_as_wqes[rank] + first - first[first_subgraphs[rank]]
+    # A rank's image starts with its packets, and its WQEs follow.
+    place_in_image = first - first[np.searchsorted(rank, rank)]
+    place_in_image += -(-streams.packet_bytes[rank] // WQE_BYTES)
     cursors = ("next_wqe", "fetched", "requested", "completed", "wake_on", "no_recv_before")
     return table(
         t.Subgraph,
@@ -282,7 +284,7 @@ def _subgraphs(program: Program, first_subgraphs: NDArray[np.intp]) -> Any:
         fetch_address=program.code_address + place_in_image * WQE_BYTES,
         rank=rank,
         engine=rank * chip.engines + given["engine"],
-        packet=given["packet"],
+        stream=streams.packets["stream"][streams.of_subgraphs],
         window=window,
         first=first,
         end=first + count,
@@ -310,12 +312,3 @@ def _connect(program: Program) -> tuple[Any, Any]:
             f"QP {ends['qp'][row]} of NIC {nic[row]} of rank {rank[row]} has no other end"
         )
     return table(t.Qp, len(ends), port=port, peer=others), rows
-
-
-def _load(kernel: Kernel | None, time_slice: float, until: float) -> Any:
-    if kernel is None:
-        return table(t.Load, 1)
-    pieces = math.ceil(kernel.port_cycles / time_slice)
-    divided = ("port_cycles", "hbm_read", "hbm_write", "sram_read", "sram_write")
-    each = {name: getattr(kernel, name) / pieces for name in divided}
-    return table(t.Load, 1, compute=kernel.compute_cycles, until=until, pieces=pieces, **each)

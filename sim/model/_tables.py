@@ -1,14 +1,15 @@
 """The model's state: tables of records that the compiled loop changes in place.
 
 `State`, at the end of this file, lists the tables, and the loop's functions take it as `m`. Each
-class before it describes one row. Engines, ports, QPs, subgraphs and WQEs are numbered over all
-ranks together.
+class before it describes one row. Streams, packets, engines, ports, QPs, subgraphs and WQEs are
+numbered over all ranks together.
 
 A queue is a linked list. Its owner has the fields `*_first` and `*_last`, and each member names
 the one behind it, or NONE. A resource that does one thing at a time has a field `*_free_at`, the
 time at which it will have done all that it has been given so far.
 """
 
+import enum
 from typing import Any, NamedTuple
 
 from sim.model._records import Bool, Cycles, Int, Long, Real, Row, compiled
@@ -37,6 +38,7 @@ class Config:
     engines: Long  # of one chip
     nics: Long  # of one chip, without the spare ones
     qps: Long  # one more than the highest QP number that the program connects
+    streams: Long  # one more than the highest stream number that the program uses
     ring_wqes: Long  # WQEs that an engine can prefetch for each subgraph
     code_tier: Long  # the tier that holds the WQEs
     has_counter: Bool  # whether the program has a launch counter
@@ -56,6 +58,7 @@ class Config:
     bytes_ahead: Long  # and how much payload
     rx_buffer_cycles: Cycles  # how long a link takes to fill a NIC's buffer until it pauses
     rnr_wait: Cycles  # how long a sender backs off after its message found no RECV
+    grid_until: Cycles  # a kernel that is no task's runs at least this long
     tracing: Bool  # whether to fill `State.timeline`
 
 
@@ -162,26 +165,67 @@ class Word:
 
 
 class Rank:
-    """A chip's control block, which offers the rank's subgraphs to its engines in order."""
+    """A chip's control block."""
 
-    free_at: Cycles
     launches: Long  # that have ended
     number: Long  # of its present launch, as the launch counter gave it
     numbered_at: Cycles  # when that number is known, before which no WQE issues
-    first_subgraph: Int
+    running: Int  # streams that have started and not ended
+    ended_at: Cycles  # the latest end of a stream
+
+
+class Stop(enum.IntEnum):
+    """Why a stream does not go on."""
+
+    IDLE = 0  # it has ended, or has yet to be started
+    DUE = 1  # an OFFER event is on its way
+    SEMAPHORE = 2  # its next AWAIT holds it
+    ADMISSION = 3  # the engine of its next subgraph lacks a slot or credits
+    BARRIER = 4  # its packet's subgraphs or task have yet to end
+
+
+class Stream:
+    """Takes the entries of its packets in order: STARTs, AWAITs, a TASK, and then subgraphs."""
+
+    rank: Int
+    first_packet: Int
+    packet: Int  # the one that it is in; all before it have ended in this launch
+    end_packet: Int  # one past its last
+    is_open: Bool  # whether it has taken that packet's header
+    next_await: Int
+    has_task_left: Bool  # whether it has yet to hand over that packet's task
     next_subgraph: Int  # the next to be offered
-    end_subgraph: Int  # one past the rank's last
-    packet: Row  # the work packet that is running
-    running: Int  # subgraphs that have started and not finished
+    running: Int  # subgraphs and tasks that have started and not ended
+    stop: Int  # a `Stop`
+    free_at: Cycles
+
+
+class Packet:
+    """A work packet. Those of a stream are in consecutive rows. Times are of the latest launch."""
+
+    stream: Int
+    first_await: Int
+    end_await: Int
+    first_subgraph: Int
+    end_subgraph: Int
+    task: Row
+    task_cycles: Cycles  # what its task takes on this rank, unless that has a kernel
+    next: Int  # in its grid's queue
+    started_at: Cycles  # when its last AWAIT had let it pass
+    ended_at: Cycles
+    task_started_at: Cycles
+    task_ended_at: Cycles
 
 
 class Engine:
-    """A message engine: the core that runs the firmware, and the NMC."""
+    """A message engine: the core that runs the firmware, its dispatcher, and the NMC."""
 
     slots: Int  # free slots, of which a running subgraph takes one
     credits: Int  # free credits, of which a running subgraph takes its window
     core_free_at: Cycles
     core_busy: Cycles  # the core's work so far
+    commands: Long  # that the core has given the dispatcher; see `_units.queue_command`
+    dispatcher_free_at: Cycles
     read_free_at: Cycles  # of the memory port that both fetches WQEs and polls for WAITs
     poll_beats: Int  # what one poll for each of its present WAITs takes at that port
     ready_first: Row  # subgraphs that may be able to issue
@@ -208,7 +252,7 @@ class Subgraph:
 
     rank: Int
     engine: Int
-    packet: Int
+    stream: Int
     window: Int  # the most WQEs that it may have in flight
     first: Int
     end: Int  # one past its last WQE
@@ -223,6 +267,13 @@ class Subgraph:
     has_nmc_room: Bool  # handed over by the REDUCE that freed the room
     first_poll_at: Cycles  # when its present WAIT first read memory
     next: Int  # in its engine's queue of ready subgraphs, or of those that wait for the NMC
+
+
+class Sizing:
+    """What is left of a WQE's sizing once its count is known."""
+
+    count_tier: Row  # where its count lies, if it is sized
+    is_empty: Bool  # whether it then has nothing to do, and completes at once
 
 
 # ---- The network ----
@@ -322,17 +373,36 @@ class Qp:
 # ---- The compute grid ----
 
 
-class Load:
-    """A `grid.Kernel`'s step, cut into pieces that each take a time slice at most."""
+class Grid:
+    """A chip's processing elements, which run one task at a time."""
 
-    pieces: Long
+    packet_first: Row  # the packets whose tasks it has been given; the first one's is running
+    packet_last: Row
+    task: Int  # the row of `State.tasks` whose kernel it runs
+    busy_pes: Int  # that have steps of that kernel left
+    computed_at: Cycles  # when the others had all done theirs
+
+
+class Task:
+    """Its kernel's step is cut into pieces that each take a time slice at most."""
+
+    steps: Long  # of each processing element; zero for a kernel that runs beside a whole program
+    pieces: Long  # zero if it has no kernel
     port_cycles: Cycles  # this and the four sizes, in bytes, are for one piece
     hbm_read: Real
     hbm_write: Real
     sram_read: Real
     sram_write: Real
     compute: Cycles  # for the whole step
-    until: Cycles  # the grid runs at least this long
+    first_result: Int
+    end_result: Int
+
+
+class Span:
+    """Memory that a task writes."""
+
+    address: Long
+    bytes: Long
 
 
 class Pe:
@@ -340,7 +410,7 @@ class Pe:
 
     rank: Int
     piece: Int  # the next of its step
-    steps: Int  # whose tiles have been moved
+    steps: Long  # whose tiles have been moved
     computed_at: Cycles  # when it has computed on the latest of those tiles
 
 
@@ -362,6 +432,7 @@ class State(NamedTuple):
     marks: Any  # by WQE, as in the firmware: its opcode while it is in flight, and AWAITED
     subgraph_of: Any  # by WQE
     behind: Any  # by WQE: the next in whichever queue it is in
+    sizings: Any  # of Sizing, by WQE; empty unless some WQE is sized
     timeline: Any  # by ISSUE or COMPLETION, and WQE; empty unless the run is traced
 
     tiers: Any  # of Tier
@@ -373,7 +444,11 @@ class State(NamedTuple):
     words: Any  # of Word, by rank and place in `addresses`
 
     ranks: Any  # of Rank
+    streams: Any  # of Stream, at row `rank * config.streams + stream`
+    packets: Any  # of Packet
+    awaits: Any  # the row of the packet that each AWAIT waits for
     engines: Any  # of Engine
+    taken_at: Any  # by engine: a ring of when its dispatcher took its latest commands
     subgraphs: Any  # of Subgraph
 
     planes: Any  # of Plane, by NIC number
@@ -382,7 +457,9 @@ class State(NamedTuple):
     qps: Any  # of Qp
     qp_rows: Any  # the row in `qps`, or NONE, by port and QP number
 
-    load: Any  # one Load
+    grids: Any  # of Grid, by rank
+    tasks: Any  # of Task
+    results: Any  # of Span
     pes: Any  # of Pe; empty unless a kernel runs
 
 

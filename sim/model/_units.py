@@ -11,17 +11,54 @@ from sim.model._records import NONE, compiled
 from sim.model._sender import qp_of
 from sim.model._tables import ISSUE, State
 
+_WQE_CYCLES = 13  # that the dispatcher takes over a WQE which reads no count
+
+
+@compiled
+def queue_command(m: State, row: int, given_at: float, commands: int) -> float:
+    """When an engine's dispatcher takes the last of some commands, which take it a cycle each.
+
+    It keeps up with the core unless it reads counts. Then their queue can fill, and stall the core.
+    """
+    if not len(m.sizings):
+        return given_at
+    engine, taken_at = m.engines[row], given_at
+    for _ in range(commands):
+        place = engine.commands % m.taken_at.shape[1]
+        stall = max(m.taken_at[row, place] - given_at, 0.0)
+        engine.core_free_at += stall
+        given_at += stall
+        m.taken_at[row, place] = taken_at = max(given_at, engine.dispatcher_free_at)
+        engine.dispatcher_free_at = taken_at + 1
+        engine.commands += 1
+    return taken_at
+
+
+@compiled
+def _issue_time(m: State, posted: float, wqe: int) -> float:
+    subgraph, costs = m.subgraphs[m.subgraph_of[wqe]], m.costs[0]
+    taken_at = queue_command(m, subgraph.engine, posted, 1)
+    time = max(taken_at, m.ranks[subgraph.rank].numbered_at)
+    if len(m.sizings):
+        engine, tier = m.engines[subgraph.engine], m.sizings[wqe].count_tier
+        if tier != NONE:
+            time += m.tiers[tier].latency + costs.count
+        engine.dispatcher_free_at = time + _WQE_CYCLES
+    return time + costs.dispatch
+
 
 @compiled
 def dispatch(m: State, posted: float, wqe: int) -> None:
     """Hands a WQE that the core has posted to the unit that carries it out."""
     entry, costs = m.wqes[wqe], m.costs[0]
-    numbered_at = m.ranks[m.subgraphs[m.subgraph_of[wqe]].rank].numbered_at
-    time, status = max(posted, numbered_at) + costs.dispatch, status_of(m, wqe)
+    is_empty = len(m.sizings) != 0 and m.sizings[wqe].is_empty != 0
+    time, status = _issue_time(m, posted, wqe), Status.SUCCESS if is_empty else status_of(m, wqe)
     if m.config[0].tracing:
         m.timeline[ISSUE, wqe] = time
     if status != Status.SUCCESS:
         fail(m, status, wqe)
+    elif is_empty:
+        schedule(m, time, Kind.COMPLETED, wqe)
     elif entry.opcode in NETWORK_OPCODES:
         row = qp_of(m, wqe)
         if row == NONE:
@@ -29,6 +66,8 @@ def dispatch(m: State, posted: float, wqe: int) -> None:
         else:
             delay = 0.0 if entry.opcode == Opcode.RECV else costs.message
             schedule(m, time + delay, Kind.DOORBELL, row).wqe = wqe
+    elif entry.opcode == Opcode.REDUCE and len(m.sizings):
+        schedule(m, time, Kind.REDUCE_GIVEN, wqe)
     elif entry.opcode == Opcode.REDUCE:
         start_reduce(m, time, wqe)
     elif entry.opcode == Opcode.SET:

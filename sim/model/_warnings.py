@@ -23,6 +23,7 @@ from sim.model._tables import HBM, SRAM, State
 CHECKED_CHIPS = {
     "chip.clock_hz": (80_000_000, 4_000_000_000),  # compared to 3 GHz; it only scales the rest
     "chip.engines": (1, 16),
+    "chip.streams": (1, 4),
     "chip.engine.subgraph_slots": (4, 64),
     "chip.nmc.width": (16, 128),
     "chip.nic.qps": (16, 1024),

@@ -7,18 +7,22 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from hccl_compiler._binding import Splits
 from hccl_compiler.errors import HcclError
-from hccl_compiler.program import Program
+from hccl_compiler.program import NONE, Program
+from rtl.spec.config import MAX_STREAMS
 from sim.model._compile import prepare_loop
 from sim.model._diagnosis import diagnose
 from sim.model._events import MAX_CYCLES
 from sim.model._limits import require_few_events, require_few_steps
 from sim.model._loop import run_events
 from sim.model._setup import build_state, packets_in_train
+from sim.model._sizing import bind_for_timing
+from sim.model._stream_setup import Streams, streams_of
 from sim.model._tables import COMPLETION, HBM, ISSUE, SRAM, State
 from sim.model._warnings import warnings_of
 from sim.model.costs import Costs, measured_costs
-from sim.model.grid import Kernel
+from sim.model.grid import PES, Kernel
 from sim.results.result import Result
 
 __all__ = ["Simulation", "run_model", "simulate"]
@@ -42,11 +46,21 @@ class Simulation:
     """The mean time of a step of the kernel, if there was one and it finished a step."""
     interrupts: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 0), np.int64))
     """The cycle at which each launch ended, by launch and rank."""
+    packet_cycles: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 4), np.int64))
+    """A row for each work packet of the last launch: its rank, its number, and the cycles in which
+    it started and ended. It starts once its stream has reached it and its dependencies have ended.
+    Cycles count as in `Result.task_cycles`, and rows are in the order of `Program.packets`."""
 
 
-def run_model(program: Program, *, trace: bool = False, delays: ArrayLike | None = None) -> Result:
+def run_model(
+    program: Program,
+    *,
+    trace: bool = False,
+    delays: ArrayLike | None = None,
+    splits: Splits | None = None,
+) -> Result:
     """Raises `DeviceFault`, as the RTL's driver does, if the program faults or deadlocks."""
-    return simulate(program, trace=trace, delays=delays).result
+    return simulate(program, trace=trace, delays=delays, splits=splits).result
 
 
 def simulate(
@@ -58,6 +72,7 @@ def simulate(
     train_packets: int | None = None,
     costs: Costs | None = None,
     delays: ArrayLike | None = None,
+    splits: Splits | None = None,
 ) -> Simulation:
     """`run_model`, with more control and more detail.
 
@@ -67,8 +82,16 @@ def simulate(
     `delays` has a row for each launch, with the cycles for which each rank idles before it: from
     its own last interrupt, or from 0. By default there is one launch, with no delay. The result's
     `cycles` run from 0 to the last interrupt, and its `timeline` is that of the last launch.
+
+    A program with a dynamic AllToAllv needs `splits`, as `hccl_compiler.bind` takes them. They hold
+    for every launch.
     """
     began = time.monotonic()
+    if kernel and program.tasks:
+        raise HcclError(f"the grid cannot run {kernel.name}, as it runs this program's own tasks")
+    streams = streams_of(program)
+    bound = bind_for_timing(program, splits)
+    given, program = program, bound.program
     train = packets_in_train(program) if train_packets is None else train_packets
     if not 1 <= train <= 1024:
         raise HcclError(f"a train has 1 to 1,024 packets, not {train}")
@@ -77,7 +100,8 @@ def simulate(
     delays = _checked_delays(program, delays)
     require_few_steps(program, train, kernel_cycles if kernel else 0, len(delays))
     m = build_state(
-        program,
+        bound,
+        streams,
         costs or measured_costs(),
         delays=delays,
         train=train,
@@ -87,12 +111,14 @@ def simulate(
     )
     m = _run(program, m)
     if m.run[0]["fault"] or m.ranks["running"].any():
-        raise diagnose(program, m)
+        raise diagnose(given, m)
     interrupts = np.ceil(m.interrupts).astype(np.int64)
     cycles = int(interrupts.max(initial=1))
     ports = m.ports.reshape(program.ranks, -1)
     wire = np.stack([ports["wire_bytes"], ports["egress_bytes"]])
-    steps = int(m.pes["steps"].sum())
+    steps = int(m.pes["steps"].sum()) if kernel else 0
+    last_start = ((interrupts[-2] if len(delays) > 1 else 0) + delays[-1]).min()
+    packet_cycles, task_cycles = _spans(streams, int(last_start))
     result = Result(
         program=program,
         engine="model",
@@ -100,6 +126,7 @@ def simulate(
         utilisation={name: busy / cycles for name, busy in _busy_cycles(program, m).items()},
         timeline=(m.timeline[ISSUE], m.timeline[COMPLETION]) if trace else None,
         warnings=warnings_of(program, m, cycles),
+        task_cycles=task_cycles if program.tasks else None,
         wall_s=time.monotonic() - began,
     )
     return Simulation(
@@ -111,7 +138,21 @@ def simulate(
         wire_bytes=wire,
         step_cycles=float(m.pes["computed_at"].sum()) / steps if steps else None,
         interrupts=interrupts,
+        packet_cycles=packet_cycles,
     )
+
+
+def _spans(streams: Streams, origin: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """`Simulation.packet_cycles` and `Result.task_cycles`."""
+    listed, packets = streams.listed, streams.packets[streams.of_listed]
+
+    def rows(names: NDArray[np.integer], *times: str) -> NDArray[np.int64]:
+        cycles = (np.floor(packets[name]).astype(np.int64) - origin for name in times)
+        return np.stack([listed["rank"], names, *cycles], axis=1, dtype=np.int64)
+
+    tasks = rows(listed["task"], "task_started_at", "task_ended_at")[listed["task"] != NONE]
+    by_start = np.lexsort((tasks[:, 3], tasks[:, 2], tasks[:, 0]))
+    return rows(listed["packet"], "started_at", "ended_at"), tasks[by_start]
 
 
 def _checked_delays(program: Program, delays: ArrayLike | None) -> NDArray[np.float64]:
@@ -140,6 +181,7 @@ def _run(program: Program, m: State) -> State:
     chip, run = program.system.chip, m.run[0]
     # One event can wake every subgraph of a chip, or complete both ends of all of a QP's messages.
     margin = 2 * chip.engines * (2 * chip.engine.subgraph_slots + chip.engine_credits)
+    margin += PES + MAX_STREAMS
     prepare_loop(m)
     while True:
         if run["pending"] + 2 * margin > len(m.events):
