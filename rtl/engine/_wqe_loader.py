@@ -4,6 +4,7 @@ from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.engine._sizer import GRANULE_BITS, Part
 from rtl.engine.checker import _has_mode
 from rtl.engine.wqe_bank import BEATS_PER_WQE, ReadPort, bank_address
 from rtl.spec.config import CONTROL_WIDTH, EngineConfig
@@ -20,7 +21,7 @@ class WqeLoader(wiring.Component):
     """Reads a beat in each cycle of `enable`. `wqe` is whole two cycles after the `last` one.
 
     The WQE is shifted in from its end. So its `mode` and `alternate` arrive before its addresses,
-    which then all pass through one adder.
+    which then all pass through one adder. `narrow` turns a whole WQE into that of its `part`.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -31,6 +32,8 @@ class WqeLoader(wiring.Component):
                 "index": In(32),
                 "even_launch": In(1),
                 "enable": In(1),
+                "narrow": In(1),
+                "part": In(Part),
                 "last": Out(1),
                 "bank": Out(ReadPort(address, _BEAT_BITS)),
                 "wqe": Out(Wqe),
@@ -70,4 +73,10 @@ class WqeLoader(wiring.Component):
                 wqe = so_far(_beat_of(field))
                 with m.If(self.even_launch & (arriving == _beat_of(field))):
                     m.d.sync += offset.eq(Mux(_has_mode(wqe, mode), wqe.alternate, 0))
+        with m.Elif(self.narrow):
+            whole = data.View(Wqe, beats.as_value())
+            m.d.sync += whole.length.eq(self.part.length)
+            for address in (whole.source, whole.target):
+                granule = address[GRANULE_BITS:]
+                m.d.sync += granule.eq(granule + self.part.granules_before)  # addresses wrap
         return m

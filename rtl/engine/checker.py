@@ -21,6 +21,8 @@ from rtl.spec.wqe import (
     MODES,
     MOVE_ONLY_DTYPES,
     NETWORK_OPCODES,
+    SIZING_FIELDS,
+    SLICES,
     Compare,
     DType,
     Flow,
@@ -71,7 +73,8 @@ class Checker(wiring.Component):
     """Latency 1. `index` is the WQE's place in its subgraph.
 
     `counted` says that the run has a launch counter. `operands` is the most that a REDUCE may have.
-    Unless the checker is `extended`, it takes the fields of those two features for spare ones.
+    Unless the checker is `extended`, it takes the fields of those two features, and of sized WQEs,
+    for spare ones.
     """
 
     wqe: In(Wqe)
@@ -107,14 +110,16 @@ class Checker(wiring.Component):
                     move_only = dtype in MOVE_ONLY_DTYPES
                     m.d.comb += unreducible.eq(move_only | _misaligned(offsets, size))
 
+        sized = _has_mode(wqe, Mode.SIZED)
+
         # Each is: whether the rule applies, and whether the WQE breaks it.
         rules = [
             (1, ~_is_one_of(wqe.opcode, Opcode)),
             (1, (wqe.flow & (0xFF ^ sum(Flow))).any()),
             (1, wqe.wqe_sync > self.index),
-            (1, wqe.spare0.any()),
+            (1, wqe.spare0.any() & ~sized),
             (1, wqe.spare1.any()),
-            (1, wqe.spare2.any()),
+            (1, wqe.spare2.any() & ~sized),
             (route.nic | route.nmc, wqe.length > MAX_LENGTH),
             (route.nic, (wqe.nic >= self._nics) | (wqe.qp >= self._qps)),
             (route.nmc, ~_is_one_of(wqe.dtype, DType) | ~_is_one_of(wqe.op, ReduceOp)),
@@ -124,7 +129,7 @@ class Checker(wiring.Component):
             (route.wait, ~_is_one_of(wqe.compare, Compare) & ~_has_mode(wqe, Mode.SIGNAL)),
         ]
         if self._extended:
-            rules += self._extended_rules(m)
+            rules += self._extended_rules(m) + self._sizing_rules(sized)
         else:
             rules.append((1, Cat(wqe.mode, wqe.count, wqe.place, wqe.alternate).any()))
         broken = Signal(len(rules), reset_less=True)
@@ -154,4 +159,17 @@ class Checker(wiring.Component):
             (route.wait, signals & _misaligned(wqe.source, LAUNCH_FLAG_BYTES)),
             (route.wait, signals & ((wqe.count == 0) | (wqe.count > MAX_AWAITED_FLAGS))),
             (route.wait, signals & (first_flag + wqe.count > FLAG_PAGE_BYTES // LAUNCH_FLAG_BYTES)),
+        ]
+
+    def _sizing_rules(self, sized: Value) -> list[tuple[Any, Value]]:
+        wqe = self.wqe
+        address, first, omitted = (
+            wqe[SIZING_FIELDS[name]] for name in ("count_address", "first_slice", "omitted_slices")
+        )
+        return [
+            (1, ~sized & _has_mode(wqe, Mode.CAPPED)),
+            (self.route.nmc, sized & (wqe.op != ReduceOp.COPY)),
+            (1, sized & (_misaligned(address, FLAG_BYTES) | ~_is_one_of(wqe.dtype, DType))),
+            (1, sized & (wqe.length > MAX_LENGTH)),
+            (1, sized & (first + omitted >= SLICES)),
         ]

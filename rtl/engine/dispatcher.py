@@ -8,16 +8,18 @@ from amaranth.lib.wiring import In, Out
 
 from rtl.common._handled import require_handled
 from rtl.common.streams import fires
+from rtl.engine._sizer import Sizer
 from rtl.engine._wqe_loader import WqeLoader
 from rtl.engine.checker import Checker, Route, _has_mode
 from rtl.engine.link import Launch, Subgraph
-from rtl.engine.reader import Read
+from rtl.engine.reader import Read, _Count
 from rtl.engine.setter import Set
 from rtl.engine.wqe_bank import ReadPort, bank_address
 from rtl.spec.config import CONTROL_WIDTH, MAX_WINDOW, ChipConfig
 from rtl.spec.control_registers import FaultReport
 from rtl.spec.firmware import Entry, Event, EventKind, Failure, SlotCommands
 from rtl.spec.layout import size_in_bytes
+from rtl.spec.packet import STREAM_SHIFT
 from rtl.spec.work import (
     ExtendedReduction,
     ExtendedRoutedRequest,
@@ -26,7 +28,7 @@ from rtl.spec.work import (
     Status,
     Verb,
 )
-from rtl.spec.wqe import FLAG_BYTES, NETWORK_OPCODES, Compare, Mode, Opcode, ReduceOp
+from rtl.spec.wqe import FLAG_BYTES, NETWORK_OPCODES, SIZING_FIELDS, Compare, Mode, Opcode, ReduceOp
 
 _SLOT = data.Layout.cast(Entry)["slot"].shape
 _VERBS = {
@@ -58,7 +60,8 @@ class Dispatcher(wiring.Component):
 
     Every WQE and every fetch pulses `started`, and leads to exactly one event. After a fault, and
     during an abort, commands are discarded, so nothing issues after a bad WQE. A WQE waits while
-    `launch` is pending, and the commands behind it wait too.
+    `launch` is pending, and the commands behind it wait too. So they do while the count of a sized
+    WQE is read. An abort waits for that count, and then discards the WQE.
     """
 
     def __init__(self, config: ChipConfig, *, extended: bool = False) -> None:
@@ -71,6 +74,7 @@ class Dispatcher(wiring.Component):
         self._entry = Signal(Entry)
         self._route = Signal(Route)
         self._fetching = Signal()
+        self._counting = Signal()
         super().__init__(
             {
                 "commands": In(stream.Signature(Command)),
@@ -81,11 +85,13 @@ class Dispatcher(wiring.Component):
                 "reductions": Out(stream.Signature(ExtendedReduction if extended else Reduction)),
                 "sets": Out(stream.Signature(Set)),
                 "reads": Out(stream.Signature(Read)),
+                "counts": In(stream.Signature(_Count, always_ready=True)),
                 "nops": Out(stream.Signature(Event)),
                 "offer": In(Subgraph),
                 "launch": In(Launch),
                 "accepted": Out(1),
                 "finished": Out(stream.Signature(range(MAX_WINDOW + 1), always_ready=True)),
+                "finished_stream": Out(32 - STREAM_SHIFT),
                 "live": Out(config.engine.subgraph_slots),
                 "started": Out(1),
                 "issued": Out(Issued),
@@ -113,9 +119,14 @@ class Dispatcher(wiring.Component):
         ]
         m.d.sync += [self.started.eq(0), self.accepted.eq(0), self.finished.valid.eq(0)]
         issuing = Signal()
-        number = self._remember_numbers(m)
+        number = self._remember_by_slot(m, "numbers", self.offer.number)
+        packet = self.offer.packet  # without streams, an engine holds one packet at a time
+        if self._extended:
+            packet = self._remember_by_slot(m, "packets", self.offer.packet)
+            self._remember_streams(m)
         destination = self._remember_destinations(m, issuing, checker.route.nic)
         self._connect_loader(m)
+        sizer = self._add_sizer(m, checker.route) if self._extended else None
         taken = self._present(m)
 
         was_issuing = Signal()
@@ -123,10 +134,19 @@ class Dispatcher(wiring.Component):
         m.d.comb += [
             self.issued.valid.eq(was_issuing),
             self.issued.entry.eq(self._entry),
-            self.issued.packet.eq(self.offer.packet),  # an engine holds one packet at a time
+            self.issued.packet.eq(packet),
             self.issued.subgraph.eq(number),
             self.issued.index.eq(command.word),
         ]
+
+        def refuse(status: Any) -> None:
+            self._report(m, status, number, checker.route.nic, wqe)
+            m.next = "idle"
+
+        def issue(route: Any) -> None:
+            m.d.comb += issuing.eq(1)
+            m.d.sync += [self._route.eq(route), self.started.eq(1)]
+            m.next = "present"
 
         with m.FSM():
             with m.State("idle"):
@@ -149,12 +169,24 @@ class Dispatcher(wiring.Component):
                 m.next = "issue"
             with m.State("issue"):
                 with m.If(checker.bad):
-                    self._report(m, Status.BAD_WQE, number, checker.route.nic, wqe)
-                    m.next = "idle"
+                    refuse(Status.BAD_WQE)
+                if self._extended:
+                    with m.Elif(_has_mode(wqe, Mode.SIZED)):
+                        m.d.sync += self._counting.eq(1)
+                        m.next = "size"
                 with m.Else():
-                    m.d.comb += issuing.eq(1)
-                    m.d.sync += [self._route.eq(checker.route), self.started.eq(1)]
-                    m.next = "present"
+                    issue(checker.route)
+            if sizer:
+                with m.State("size"):
+                    with m.If(self.reads.ready):
+                        m.d.sync += self._counting.eq(0)
+                    with m.If(sizer.done & self.abort):
+                        m.next = "idle"
+                    with m.Elif(sizer.done & (sizer.status != Status.SUCCESS)):
+                        refuse(sizer.status)
+                    with m.Elif(sizer.done):
+                        acts = sizer.empty == checker.route.set
+                        issue(Mux(acts, checker.route, Route.const({"nop": 1})))
             with m.State("present"), m.If(taken):
                 m.d.sync += [self._route.eq(0), self._fetching.eq(0)]
                 m.next = "idle"
@@ -212,12 +244,28 @@ class Dispatcher(wiring.Component):
         m.d.comb += [read.addr.eq(key), read.en.eq(~self.idle), write.addr.eq(key)]
         return read.data, write
 
-    def _remember_numbers(self, m: Module) -> Any:
-        """Gives the number of the subgraph in the command's slot."""
+    def _remember_by_slot(self, m: Module, name: str, offered: Value) -> Any:
+        """Gives what `offered` was for the subgraph in the command's slot."""
         slots = max(self._config.engine.subgraph_slots, 2)
-        number, write = self._look_up_table(m, "numbers", 32, self._command.slot, slots)
-        m.d.comb += [write.en.eq(self.accepted), write.data.eq(self.offer.number)]
-        return number
+        found, write = self._look_up_table(m, name, len(offered), self._command.slot, slots)
+        m.d.comb += [write.en.eq(self.accepted), write.data.eq(offered)]
+        return found
+
+    def _remember_streams(self, m: Module) -> None:
+        """Works a cycle ahead of the other tables, as a FINISH takes only one."""
+        slots = max(self._config.engine.subgraph_slots, 2)
+        ram = memory.Memory(shape=len(self.finished_stream), depth=slots, init=[])
+        m.submodules.streams = ram
+        read, write = ram.read_port(), ram.write_port()
+        command = self.commands.payload
+        m.d.comb += [
+            write.en.eq(fires(self.commands) & (command.offset == SlotCommands.ACCEPT.offset)),
+            write.addr.eq(command.slot),  # the low bits
+            write.data.eq(self.offer.number[STREAM_SHIFT:]),
+            read.en.eq(fires(self.commands)),
+            read.addr.eq(command.slot),
+            self.finished_stream.eq(read.data),
+        ]
 
     def _remember_destinations(self, m: Module, issuing: Signal, on_nic: Any) -> Any:
         """Gives where the command's WQE went. The ring may have lost the WQE when it fails."""
@@ -244,6 +292,16 @@ class Dispatcher(wiring.Component):
             loader.index.eq(self._command.word),
             loader.even_launch.eq(self.launch.valid & ~self.launch.number[0]),
         ]
+
+    def _add_sizer(self, m: Module, route: Any) -> Sizer:
+        m.submodules.sizer = sizer = Sizer()
+        wiring.connect(m, wiring.flipped(self.counts), sizer.counts)
+        m.d.comb += [
+            sizer.wqe.eq(self._wqe),
+            self._loader.part.eq(sizer.part),
+            self._loader.narrow.eq(sizer.done & ~route.set),  # a SET's target is a flag
+        ]
+        return sizer
 
     def _present(self, m: Module) -> Any:
         """Shows the WQE to each unit in that unit's form. Gives whether one takes it."""
@@ -291,7 +349,7 @@ class Dispatcher(wiring.Component):
             self.sets.p.value.eq(value),
         ]
         m.d.comb += [
-            self.reads.valid.eq(route.wait | self._fetching),
+            self.reads.valid.eq(route.wait | self._fetching | self._counting),
             read.entry.eq(entry),
             read.is_fetch.eq(self._fetching),
             read.compare.eq(Mux(signals, Compare.EQ, wqe.compare)),  # both have been checked to fit
@@ -301,6 +359,13 @@ class Dispatcher(wiring.Component):
                 Mux(self._fetching, self._argument, self._flag_word(wqe.source, signals))
             ),
         ]
+        if self._extended:
+            with m.If(self._counting):
+                m.d.comb += [
+                    read.is_count.eq(1),
+                    read.more_flags.eq(0),
+                    read.address.eq(wqe[SIZING_FIELDS["count_address"]]),
+                ]
         m.d.comb += [
             self.nops.valid.eq(route.nop),
             self.nops.p.entry.eq(entry),

@@ -1,4 +1,4 @@
-"""The engine's reads of memory: WQE fetches, and the polls of WAITs."""
+"""The engine's reads of memory: WQE fetches, the polls of WAITs, and sized WQEs' counts."""
 
 from typing import Any
 
@@ -34,6 +34,12 @@ class Read(data.Struct):
     more_flags: range(MAX_AWAITED_FLAGS)  # in the beats that follow; only for Compare.EQ
     argument: _Argument
     address: FlagAddress
+    is_count: 1
+
+
+class _Count(data.Struct):
+    word: 8 * FLAG_BYTES
+    failed: 1
 
 
 class _Response(data.Struct):
@@ -55,7 +61,7 @@ class Reader(wiring.Component):
 
     A WAIT reads all its flags in one burst. If any comparison fails, it goes to the back of the
     queue, unless `cancel` is high. There is room for three reads from every slot, so `i` is never
-    held up by memory.
+    held up by memory. The read of a count gives no event: its answer leaves on `counts`.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -66,6 +72,7 @@ class Reader(wiring.Component):
                 "events": Out(stream.Signature(Event)),
                 "memory": Out(AxiRead(CONTROL_WIDTH)),
                 "fill": Out(bank_fill(config)),
+                "counts": Out(stream.Signature(_Count, always_ready=True)),
                 "cancel": In(1),
                 "polled": Out(1),
             }
@@ -119,7 +126,7 @@ class Reader(wiring.Component):
         m.d.comb += self.fill.payload.eq(fill)
         m.d.sync += [
             self.fill.valid.eq(fires(beats.o) & read.is_fetch),
-            self.polled.eq(fires(beats.o) & ~read.is_fetch & beat.last),
+            self.polled.eq(fires(beats.o) & ~read.is_fetch & ~read.is_count & beat.last),
         ]
         with m.If(fires(beats.o)):
             m.d.sync += [
@@ -139,7 +146,10 @@ class Reader(wiring.Component):
         with m.If(fires(responses)):
             m.d.sync += equal_so_far.eq(comparisons.i.p.equal | response.last)
         m.d.comb += [
-            comparisons.i.valid.eq(responses.valid & response.last),
+            self.counts.valid.eq(fires(responses) & response.read.is_count),
+            self.counts.p.word.eq(response.flag),
+            self.counts.p.failed.eq(response.failed),
+            comparisons.i.valid.eq(responses.valid & response.last & ~response.read.is_count),
             responses.ready.eq(comparisons.i.ready),
             comparisons.i.p.read.eq(response.read),
             comparisons.i.p.equal.eq((response.flag == value) & equal_so_far),

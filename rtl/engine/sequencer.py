@@ -22,6 +22,7 @@ from rtl.engine.wqe_bank import WqeBank
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 from rtl.spec.engine_registers import CoreCommand, EngineRegisters
 from rtl.spec.firmware import Entry, Event, EventKind, region_ram_bytes
+from rtl.spec.packet import STREAM_SHIFT
 from rtl.spec.work import (
     ExtendedReduction,
     ExtendedRoutedRequest,
@@ -121,6 +122,7 @@ class Sequencer(wiring.Component):
         wiring.connect(m, dispatcher.bank, bank.beats)
         wiring.connect(m, dispatcher.finished, self._queue.release)
         wiring.connect(m, reader.fill, bank.fill)
+        wiring.connect(m, reader.counts, dispatcher.counts)
         wiring.connect(m, reader.memory, wiring.flipped(self.read))
         wiring.connect(m, setter.memory, wiring.flipped(self.write))
         chain(m, self._queue.o, devices.events)
@@ -132,6 +134,7 @@ class Sequencer(wiring.Component):
         m.d.comb += [dispatcher.abort.eq(self._aborting), reader.cancel.eq(self._aborting)]
         if self._extended:
             m.d.sync += dispatcher.launch.eq(self.link.launch)
+            m.d.comb += self.link.finished_stream.eq(dispatcher.finished_stream)
 
         sources = [
             self._admit(m),
@@ -181,7 +184,17 @@ class Sequencer(wiring.Component):
             m.d.sync += held.eq(0)
         with m.If(self._aborting):
             m.d.sync += [held.eq(0), reserve.valid.eq(0)]
+        if self._extended and self._config.streams > 1:
+            self._remember_packets(m)
         return events
+
+    def _remember_packets(self, m: Module) -> None:
+        """For the host: an engine holds one packet of each stream at a time."""
+        subgraphs, packets = self.link.subgraphs, self._file[EngineRegisters.STREAM_PACKETS]
+        packet = subgraphs.p.packet
+        for number in range(self._config.streams):
+            with m.If(fires(subgraphs) & (packet[STREAM_SHIFT:] == number)):
+                m.d.sync += packets[number].eq(packet[:STREAM_SHIFT])
 
     def _as_events(self, m: Module, gate: ClockGate, name: str, outcomes: Any) -> Any:
         buffer = SkidBuffer(Event)

@@ -2,6 +2,7 @@
 
 from amaranth.lib import data, enum
 
+from rtl.spec.config import MAX_STREAMS
 from rtl.spec.registers import Access, Register, RegisterMap
 
 __all__ = ["COUNTERS", "CoreCommand", "EngineRegisters", "QueuedSubgraph", "RamWrite"]
@@ -36,8 +37,14 @@ class EngineRegisters(RegisterMap):
     RAM_DATA = Register(0x0C, Access.READ, 32, "What RAM_READ found.")
     RAM_WRITE = Register(0x10, Access.COMMAND, RamWrite, "Stores a word of code or data.")
     LIVE_SLOTS = Register(0x18, Access.READ, 64, "A bit for each slot that holds a subgraph.")
-    PACKET = Register(0x20, Access.READ, 32, "The packet that those subgraphs belong to.")
+    PACKET = Register(0x20, Access.READ, 32, "The newest subgraph's packet; its stream is on top.")
     QUEUED = Register(0x24, Access.READ, QueuedSubgraph, "The subgraph that waits for a slot.")
+    STREAM_PACKETS = Register(
+        0x40,
+        Access.READ,
+        data.ArrayLayout(32, MAX_STREAMS),
+        "The packet of each stream's newest subgraph. All zeros on a chip with one stream.",
+    )
 
     WQES = _counter(0, "WQEs issued.")
     REDUCED_BYTES = _counter(1, "Of the REDUCEs issued: each length, times its operands less one.")

@@ -85,7 +85,7 @@ class CoreRegisters(RegisterMap):
     OFFER_ADDRESS = Register(0x08, Access.READ, 64, "The offered subgraph's first WQE.")
     OFFER_COUNT = Register(0x10, Access.READ, 32, "Its number of WQEs.")
     OFFER_WINDOW = Register(0x14, Access.READ, 16, "Its window.")
-    OFFER_NUMBER = Register(0x18, Access.READ, 32, "Its place in its packet.")
+    OFFER_NUMBER = Register(0x18, Access.READ, 32, "Its place in its packet, below its stream.")
 
 
 class SlotCommands(RegisterMap):
@@ -117,6 +117,6 @@ class Hold(enum.IntEnum, shape=32):
 
 
 class SubgraphState(data.Struct):
-    number: 32
+    number: 32  # as OFFER_NUMBER gave it
     next: 32  # the first WQE that has not issued
     held: Hold

@@ -15,6 +15,7 @@ from rtl.spec.firmware import (
     region_ram_bytes,
 )
 from rtl.spec.layout import size_in_bytes, unpack
+from rtl.spec.packet import STREAM_SHIFT
 from rtl.spec.registers import WORD_BYTES, RegisterWrite
 from rtl.spec.wqe import Opcode
 from sim.host.bus import Block
@@ -50,6 +51,7 @@ class Waiting:
     """Where a subgraph stands."""
 
     packet: int
+    """The packet's place in its stream."""
     subgraph: int
     wqe: int
     """The first WQE that has not issued."""
@@ -58,9 +60,12 @@ class Waiting:
     """The oldest WQE in flight."""
     awaited: InFlight | None = None
     """The WQE that it waits for, if that is one in particular."""
+    stream: int = 0
 
     def __str__(self) -> str:
         text = f"packet {self.packet}, subgraph {self.subgraph} {_REASONS[self.reason]}"
+        if self.stream:
+            text = f"stream {self.stream}, {text}"
         if self.reason not in (Hold.ADMISSION, Hold.FINISHING, Hold.FAILED):
             text += f" at WQE {self.wqe}"
         if self.awaited:
@@ -73,21 +78,32 @@ class Waiting:
 async def read_waiting(block: Block, config: ChipConfig) -> list[Waiting]:
     """Every subgraph that the engine holds, in order. Halts the core meanwhile, and resumes it."""
     await block.apply(halt())
-    packet = await block.read(EngineRegisters.PACKET)
+    newest = await block.read(EngineRegisters.PACKET)
     live = await block.read(EngineRegisters.LIVE_SLOTS)
     queued = unpack(QueuedSubgraph, await block.read(EngineRegisters.QUEUED))
     found = [
-        await _read_slot(block, packet, slot)
+        await _read_slot(block, newest, slot)
         for slot in range(config.engine.subgraph_slots)
         if live >> slot & 1
     ]
     if queued["valid"]:
-        found.append(Waiting(packet, queued["number"], 0, Hold.ADMISSION))
+        stream, packet, subgraph = await _locate(block, newest, queued["number"])
+        found.append(Waiting(packet, subgraph, 0, Hold.ADMISSION, stream=stream))
     await block.apply(resume())
-    return sorted(found, key=lambda waiting: waiting.subgraph)
+    return sorted(found, key=lambda waiting: (waiting.stream, waiting.subgraph))
 
 
-async def _read_slot(block: Block, packet: int, slot: int) -> Waiting:
+async def _locate(block: Block, newest: int, number: int) -> tuple[int, int, int]:
+    """The stream, packet and place of a subgraph's `number`. `newest` is the register PACKET."""
+    stream, subgraph = divmod(number, 1 << STREAM_SHIFT)
+    newest_stream, packet = divmod(newest, 1 << STREAM_SHIFT)
+    if stream != newest_stream:
+        packets = await block.read(EngineRegisters.STREAM_PACKETS)
+        packet = packets >> 8 * WORD_BYTES * stream & (1 << STREAM_SHIFT) - 1
+    return stream, packet, subgraph
+
+
+async def _read_slot(block: Block, newest: int, slot: int) -> Waiting:
     base = Region.DATA * REGION_BYTES + slot * SLOT_BYTES
     raw = await read_ram(block, base + STATE_OFFSET, size_in_bytes(SubgraphState))
     state = unpack(SubgraphState, int.from_bytes(raw, "little"))
@@ -100,7 +116,8 @@ async def _read_slot(block: Block, packet: int, slot: int) -> Waiting:
             wqe = InFlight(index, opcodes.get(mark & ~AWAITED))
             oldest = oldest or wqe
             awaited = wqe if mark & AWAITED else awaited
-    return Waiting(packet, state["number"], issued, Hold(state["held"]), oldest, awaited)
+    stream, packet, subgraph = await _locate(block, newest, state["number"])
+    return Waiting(packet, subgraph, issued, Hold(state["held"]), oldest, awaited, stream)
 
 
 async def read_counters(block: Block) -> dict[str, int]:
