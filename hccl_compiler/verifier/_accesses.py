@@ -15,6 +15,8 @@ from hccl_compiler.verifier._events import Events
 from hccl_compiler.verifier._memory import Memory
 from hccl_compiler.verifier._messages import Messages
 from hccl_compiler.verifier._tables import user_ranges
+from hccl_compiler.verifier._tensors import COUNT_BYTES, Tensors
+from hccl_compiler.verifier._titles import task_title
 from hccl_compiler.verifier._wqes import Wqes
 from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES, Opcode, ReduceOp
 
@@ -33,6 +35,7 @@ class Role(enum.IntEnum):
     TRIGGER = 5
     RELEASE = 6  # the user's first use of it afterwards
     SIGNAL = 7  # raises a launch flag
+    TASK = 8
 
 
 _USER_ACTIONS = {
@@ -44,23 +47,27 @@ _COLUMNS = ("role", "wqe", "start", "length", "begin", "end", "source", "operand
 
 
 class Accesses:
-    """One row for each access that is not empty."""
+    """One row for each access that is not empty. The first are the sized WQEs' reads of counts."""
 
-    def __init__(self, wqes: Wqes, messages: Messages, events: Events, memory: Memory) -> None:
+    def __init__(
+        self, wqes: Wqes, messages: Messages, events: Events, memory: Memory, tensors: Tensors
+    ) -> None:
         self._wqes, self._events, self.memory = wqes, events, memory
         self._parts: list[list[Array]] = []
+        self._add_counts()
         self._add_sets()
         self._add_reduces()
         self._add_messages(messages)
         self._add_signals(messages)
-        self._add_users()
+        self._add_tasks(tensors)
+        self._add_users(tensors)
         columns = dict(
             zip(_COLUMNS, map(np.concatenate, zip(*self._parts, strict=True)), strict=True)
         )
         self._parts.clear()
         self.role: Array = columns["role"]
         self.wqe: Array = columns["wqe"]
-        """NONE for what the user does."""
+        """NONE for what the user or a task does."""
         self.start: Array = columns["start"]
         self.stop: Array = self.start + columns["length"]
         self.begin: Array = columns["begin"]
@@ -76,6 +83,12 @@ class Accesses:
         if role in _USER_ACTIONS:
             return _USER_ACTIONS[role]
         what = {Role.READ: "read", Role.SIGNAL: "signal"}.get(role, "write")
+        if self.wqe[access] == NONE:
+            packets, row = self._wqes.packets, self._events.packet_at(self.begin[access])
+            task = task_title(self._wqes.program, packets.task[row])
+            return f"the {what} by {task} in {packets.stream_name(row)} of rank {packets.rank[row]}"
+        if access < len(self._wqes.sized):
+            what = "read of the count"
         return f"the {what} by {self._wqes.name(self.wqe[access])}"
 
     def checked_places(
@@ -114,6 +127,15 @@ class Accesses:
         end = self._events.completed[chosen] if at is None else at
         columns = (int(role), chosen, start, length, begin, end, source, operand, alternates)
         self._parts.append([np.broadcast_to(column, len(chosen)) for column in columns])
+
+    def _add_counts(self) -> None:
+        wqes = self._wqes
+        start = self.memory.places(wqes.rank[wqes.sized], wqes.count_address, COUNT_BYTES)
+        if (row := first(start == NONE)) is not None:
+            address = int(wqes.count_address[row]) % 2**64
+            problem = f"has its count at {address:#x}, which does not lie within a buffer"
+            raise wqes.error(wqes.sized[row], "out of bounds", problem)
+        self._add(Role.READ, wqes.sized, start, COUNT_BYTES)
 
     def _add_sets(self) -> None:
         sets = np.flatnonzero(self._wqes.are(Opcode.SET) & ~self._wqes.signals)
@@ -169,21 +191,52 @@ class Accesses:
         flag = self.checked_places(send, "operand", LAUNCH_FLAG_BYTES, messages.peer[rows])
         self._add(Role.SIGNAL, send, flag, FLAG_BYTES, at=accepted)
 
-    def _add_users(self) -> None:
-        events = self._events
+    def _add_tasks(self, tensors: Tensors) -> None:
+        for role, pairs in ((Role.READ, tensors.task_reads), (Role.TASK, tensors.task_writes)):
+            packet, row = pairs.T
+            begin = self._events.packet_start[packet]
+            place = tensors.rank[row], tensors.address[row], tensors.bytes[row]
+            self._add_others(np.column_stack([np.full(len(row), role), *place, begin, begin + 1]))
+
+    def _add_users(self, tensors: Tensors) -> None:
+        events, program = self._events, self._wqes.program
         rows = [
             (Role.TRIGGER, rank, address, FLAG_BYTES, event, event)
             for (rank, address), event in events.trigger.items()
         ]
-        for operation in self._wqes.program.operations:
-            ready, done = user_events(self._wqes, events, operation)
-            for member, rank in enumerate(operation.collective.group):
+
+        def lend(rank: int, address: int, size: int, ready: int, done: int) -> None:
+            rows.append((Role.PREPARE, rank, address, size, ready, ready))
+            rows.append((Role.RELEASE, rank, address, size, done, AFTER_ALL))
+
+        places = np.column_stack([tensors.rank, tensors.address, tensors.bytes])
+        whole_launch = np.ones(len(places), np.bool_)
+        for number, operation in enumerate(program.operations):
+            group = operation.collective.group
+            if program.tensors and operation.trigger is None and operation.signal is None:
+                continue
+            times = dict(
+                zip(
+                    group,
+                    zip(*user_events(self._wqes, events, operation), strict=True),
+                    strict=True,
+                )
+            )
+            if program.tensors:
+                whole_launch[tensors.used_by[number]] = False
+                for rank, address, size in places[tensors.used_by[number]].tolist():
+                    lend(rank, address, size, *times[rank])
+                continue
+            for member, rank in enumerate(group):
                 for start, end in user_ranges(operation, member):
-                    rows.append(
-                        (Role.PREPARE, rank, start, end - start, ready[member], ready[member])
-                    )
-                    rows.append((Role.RELEASE, rank, start, end - start, done[member], AFTER_ALL))
-        role, rank, address, length, begin, end = ints(rows).reshape(-1, 6).T
+                    lend(rank, start, end - start, *times[rank])
+        for rank, address, size in places[whole_launch].tolist():
+            lend(rank, address, size, BEFORE_ALL, events.finish[rank])
+        self._add_others(ints(rows).reshape(-1, 6))
+
+    def _add_others(self, rows: Array) -> None:
+        """Accesses that no WQE makes."""
+        role, rank, address, length, begin, end = rows.T
         none = np.full(len(rows), NONE)
         start = self.memory.places(rank, address, length)
         stays = np.zeros(len(rows), np.bool_)

@@ -16,6 +16,7 @@ from hccl_compiler.verifier._wqes import Wqes
 from rtl.spec.wqe import Compare
 
 _STALLS_SHOWN = 6
+"""Of a program with one stream, and for each stream of any other."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,14 @@ class Deadlock:
             trail[event] = self._stall(event)
             event = trail[event].awaited
         cause = list(trail.values())[-1 if event == NONE else list(trail).index(event) :]
-        stalls = [stall for stall in cause if stall.text]
-        lines = [stall.text for stall in stalls[:_STALLS_SHOWN]]
+        stalls = [
+            each
+            for stall in cause
+            for each in (stall, self._behind(stall.awaited, frontier))
+            if each.text
+        ]
+        shown = _STALLS_SHOWN * len(np.unique(self.wqes.packets.stream))
+        lines = [stall.text for stall in stalls[:shown]]
         if len(stalls) > len(lines):
             lines.append(f"and so on, round a cycle of {len(stalls)}")
         return VerificationError("deadlock: " + ";\n  ".join(lines), stalls[0].rank, stalls[0].wqe)
@@ -66,6 +73,33 @@ class Deadlock:
         rows = np.flatnonzero(self.run.time[self.accesses.begin[self.flags.stores]] == NONE)
         return Groups(self.flags.store_word[rows], rows)
 
+    @cached_property
+    def _packet_at(self) -> dict[int, int]:
+        """By its start, and by its end."""
+        starts = self.events.packet_start.tolist()
+        return {start + end: row for row, start in enumerate(starts) for end in range(2)}
+
+    def _behind(self, awaited: int, frontier: dict[int, int]) -> _Stall:
+        """Says so if an awaited packet has not had its turn in its stream."""
+        packets, row = self.wqes.packets, self._packet_at.get(awaited)
+        if row is None or not packets.listed:
+            return _Stall(NONE)
+        ahead, rank = self._packet_at[frontier[self.events.chain[awaited]]], int(packets.rank[row])
+        text = (
+            f"rank {rank}, {packets.name(row)} is behind {packets.name(ahead)} "
+            f"in {packets.stream_name(row)}"
+        )
+        return _Stall(NONE, text * (row != ahead), rank)
+
+    def _no_semaphore(self, row: int, end: int) -> _Stall:
+        packets, awaited = self.wqes.packets, self._packet_at[end]
+        text = (
+            f"rank {packets.rank[row]}, {packets.name(row)} in {packets.stream_name(row)} waits "
+            f"for the semaphore of {packets.stream_name(awaited)} to reach "
+            f"{packets.place[awaited] + 1}, at the end of {packets.name(awaited)}"
+        )
+        return _Stall(end, text, int(packets.rank[row]))
+
     def _stall(self, event: int) -> _Stall:
         """Why the first event of a chain that did not happen did not."""
         events, time = self.events, self.run.time
@@ -75,6 +109,10 @@ class Deadlock:
             if event == events.subgraph_start[chain]:
                 return self._no_slot(chain)
             return self._no_flag(event - 1 - chain)
+        if (packet := self._packet_at.get(event)) is not None and event == events.packet_start[
+            packet
+        ]:
+            return self._no_semaphore(packet, int(missing[0]))
         row = int(np.searchsorted(events.landing, event, side="right")) - 1
         if row < 0:
             return _Stall(int(missing[0]))

@@ -3,7 +3,8 @@
 Events lie on chains. Those of a chain have consecutive numbers and happen in that order:
 
 - a subgraph: the issue of each WQE, then the subgraph's end;
-- a rank: its launch, then the end of each packet;
+- a stream of a rank: the start and the end of each packet, between which its task runs. Every rank
+  has a stream 0, which begins with its launch, and ends with its finish, after all other streams;
 - a direction of a QP: for each message, its data landing, then its acceptance, which takes a RECV
   if the message needs one, and raises its launch flag if it signals;
 - a trigger, which is a chain of one event.
@@ -16,6 +17,8 @@ import numpy as np
 from hccl_compiler.verifier._arrays import (
     NONE,
     Array,
+    Int,
+    first,
     ints,
     least_from_here,
     offsets,
@@ -23,6 +26,7 @@ from hccl_compiler.verifier._arrays import (
 )
 from hccl_compiler.verifier._messages import Messages
 from hccl_compiler.verifier._wqes import Wqes
+from rtl.spec.config import MAX_STREAMS
 from rtl.spec.wqe import Flow, Opcode
 
 Edges = tuple[Array, Array]
@@ -36,10 +40,13 @@ def joined(*edges: Edges) -> Edges:
 class Events:
     def __init__(self, wqes: Wqes, messages: Messages) -> None:
         program = wqes.program
-        table = program.subgraphs
-        rank = ints(table["rank"])
-        new_packet = run_starts(rank, table["packet"])
-        packets = np.bincount(rank[new_packet], minlength=program.ranks)
+        table, packets = program.subgraphs, wqes.packets
+        mains, of_packet = np.arange(program.ranks) * MAX_STREAMS, packets.rank * MAX_STREAMS
+        streams = np.union1d(mains, of_packet + packets.stream)
+        stream, is_main = (
+            np.searchsorted(streams, of_packet + packets.stream),
+            streams % MAX_STREAMS == 0,
+        )
         triggers = {
             (member, operation.trigger)
             for operation in program.operations
@@ -48,7 +55,7 @@ class Events:
         }
         lengths = [
             ints(table["count"]) + 1,
-            packets + 1,
+            2 * (np.bincount(stream, minlength=len(streams)) + is_main),
             2 * np.unique(messages.qp, return_counts=True)[1],
             np.ones(len(triggers), np.int64),
         ]
@@ -58,15 +65,18 @@ class Events:
             np.arange(len(self.chain_starts) - 1), np.diff(self.chain_starts)
         )
         """Subgraph i is chain i."""
-        _, first_launch, first_landing, first_trigger, _ = offsets(ints([n.sum() for n in lengths]))
+        _, _, first_landing, first_trigger, _ = offsets(ints([n.sum() for n in lengths]))
 
         self.issue: Array = np.arange(wqes.count) + wqes.subgraph
         self.subgraph_start: Array = self.chain_starts[: len(table)]
         self.subgraph_end: Array = self.subgraph_start + ints(table["count"])
-        self.launch: Array = first_launch + offsets(packets + 1)[:-1]
-        self.finish: Array = self.launch + packets
-        self.packet_start: Array = first_launch + np.cumsum(new_packet) - 1 + rank
-        """For each subgraph. The next event is the end of its packet."""
+        bounds = self.chain_starts[len(table) : len(table) + len(streams) + 1]
+        opening, closing = bounds[:-1], bounds[1:] - 1
+        self.launch: Array = opening[is_main]
+        self.finish: Array = closing[is_main]
+        self.packet_start: Array = (opening + is_main)[stream] + 2 * packets.place
+        """For each packet. The next event is its end."""
+        self.packet_start_of_subgraph: Array = self.packet_start[packets.of_subgraph]
         self.landing: Array = first_landing + 2 * np.arange(len(messages.send))
         self._on_qps = range(first_landing, first_trigger)
         self.trigger = {word: int(first_trigger) + i for i, word in enumerate(sorted(triggers))}
@@ -76,17 +86,39 @@ class Events:
 
         matched = messages.receive != NONE
         receive, accepted = messages.receive[matched], self.landing[matched] + 1
-        self.edges = joined(
-            (self.packet_start, self.subgraph_start),
-            (self.subgraph_end, self.packet_start + 1),
-            (self.issue[messages.send], self.landing),
-            (self.landing + 1, self.completed[messages.send]),
+        rank_of_other = streams[~is_main] // MAX_STREAMS
+        self._fixed_edges = joined(
+            (self.packet_start_of_subgraph, self.subgraph_start),
+            (self.subgraph_end, self.packet_start_of_subgraph + 1),
+            (self.launch[rank_of_other], opening[~is_main]),
+            (closing[~is_main], self.finish[rank_of_other]),
+            (self.packet_start[packets.awaited] + 1, self.packet_start[packets.waiting]),
             (self.issue[receive], accepted),
             (accepted, self.completed[receive]),
+        )
+        self.edges = joined(
+            self._fixed_edges,
+            (self.issue[messages.send], self.landing),
+            (self.landing + 1, self.completed[messages.send]),
         )
         sends = wqes.are(Opcode.SEND)[messages.send]
         self.retry_edges: Edges = self.issue[messages.receive[sends]], self.landing[sends]
         """A SEND is retried until its RECV is posted."""
+
+    def edges_for_all_counts(self, wqes: Wqes, messages: Messages) -> Edges:
+        """Those that hold whichever sized WQEs are empty.
+
+        A sized message may be all that makes a subgraph wait for an earlier one of its QP, so only
+        the subgraph's end counts as waiting for any.
+        """
+        plain = ~wqes.is_sized[messages.send]
+        send, landing = messages.send[plain], self.landing[plain]
+        ends = self.subgraph_end[wqes.subgraph[send]]
+        return joined(self._fixed_edges, (self.issue[send], landing), (landing + 1, ends))
+
+    def packet_at(self, event: Int) -> int | None:
+        """The packet that starts or ends at an event, if any does."""
+        return first((self.packet_start == event) | (self.packet_start + 1 == event))
 
     def are_on_qps(self, events: Array) -> Array:
         """Which are the landing or the acceptance of a message."""

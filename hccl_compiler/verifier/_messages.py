@@ -79,7 +79,16 @@ def _by_qp(wqes: Wqes, qps: Array, *opcodes: Opcode) -> tuple[Array, Array]:
     order = np.argsort(qp, kind="stable")
     chosen, qp = chosen[order], qp[order]
     subgraph = wqes.subgraph[chosen]
-    packet = ints(wqes.program.subgraphs["packet"])[subgraph]
+    packet = wqes.packets.of_subgraph[subgraph]
+    if wqes.packets.several_streams:
+        strays = run_starts(wqes.packets.stream[packet]) & ~run_starts(qp)
+        if (row := first(strays)) is not None:
+            raise wqes.error(
+                chosen[row],
+                "streams",
+                f"shares a QP with {wqes.name(chosen[row - 1])}; "
+                "each direction of a QP belongs to one stream",
+            )
     if (row := first(run_starts(subgraph) & ~run_starts(qp, packet))) is not None:
         raise wqes.error(
             chosen[row],

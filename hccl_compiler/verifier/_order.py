@@ -26,7 +26,7 @@ _NEVER = np.iinfo(np.int64).max
 class _Links(NamedTuple):
     """A link is all the edges from one chain to another.
 
-    The links of a chain are sorted by their first departure. A rank's chain has a link for every
+    The links of a chain are sorted by their first departure. A stream's chain has a link for every
     subgraph, so in a long stream a search must look only at those that are near in time.
     """
 
@@ -100,7 +100,7 @@ class Order:
         return reached
 
     def _in_earlier_packet(self, before: Array, after: Array) -> Array:
-        chain, packet_start = self._events.chain, self._events.packet_start
+        chain, packet_start = self._events.chain, self._events.packet_start_of_subgraph
         if not len(packet_start):
             return np.zeros(len(before), np.bool_)
 

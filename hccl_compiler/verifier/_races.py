@@ -10,7 +10,6 @@ from hccl_compiler.verifier._events import Events, joined
 from hccl_compiler.verifier._flags import Flags
 from hccl_compiler.verifier._messages import Messages
 from hccl_compiler.verifier._order import Order
-from hccl_compiler.verifier._segments import Segments
 from hccl_compiler.verifier._waits import Waits
 from hccl_compiler.verifier._wqes import Wqes
 
@@ -61,29 +60,41 @@ class RaceChecker:
             )
             raise wqes.error(accesses.wqe[sets[row]], "cannot prove", problem)
 
-    def check_accesses(self, segments: Segments) -> None:
-        for earlier, later in segments.conflicts():
-            for row in self._not_over(earlier, self._accesses.begin[later]):
-                raise self._race(earlier[row], later[row])
+    def check_accesses(self, earlier: Array, later: Array) -> None:
+        """For a batch of `Segments.conflicts`."""
+        for row in self._not_over(earlier, self._accesses.begin[later]):
+            raise self._race(earlier[row], later[row])
 
     def check_barriers(self) -> None:
-        barriers = {  # those with no trigger and no signal all make the same claim
-            (each.collective.group, each.trigger, each.signal): each
-            for each in self._wqes.program.operations
-            if each.collective.kind == Kind.BARRIER
-        }
-        for operation in barriers.values():
-            group = operation.collective.group
-            ready, done = user_events(self._wqes, self._events, operation)
-            leaves = ints(done)
-            for rank, event in zip(group, ready, strict=True):
-                arrives = self._events.launch[rank] if event == BEFORE_ALL else event
+        claims = dict.fromkeys(  # those with no trigger, signal or packets all make the same one
+            self._barrier(number)
+            for number, operation in enumerate(self._wqes.program.operations)
+            if operation.collective.kind == Kind.BARRIER
+        )
+        for group, arrivals, departures in claims:
+            leaves = ints(departures)
+            for rank, arrives in zip(group, arrivals, strict=True):
                 if (member := first(~self._order.reaches(arrives, leaves))) is not None:
                     raise VerificationError(
                         f"wrong result: rank {group[member]} can leave the barrier "
                         f"before rank {rank} has reached it",
                         group[member],
                     )
+
+    def _barrier(self, number: int) -> tuple[tuple[int, ...], ...]:
+        """Its group, the event at which each member reaches it, and that at which each leaves."""
+        events, packets = self._events, self._wqes.packets
+        operation = self._wqes.program.operations[number]
+        group = operation.collective.group
+        ready, done = user_events(self._wqes, events, operation)
+        ours = np.flatnonzero(packets.operation == number)
+        for member, rank in enumerate(group):
+            starts = events.packet_start[ours[packets.rank[ours] == rank]].tolist()
+            if operation.trigger is None:
+                ready[member] = starts[0] if starts else int(events.launch[rank])
+            if operation.signal is None and starts:
+                done[member] = starts[-1] + 1
+        return group, tuple(ready), tuple(done)
 
     def _not_over(self, accesses: Array, events: Array) -> Array:
         """The index of one access that may outlast its event, if there is any."""

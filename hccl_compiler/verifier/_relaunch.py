@@ -6,6 +6,7 @@ from hccl_compiler.verifier._accesses import Accesses, Role
 from hccl_compiler.verifier._arrays import NONE, Array, Int, first, kernel, run_starts
 from hccl_compiler.verifier._error import VerificationError
 from hccl_compiler.verifier._events import Edges, Events, joined
+from hccl_compiler.verifier._messages import Messages
 from hccl_compiler.verifier._waits import Waits
 from hccl_compiler.verifier._wqes import Wqes
 from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES, Opcode
@@ -16,7 +17,10 @@ _RANKS_A_PASS = 64
 def check_launches_alike(
     wqes: Wqes, accesses: Accesses, counter: int, waits: Array, words: Array
 ) -> None:
-    """Every launch, taken alone, does what the first does. Each of `waits` reads one of `words`."""
+    """Every launch, taken alone, does what the first does. Each of `waits` reads one of `words`.
+
+    The WQEs are not bound, so that this holds among launches with different splits.
+    """
     ranks = np.arange(wqes.program.ranks)
     counters = accesses.memory.places(ranks, np.full(len(ranks), counter), LAUNCH_FLAG_BYTES)
     signals = np.flatnonzero(accesses.role == Role.SIGNAL)
@@ -27,8 +31,17 @@ def check_launches_alike(
     _check_halves(wqes, accesses)
 
 
+def check_raised_once(wqes: Wqes, accesses: Accesses) -> None:
+    """The WQEs are bound, as sized ones may take turns to raise a flag."""
+    signals = np.flatnonzero(accesses.role == Role.SIGNAL)
+    signals = signals[np.argsort(accesses.start[signals], kind="stable")]
+    if (row := first(~run_starts(accesses.start[signals]))) is not None:
+        problem = f"raises the same launch flag as {accesses.name(signals[row - 1])}"
+        raise _error(wqes, accesses, signals[row], problem)
+
+
 def check_launches_apart(
-    wqes: Wqes, events: Events, accesses: Accesses, waits: Waits, time: Array
+    wqes: Wqes, messages: Messages, events: Events, accesses: Accesses, waits: Waits, time: Array
 ) -> None:
     """Nothing that a rank writes to a peer can meet another of the peer's launches."""
     arrivals = np.flatnonzero(events.are_on_qps(accesses.begin))
@@ -51,11 +64,16 @@ def check_launches_apart(
             "or wait for a grant from that rank"
         )
         raise _error(wqes, accesses, arrivals[row], problem)
+    if len(wqes.sized):  # it is the launch before that must be paced, whatever its counts were
+        plain = ~np.append(wqes.is_sized, False)[accesses.wqe[stores]]
+        edges = events.edges_for_all_counts(wqes, messages), (seen[0][plain], seen_at[plain])
+        paths = _Paths(joined(*edges, events.retry_edges, events.along_chains()), time)
+        paced = paths.join(events.launch, peer, events.finish[sender])
     if (row := first(~granted & ~paced)) is not None:
         problem = (
             f"can arrive two launches early, because rank {sender[row]} can end a launch "
             f"that rank {peer[row]} has not begun"
-        )
+        ) + (", unless a sized WQE prevents it" if len(wqes.sized) else "")
         raise _error(wqes, accesses, arrivals[row], problem)
 
 
@@ -79,12 +97,7 @@ def _check_plain_waits(wqes: Wqes, accesses: Accesses, waits: Array, words: Arra
 
 def _check_launch_flags(wqes: Wqes, accesses: Accesses, signals: Array, read: Array) -> None:
     memory = accesses.memory
-    signals = signals[np.argsort(accesses.start[signals], kind="stable")]
-    raised = accesses.start[signals]
-    if (row := first(~run_starts(raised))) is not None:
-        problem = f"raises the same launch flag as {accesses.name(signals[row - 1])}"
-        raise _error(wqes, accesses, signals[row], problem)
-    flags = np.sort(np.concatenate([raised, read]))
+    flags = np.sort(np.concatenate([accesses.start[signals], read]))
     flags = flags[run_starts(flags)]
     for word in (flags, flags + FLAG_BYTES):
         if (row := first(memory.initial_words(word) != 0)) is not None:
@@ -103,6 +116,8 @@ def _check_counters(wqes: Wqes, accesses: Accesses, signals: Array, counters: Ar
     counts = accesses.start[signals] == counters[rank]
     if (row := first(counts & ~wqes.are(Opcode.SET)[accesses.wqe[signals]])) is not None:
         raise _error(wqes, accesses, signals[row], "raises the launch counter of another rank")
+    if (row := first(counts & wqes.is_sized[accesses.wqe[signals]])) is not None:
+        raise _error(wqes, accesses, signals[row], "raises the launch counter for some counts only")
     counted = np.bincount(rank[counts], minlength=len(counters)) > 0
     if (wqe := first((wqes.mode != 0) & ~counted[wqes.rank])) is not None:
         problem = "has a mode, but no SET of its rank raises the launch counter"

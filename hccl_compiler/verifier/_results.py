@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from hccl_compiler.collective import REDUCING, Collective, Kind
-from hccl_compiler.program import Operation
 from hccl_compiler.verifier._arrays import NONE, Array, expand, first, ints, kernel, run_starts
+from hccl_compiler.verifier._claims import Claim
 from hccl_compiler.verifier._error import VerificationError
 from hccl_compiler.verifier._memory import Memory
+from hccl_compiler.verifier._titles import operation_title
 from hccl_compiler.verifier._values import (
+    CLAIM,
     GARBAGE_STRIDE,
     LEFT,
     MAKER,
-    OPERATION,
     RIGHT,
     Contents,
     Garbage,
@@ -29,19 +30,6 @@ _GARBAGE_TEXT = {
     Garbage.WRONG_ARITHMETIC: "does not have the type and op of its operation",
     Garbage.SPLIT_ELEMENT: "reduces parts of different elements",
 }
-
-
-def input_places(wqes: Wqes, memory: Memory) -> Array:
-    """The start and stop of every input, by operation and member."""
-    rows = [
-        (rank, operation.inputs[member] if size else 0, size)
-        for operation in wqes.program.operations
-        for member, rank in enumerate(operation.collective.group)
-        for size in [operation.collective.input_count(member) * operation.collective.element_bytes]
-    ]
-    rank, address, size = ints(rows).reshape(-1, 3).T
-    start = memory.places(rank, address, size)
-    return np.column_stack([start, start + size])
 
 
 def _definition(collective: Collective) -> list[Array]:
@@ -66,6 +54,8 @@ def _definition(collective: Collective) -> list[Array]:
             blocks = taker, giver * count, count, giver, 0
         case Kind.ALL_TO_ALL:
             blocks = taker, giver * count, count, giver, taker * count
+        case Kind.ALL_TO_ALL_V if (slot := collective.capacity) is not None:
+            blocks = taker, giver * slot, ints(collective.splits).T, giver, taker * slot
         case Kind.ALL_TO_ALL_V:
             counts = ints(collective.splits).T
             start, offset = counts.cumsum(axis=1) - counts, counts.cumsum(axis=0) - counts
@@ -83,16 +73,17 @@ class ResultChecker:
     wqes: Wqes
     memory: Memory
     contents: Contents
+    claims: list[Claim]
     inputs: Array
     same_bits: bool
 
-    def check(self, number: int, operation: Operation) -> None:
-        collective, contents = operation.collective, self.contents
+    def check(self, number: int) -> None:
+        claim, contents = self.claims[number], self.contents
+        collective = claim.collective
         element, first_input = collective.element_bytes, contents.first_input[number]
         member, start, count, giver, offset = _definition(collective)
         addresses = [
-            address if collective.output_count(m) else 0
-            for m, address in enumerate(operation.outputs)
+            address if collective.output_count(m) else 0 for m, address in enumerate(claim.outputs)
         ]
         outputs = self.memory.places(ints(collective.group), ints(addresses), 0)
         start = outputs[member] + start * element
@@ -105,11 +96,13 @@ class ResultChecker:
         )
         if (row := first(~right | (index != wanted_index))) is not None:
             whose = "every member" if reduces else f"rank {collective.group[giver[block[row]]]}"
-            wanted = f"byte {wanted_index[row]} of the input of {whose}"
+            wanted = self._byte(
+                claim, wanted_index[row], whose, named=bool(self.wqes.program.tensors)
+            )
             raise self._wrong(piece[row], place[row], wanted)
         if reduces and collective.op == ReduceOp.SUM and collective.dtype != DType.INT32:
             self._check_rounding(collective, piece, place, index, run_starts(block, term))
-        if not collective.in_place:
+        if not collective.in_place and not self.wqes.program.tensors:  # which only givers write
             self._check_inputs_kept(number)
 
     def _pieces(self, start: Array, stop: Array) -> tuple[Array, Array, Array]:
@@ -157,7 +150,7 @@ class ResultChecker:
     def _reduces_everyone(self, number: int, term: Array) -> Array:
         terms, members = self.contents.terms, np.diff(self.contents.first_input)[number]
         distinct, which = np.unique(term, return_inverse=True)
-        ours = (distinct >= 0) & (terms[np.maximum(distinct, 0), OPERATION] == number)
+        ours = (distinct >= 0) & (terms[np.maximum(distinct, 0), CLAIM] == number)
         counts = np.zeros(len(distinct), np.int64)
         counts[ours] = self._count_inputs(distinct[ours])[0]
         return (counts == members)[which]
@@ -195,10 +188,10 @@ class ResultChecker:
         return maker
 
     def _describe(self, term: int, index: int) -> str:
-        number = int(self.contents.terms[term, OPERATION])
-        operations = self.wqes.program.operations
+        number = int(self.contents.terms[term, CLAIM])
+        claim = self.claims[number]
         members = self._count_inputs(ints([term]))[1] - self.contents.first_input[number]
-        group = ints(operations[number].collective.group)
+        group = ints(claim.collective.group)
         absent = np.delete(group, members)
         if len(members) == 1:
             whose = f"rank {group[members[0]]}"
@@ -207,8 +200,14 @@ class ResultChecker:
             whose = f"all but rank {absent[0]}{others}"
         else:
             whose = "every member"
-        suffix = f" in operation {number}" if len(operations) > 1 else ""
-        return f"byte {index} of the input of {whose}{suffix}"
+        return self._byte(claim, index, whose, named=True)
+
+    def _byte(self, claim: Claim, index: int, whose: str, *, named: bool) -> str:
+        program = self.wqes.program
+        text = f"byte {index} of the {'counts' if claim.of_counts else 'input'} of {whose}"
+        if named and len(program.operations) > 1:
+            text += f" in {operation_title(program, claim.operation)}"
+        return text
 
 
 @kernel

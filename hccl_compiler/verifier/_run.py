@@ -78,14 +78,17 @@ def run_once(wqes: Wqes, events: Events, accesses: Accesses, flags: Flags) -> Ru
         return numbers
 
     rank = ints(table["rank"])
+    slots, credits = chip.engine.subgraph_slots, chip.engine_credits
+    if wqes.packets.several_streams:  # which are known to fit side by side
+        slots, credits = len(table), int(table["window"].sum())
     subgraphs = _Subgraphs(
         start=events.subgraph_start.copy(),
         rank=rank,
         engine=rank * chip.engines + ints(table["engine"]),
         window=ints(table["window"]),
         next=np.searchsorted(rank, np.arange(program.ranks)),
-        slots=np.full(program.ranks * chip.engines, chip.engine.subgraph_slots),
-        credits=np.full(program.ranks * chip.engines, chip.engine_credits),
+        slots=np.full(program.ranks * chip.engines, slots),
+        credits=np.full(program.ranks * chip.engines, credits),
     )
     words = _Words(
         value=flags.initial.copy(),

@@ -6,6 +6,9 @@ number, so equal numbers mean equal bits. Negative terms are garbage, and say wh
 
 A REDUCE of many operands makes a chain of terms. In a sum of 16-bit floats, all but the last are
 wide: they are not rounded to their type, and so differ from the same terms that are.
+
+A tensor may be the input of several operations, and the output of another. So where there are
+tensors, memory holds no input's term: an operation gets it whenever it reads its own input.
 """
 
 import enum
@@ -26,6 +29,7 @@ from hccl_compiler.verifier._arrays import (
     lower_bound,
     offsets,
 )
+from hccl_compiler.verifier._claims import Claim
 from hccl_compiler.verifier._segments import MAX_SEGMENTS, Segments, too_fragmented
 from hccl_compiler.verifier._wqes import Wqes, element_bytes
 from rtl.spec.wqe import DType, ReduceOp
@@ -49,7 +53,7 @@ _MOVE, _REDUCE = Role.MOVE.value, Role.REDUCE.value
 
 # The columns of a table of pieces, of terms, of segments and of steps.
 STOP, TERM, SHIFT = range(3)
-LEFT, RIGHT, OPERATION, MAKER, _WIDE = range(5)
+LEFT, RIGHT, CLAIM, MAKER, _WIDE = range(5)
 _FIRST, _COUNT, _WRITER = range(3)
 _ROLE, _WQE, _START, _LENGTH, _LOW, _SOURCE, _SOURCE_LOW, _OPERAND, _OPERAND_LOW, _SUM = range(10)
 _ELEMENT, _OPERANDS, _PLACE, _STRIDE = range(10, 14)
@@ -66,9 +70,9 @@ class Contents:
     shift: Array
     writer: Array
     terms: Array
-    """A row for each term. The first are the inputs, by operation and member, with no LEFT."""
+    """A row for each term. The first are the inputs, by claim and member, with no LEFT."""
     first_input: Array
-    """By operation."""
+    """By claim."""
 
 
 class _State(NamedTuple):
@@ -80,12 +84,23 @@ class _State(NamedTuple):
     used: Array  # rows of pieces, and of terms
 
 
-def final_contents(wqes: Wqes, accesses: Accesses, segments: Segments, inputs: Array) -> Contents:
-    """`inputs` has the start and stop of each input, both of which must be cuts."""
-    collectives = [operation.collective for operation in wqes.program.operations]
+def final_contents(
+    wqes: Wqes,
+    accesses: Accesses,
+    segments: Segments,
+    claims: list[Claim],
+    inputs: Array,
+    inputs_read: tuple[Array, Array] | None,
+) -> Contents:
+    """`inputs` has the start and stop of each input, both of which must be cuts.
+
+    A program with tensors has `inputs_read`, from `Dataflow`.
+    """
+    collectives = [claim.collective for claim in claims]
     first_input = offsets(ints([collective.members for collective in collectives]))
     arithmetic = ints([c.dtype << 8 | c.op if c.kind in REDUCING else NONE for c in collectives])
-    steps = _steps(wqes, accesses, segments)
+    steps = _steps(wqes, accesses, segments, inputs, inputs_read)
+    in_memory = inputs if inputs_read is None else np.zeros_like(inputs)
     written = int((segments.high - segments.low)[accesses.role != Role.READ].sum())
     piece_room = 2 * (len(segments.cuts) + written) + 16
     # A range that one WQE moves holds about a piece for each member at most. But copies of copies
@@ -94,7 +109,7 @@ def final_contents(wqes: Wqes, accesses: Accesses, segments: Segments, inputs: A
     most_pieces = min(max(piece_room * largest_group, _PIECES_ALWAYS_ALLOWED), MAX_SEGMENTS)
     term_room = 2 * len(inputs) + (1 << 16)
     while True:
-        state = _initial_state(segments.cuts, inputs, first_input, piece_room, term_room)
+        state = _initial_state(segments.cuts, in_memory, first_input, piece_room, term_room)
         if _run(state, steps, arithmetic, np.empty((3, piece_room, 3), np.int64)):
             break
         if state.used[1] == term_room and term_room < MAX_SEGMENTS:
@@ -111,7 +126,14 @@ def final_contents(wqes: Wqes, accesses: Accesses, segments: Segments, inputs: A
     return Contents(start, stop, term, shift, table[segment, _WRITER], terms, first_input)
 
 
-def _steps(wqes: Wqes, accesses: Accesses, segments: Segments) -> Array:
+def _steps(
+    wqes: Wqes,
+    accesses: Accesses,
+    segments: Segments,
+    inputs: Array,
+    inputs_read: tuple[Array, Array] | None,
+) -> Array:
+    """A read of an input's term has ~term in place of its segment, and an offset for its place."""
     order = segments.in_order
     order = order[np.isin(accesses.role[order], [Role.MOVE, Role.REDUCE, Role.SET])]
     wqe = accesses.wqe[order]
@@ -122,6 +144,11 @@ def _steps(wqes: Wqes, accesses: Accesses, segments: Segments) -> Array:
     for column, places in ((_SOURCE, accesses.source), (_OPERAND, accesses.operand)):
         steps[:, column] = places[order]
         steps[:, column + 1] = np.searchsorted(segments.cuts, places)[order]
+    for column, terms in zip((_SOURCE, _OPERAND), inputs_read or (), strict=False):
+        rows = np.flatnonzero(terms[order] != NONE)
+        term = terms[order[rows]]
+        steps[rows, column] -= inputs[term, 0]
+        steps[rows, column + 1] = ~term
     steps[:, _SUM] = wqes["dtype"][wqe] << 8 | wqes["op"][wqe]
     steps[:, _ELEMENT] = element_bytes(wqes["dtype"][wqe])
     count, steps[:, _STRIDE] = wqes.operands(wqe)
@@ -140,7 +167,7 @@ def _initial_state(
     term, segment = expand(*np.searchsorted(cuts, inputs.T))
     pieces[segment, TERM], pieces[segment, SHIFT] = term, -inputs[term, 0]
     terms = np.full((term_room, _WIDE + 1), NONE)
-    terms[: len(inputs), OPERATION] = expand(first_input[:-1], first_input[1:])[0]
+    terms[: len(inputs), CLAIM] = expand(first_input[:-1], first_input[1:])[0]
     buckets = np.full(2 * term_room + 1, NONE)
     return _State(cuts, segments, pieces, terms, buckets, ints([count, len(inputs)]))
 
@@ -159,6 +186,9 @@ def _append(run: Array, count: int, stop: int, term: int, shift: int) -> int:
 @kernel
 def _read(state: _State, segment: int, start: int, length: int, run: Array) -> None:
     """The pieces of a range, as if it began at place zero."""
+    if segment < 0:
+        _append(run, 0, length, ~segment, start)
+        return
     count = 0
     while state.cuts[segment] < start + length:
         first = state.segments[segment, _FIRST]
@@ -174,7 +204,7 @@ def _read_operand(state: _State, step: Array, nth: Int, run: Array) -> None:
     if nth != step[_PLACE]:
         start = step[_OPERAND] + (nth - (nth > step[_PLACE])) * step[_STRIDE]
         segment = step[_OPERAND_LOW]
-        if start != step[_OPERAND]:
+        if start != step[_OPERAND] and segment >= 0:
             segment = lower_bound(state.cuts, segment, len(state.cuts), start)
     _read(state, segment, start, step[_LENGTH], run)
 
@@ -215,7 +245,7 @@ def _term(state: _State, a: int, b: int, wide: bool, wqe: int) -> int:
     if term == len(terms):
         return NONE
     terms[term, LEFT], terms[term, RIGHT], terms[term, MAKER] = left, right, wqe
-    terms[term, OPERATION], terms[term, _WIDE] = terms[left, OPERATION], wide
+    terms[term, CLAIM], terms[term, _WIDE] = terms[left, CLAIM], wide
     state.buckets[bucket] = term
     state.used[1] += 1
     return term
@@ -234,9 +264,9 @@ def _combine(
             reason = Garbage.REDUCED_NOT_INPUT.value
         elif term < 0:
             pass
-        elif state.terms[left, OPERATION] != state.terms[right, OPERATION]:
+        elif state.terms[left, CLAIM] != state.terms[right, CLAIM]:
             reason = Garbage.OPERATIONS_DIFFER.value
-        elif arithmetic[state.terms[left, OPERATION]] != step[_SUM]:
+        elif arithmetic[state.terms[left, CLAIM]] != step[_SUM]:
             reason = Garbage.WRONG_ARITHMETIC.value
         elif shift != b[j, SHIFT]:
             reason = Garbage.OFFSETS_DIFFER.value

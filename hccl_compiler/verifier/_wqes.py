@@ -7,6 +7,7 @@ import numpy as np
 from hccl_compiler.program import Program
 from hccl_compiler.verifier._arrays import Array, Groups, Int, expand, first, ints
 from hccl_compiler.verifier._error import VerificationError
+from hccl_compiler.verifier._packets import Packets
 from rtl.spec.wqe import (
     ALTERNATE_ALIGNMENT,
     ALTERNATES,
@@ -19,6 +20,8 @@ from rtl.spec.wqe import (
     MODES,
     MOVE_ONLY_DTYPES,
     NETWORK_OPCODES,
+    SIZING_FIELDS,
+    SLICES,
     Compare,
     Flow,
     Mode,
@@ -33,10 +36,18 @@ _OVERLAP = "overlaps its own input in part"
 
 
 class Wqes:
-    """`wqes["length"]` is a column of int64. An address of 2^63 or more reads as negative."""
+    """`wqes["length"]` is a column of int64. An address of 2^63 or more reads as negative.
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    A WQE that is still sized stands for its whole range. If the program has been bound to its
+    splits, `unbound` are the WQEs that it had before.
+    """
+
+    def __init__(self, program: Program, packets: Packets, unbound: Array | None = None) -> None:
+        self.program, self.packets = program, packets
+        self._unbound = program.wqes if unbound is None else unbound
+        self.sized: Array = np.flatnonzero(self._unbound["mode"] & Mode.SIZED.value)
+        """Those that read a count, whether or not they have been bound."""
+        self.count_address = ints(self._unbound[SIZING_FIELDS["count_address"]][self.sized])
         self.count = len(program.wqes)
         table = program.subgraphs
         self.subgraph: Array = np.repeat(np.arange(len(table)), ints(table["count"]))
@@ -72,14 +83,26 @@ class Wqes:
         return np.maximum(count - 1, 1), np.where(count > 0, self["value"][reduces], 0)
 
     @cached_property
+    def is_sized(self) -> Array:
+        return self._unbound["mode"] & Mode.SIZED.value != 0
+
+    @cached_property
+    def operation(self) -> Array:
+        """The one that each is part of, or NONE."""
+        return self.packets.owners()[self.packets.of_subgraph][self.subgraph]
+
+    @cached_property
     def sets_to_one(self) -> Groups:
         """The SETs that store 1, on any rank, by their target."""
         sets = np.flatnonzero(self.are(Opcode.SET) & (self["value"] == 1) & ~self.signals)
         return Groups(self["target"][sets], sets)
 
     def name(self, wqe: Int) -> str:
-        opcode = next((f" ({op.name})" for op in Opcode if op == self._opcode[wqe]), "")
-        return f"{self.subgraph_name(self.subgraph[wqe])}, WQE {self.position[wqe]}{opcode}"
+        number, subgraph = self._unbound["opcode"][wqe], self.subgraph[wqe]
+        sized = "sized " if self.is_sized[wqe] else ""
+        opcode = next((f" ({sized}{op.name})" for op in Opcode if op == number), "")
+        context = self.packets.context(self.packets.of_subgraph[subgraph])
+        return f"{self.subgraph_name(subgraph)}, WQE {self.position[wqe]}{opcode}{context}"
 
     def subgraph_name(self, subgraph: Int) -> str:
         """Each rank numbers its own from zero, as in a listing."""
@@ -106,14 +129,15 @@ def check_wqes(wqes: Wqes) -> None:
     raw = wqes.program.wqes
     refuse(~wqes.are(*Opcode), "has an unknown opcode")
     refuse(wqes["flow"] & ~sum(flag.value for flag in Flow) != 0, "has unknown flow-control flags")
-    for spare in ("spare0", "spare1", "spare2"):
-        refuse(raw[spare] != 0, "has a spare field that is not zero")
+    sizing = (raw["spare0"] != 0) | (raw["spare2"] != 0)
+    refuse((raw["spare1"] != 0) | sizing & ~wqes.is_sized, "has a spare field that is not zero")
     refuse(wqes["wqe_sync"] > wqes.position, "has a wqe_sync that reaches before the first WQE")
     _check_modes(wqes)
+    _check_sizing(wqes)
 
     source, operand, target, length = (wqes[f] for f in ("source", "operand", "target", "length"))
     waits, local = wqes.are(Opcode.WAIT) & ~wqes.signals, wqes.are(Opcode.REDUCE)
-    moves_data = wqes.are(*NETWORK_OPCODES, Opcode.REDUCE)
+    moves_data = wqes.are(*NETWORK_OPCODES, Opcode.REDUCE) | wqes.is_sized
     refuse(moves_data & (length > MAX_LENGTH), f"is longer than {MAX_LENGTH} bytes")
     refuse(wqes.are(Opcode.SET) & (target % FLAG_BYTES != 0), "has a misaligned flag address")
     refuse(waits & (source % FLAG_BYTES != 0), "has a misaligned flag address")
@@ -156,6 +180,16 @@ def _check_operands(wqes: Wqes, reduces: Array) -> None:
     _refuse(wqes, each, overlaps, _OVERLAP)
 
 
+def _check_sizing(wqes: Wqes) -> None:
+    refuse, few = partial(_refuse, wqes, wqes.sized), partial(wqes.few, chosen=wqes.sized)
+    reduces = (few("opcode") == Opcode.REDUCE) & (few("op") != ReduceOp.COPY)
+    refuse(reduces, "is SIZED, but is a REDUCE that is no COPY")
+    refuse(wqes.count_address % FLAG_BYTES != 0, "has a misaligned count address")
+    refuse(element_bytes(few("dtype")) == 0, "has an unknown type")
+    left_out = few(SIZING_FIELDS["first_slice"]) + few(SIZING_FIELDS["omitted_slices"])
+    refuse(left_out >= SLICES, "takes no slice of its range")
+
+
 def _check_modes(wqes: Wqes) -> None:
     chosen = np.flatnonzero(wqes.mode)
     refuse, mode = partial(_refuse, wqes, chosen), ints(wqes.mode[chosen])
@@ -164,9 +198,11 @@ def _check_modes(wqes: Wqes) -> None:
     refuse(mode & ~allowed[wqes.few("opcode", chosen)] != 0, "has a mode that its opcode cannot")
     if wqes.program.launch_counter is None:
         refuse(mode != 0, "has a mode, but the program has no launch counter")
+    sizing = mode & (Mode.SIZED | Mode.CAPPED).value
+    refuse(sizing == Mode.CAPPED.value, "is CAPPED, but not SIZED")
     uneven = wqes.few("alternate", chosen) % ALTERNATE_ALIGNMENT != 0
     refuse(
-        uneven & (mode & ~Mode.SIGNAL.value != 0),
+        uneven & (mode & sum(bit.value for bit in ALTERNATES.values()) != 0),
         f"has an alternate that is not a multiple of {ALTERNATE_ALIGNMENT}",
     )
     for opcode, field in LAUNCH_FLAG_FIELDS.items():

@@ -29,7 +29,7 @@ def assert_both_refuse(program, complaint):
     [
         (lambda m, w: w.nop(mode=Mode.SIGNAL), "opcode cannot"),
         (lambda m, w: w.copy(m.out, m.data, 4, mode=Mode.SIGNAL), "opcode cannot"),
-        (lambda m, w: w.copy(m.out, m.data, 4, mode=16), "opcode cannot"),
+        (lambda m, w: w.copy(m.out, m.data, 4, mode=64), "opcode cannot"),
         (lambda m, w: w.add(Opcode.WRITE, mode=Mode.ALTERNATE_OPERAND), "opcode cannot"),
         (lambda m, w: w.add(Opcode.WRITE_IMM, mode=Mode.SIGNAL), "opcode cannot"),
         (lambda m, w: w.set(m.out, 1, mode=Mode.ALTERNATE_TARGET), "opcode cannot"),
