@@ -41,6 +41,6 @@ class Cluster(Protocol):
     async def interrupts(self, ranks: Collection[int], quiet_cycles: int) -> dict[int, int]:
         """Waits until one of `ranks` interrupts, and gives the cycle in which each such rank did.
 
-        Gives nothing if `quiet_cycles` pass in which no chip writes to its memory.
+        Gives nothing if `quiet_cycles` pass in which no chip writes to its memory or runs a task.
         """
         ...

@@ -12,6 +12,7 @@ from rtl.spec.wqe import FLAG_BYTES, Mode, Opcode, ReduceOp
 from sim.fabric import link_bytes_per_cycle
 from sim.fabric.addresses import ip_address, mac_address
 from sim.host import nic as nic_driver
+from sim.host._tasks import most_task_cycles
 
 RETRIES = 7
 _TIMEOUT_UNIT_NS = 4096
@@ -66,15 +67,17 @@ def watchdog_cycles(
 ) -> int:
     """A rank may rightly wait while all the others' bytes cross one link. 0 is no limit.
 
+    It may wait for every task of every rank, as a running task is no progress to the watchdog.
     It may also wait for ranks that are launches behind it, each of which they may start late. No
     rank gets two launches ahead of a peer, so a chain of peers spans fewer than two for each rank.
     """
     if any(operation.trigger is not None for operation in program.operations):
         return 0  # it waits for something outside the program
     launch = 4 * patience + int(_work_bytes(program) / link_bytes_per_cycle(program.system))
-    if launches == 1 and not skew_cycles:
+    tasks = most_task_cycles(program)
+    if launches == 1 and not skew_cycles and not tasks:
         return min(launch, _WATCHDOG_LIMIT)
-    cycles = min(launches, 2 * program.ranks) * (launch + skew_cycles)
+    cycles = min(launches, 2 * program.ranks) * (launch + tasks + skew_cycles)
     return cycles if cycles <= _WATCHDOG_LIMIT else 0
 
 

@@ -6,6 +6,7 @@ import os
 import types
 from collections.abc import Callable, Collection, Coroutine, Generator, Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -13,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.errors import HcclError
+from hccl_compiler.program import Program
 from hccl_compiler.system import System
 from sim.fabric import Impairments, link_bytes_per_cycle, switch_ports
+from sim.host._tasks import TaskLog, load_of
 from sim.host.bus import Bus, BusError
 from sim.host.cluster import Bytes
 from sim.native import library as c
@@ -69,6 +72,10 @@ class NativeCluster:
         self._library = c.library_for(system.chip, waves=waves is not None)
         self._status = (c.NodeStatus * ranks)()
         self._handle = ctypes.c_void_p()
+        self._task_logs = [
+            TaskLog(rank, partial(self.load, rank), partial(self.store, rank))
+            for rank in range(ranks)
+        ]
 
         spec = _cluster_spec(system, ranks, threads or usable_cores(), seed, memory_jitter)
         spec.open_gates = open_gates or waves is not None  # waves show the chip as exported
@@ -152,9 +159,8 @@ class NativeCluster:
         return _QueuedBus(self, rank)
 
     def store(self, rank: int, address: int, data: Bytes) -> None:
-        array = (
-            np.frombuffer(data, np.uint8) if isinstance(data, bytes) else np.ascontiguousarray(data)
-        )
+        array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
+        array = np.ascontiguousarray(array)
         self._call("copy", rank, address, array.ctypes.data, array.nbytes, False)
 
     def load(self, rank: int, address: int, length: int) -> NDArray[np.uint8]:
@@ -165,6 +171,12 @@ class NativeCluster:
     def _discard(self, address: int, length: int) -> None:
         """Frees these bytes of every rank, whose contents are then undefined."""
         self._call("discard", address, length)
+
+    def _load_tasks(self, program: Program) -> None:
+        specs = [c.TaskSpec(*load_of(task, self.system)) for task in program.tasks]
+        self._call("load_tasks", (c.TaskSpec * len(specs))(*specs), len(specs))
+        for log in self._task_logs:
+            log.program = program
 
     async def together(self, jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return self._interleave(list(jobs))
@@ -210,23 +222,26 @@ class NativeCluster:
     def _advance(self, cycles: int) -> None:
         end = self.cycle + cycles
         while self.cycle < end:
-            self._call("advance", end, ctypes.byref(self._cycle))
-        self._read_status()
+            self._step_towards(end)
         self.on_progress()
 
     def _advance_to_hosts(self) -> dict[int, int]:
         """Runs for a while. Gives the cycle of each chip that has stopped to wake its host."""
         end, woken = self.cycle + _POLL_CYCLES, dict[int, int]()
         while self.cycle < end and not woken:
-            self._call("advance", end, ctypes.byref(self._cycle))
-            self._read_status()
+            self._step_towards(end)
             woken = {r: at for r, status in enumerate(self._status) if (at := status.woken_at) >= 0}
         self.on_progress()
         return woken
 
-    def _read_status(self) -> None:
+    def _step_towards(self, end: int) -> None:
+        """A chip stands still at the end of a task, until its function has been applied here."""
+        self._call("advance", end, ctypes.byref(self._cycle))
         self._call("status", self._status)
         for rank, status in enumerate(self._status):
+            if (task := status.ended_task) >= 0:
+                succeeded = self._task_logs[rank].end(task, status.task_started_at, status.cycle)
+                self._call("end_task", rank, not succeeded)
             if status.refused >= 0:
                 raise BusError(f"rank {rank} refused the access to register {status.refused:#x}")
 

@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from amaranth.lib import wiring
+from amaranth.lib import data, wiring
 
+from hccl_compiler.grid import PES
 from rtl.chip.chip import chip_ports, engine_ports
 from rtl.chip.chiplet import nic_ports
 from rtl.common.buses import AxiRead, _memory_ports
 from rtl.export.ports import standard_ports
 from rtl.spec import wire
 from rtl.spec.config import ChipConfig
+from rtl.spec.task import TaskDone, TaskRequest
 
 PROBES = ("issued", "completed")
 """The ports of each engine that can be logged. Probe n is of engine n // len(PROBES)."""
@@ -20,6 +22,7 @@ _HOST = (
     "awaddr awvalid awready wdata wstrb wvalid wready bresp bvalid bready "
     "araddr arvalid arready rdata rresp rvalid rready"
 )
+_GRID = "tasks_payload tasks_valid tasks_ready done_payload done_valid cancel"
 _FRAME = "tdata tkeep tlast tvalid"
 
 
@@ -52,12 +55,27 @@ def header(config: ChipConfig, shell: Any) -> str:
 
 def _wire_header() -> str:
     """wire.h: the sizes that the MAC and the switch need."""
-    sizes = {"MIN_FRAME_BYTES": wire.MIN_FRAME_BYTES, "FRAMING_BYTES": wire.FRAMING_BYTES}
+    return _constants(MIN_FRAME_BYTES=wire.MIN_FRAME_BYTES, FRAMING_BYTES=wire.FRAMING_BYTES)
+
+
+def _task_header() -> str:
+    """task.h: what the grid needs."""
+    places = {
+        f"{prefix}_{name}_{part}".upper(): getattr(field, part)
+        for prefix, layout in (("task", TaskRequest), ("done", TaskDone))
+        for name, field in data.Layout.cast(layout)
+        for part in ("offset", "width")
+    }
+    return _constants(PES=PES, **places)
+
+
+def _constants(**sizes: int) -> str:
     return "#pragma once\n" + "".join(f"constexpr size_t {k} = {v};\n" for k, v in sizes.items())
 
 
 def _find_pins(config: ChipConfig) -> Iterator[str]:
     yield f"pins.host = {{{_pins('shell->s_axil_host', _HOST)}}};"
+    yield f"pins.grid = {{{_pins('shell->grid', _GRID)}}};"
     yield from _memory_pins("shell", chip_ports(config))
     yield "for (auto& engine : engines) {"
     yield from _memory_pins("engine", engine_ports(config))

@@ -25,7 +25,7 @@ class Shell(wiring.Component):
 
     def __init__(self, config: ChipConfig) -> None:
         self.blocks: dict[str, list[wiring.Component]] = {kind: [] for kind in BLOCK_MODULES}
-        self._chip = Chip(config)
+        self._chip = Chip(config, grid=True)
         self._fragment = Fragment.get(self._chip, self)
         members = dict(self._chip.signature.members)
         for kind, outer in (("engine", engine_ports(config)), ("nic", nic_ports(config))):

@@ -7,6 +7,7 @@
 #include "Vmtia_nic.h"
 #include "Vtop.h"
 #include "axi.h"
+#include "grid.h"
 #include "host.h"
 #include "mac.h"
 
@@ -18,6 +19,7 @@ struct ProbePins {
 
 struct Pins {
     HostPins host;
+    GridPins grid;
     std::vector<ReadPins> reads;
     std::vector<WritePins> writes;
     std::vector<MacPins> macs;

@@ -38,7 +38,7 @@ struct Cluster {
 
     // Runs towards `end`, but returns early after a while, so that Python can act on Ctrl-C. The
     // next call takes up the same span again, so results do not depend on when that happens.
-    // It also returns once every rank has either ended the span or stopped to wake its host.
+    // It also returns once every rank has either ended the span or stopped for its host or grid.
     void advance(Cycle end) {
         const auto deadline = Clock::now() + LONGEST_CALL;
         while (now < end && Clock::now() < deadline) {
@@ -80,6 +80,8 @@ struct Cluster {
     bool waits_for_host(const Node& node) const {
         return next_rank == 0 && node.cycle < span_end && node.wakes_host();
     }
+
+    bool waits_for_task(Node& node) const { return next_rank == 0 && node.grid.has_ended(node.cycle); }
 
     void capture() {
         for (const auto& node : nodes)
@@ -173,8 +175,19 @@ int64_t mtia_wake_host(Cluster* cluster, uint64_t rank, uint64_t at, uint64_t on
     });
 }
 
+int64_t mtia_load_tasks(Cluster* cluster, const TaskSpec* tasks, uint64_t count) {
+    return guarded([&] {
+        for (const auto& node : cluster->nodes) node->grid.specs.assign(tasks, tasks + count);
+    });
+}
+
+int64_t mtia_end_task(Cluster* cluster, uint64_t rank, uint64_t failed) {
+    return guarded([&] { cluster->nodes.at(rank)->grid.end_task(failed); });
+}
+
 struct NodeStatus {
     int64_t pending_accesses, last_read, refused, interrupted_at, last_write, probe_events, woken_at;
+    int64_t cycle, ended_task, task_started_at;
     int64_t bytes_read[2], bytes_written[2];
 };
 
@@ -189,6 +202,9 @@ int64_t mtia_status(Cluster* cluster, NodeStatus* status) {
                      int64_t(node->memory.last_write),
                      int64_t(node->probe_events.size()),
                      cluster->waits_for_host(*node) ? int64_t(node->cycle) : -1,
+                     int64_t(node->cycle),
+                     cluster->waits_for_task(*node) ? int64_t(node->grid.number()) : -1,
+                     int64_t(node->grid.started_at),
                      {int64_t(tiers[0].bytes_read), int64_t(tiers[1].bytes_read)},
                      {int64_t(tiers[0].bytes_written), int64_t(tiers[1].bytes_written)}};
         node->host.refused = -1;

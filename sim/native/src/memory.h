@@ -18,9 +18,15 @@ public:
     explicit Bandwidth(double bytes_per_cycle) : cycles_per_byte_{1 / bytes_per_cycle} {}
 
     bool take(Cycle now, unsigned bytes) {
-        if (spent_until_ >= now + 1) return false;
-        spent_until_ = std::max<double>(spent_until_, now) + bytes * cycles_per_byte_;
+        if (spent(now)) return false;
+        spend(now, bytes);
         return true;
+    }
+
+    bool spent(Cycle now) const { return spent_until_ >= now + 1; }
+
+    void spend(Cycle now, double bytes) {
+        spent_until_ = std::max<double>(spent_until_, now) + bytes * cycles_per_byte_;
     }
 
 private:
@@ -41,7 +47,7 @@ struct Tier {
 
     TierSpec spec;
     Bandwidth reads, own_writes;
-    uint64_t bytes_read = 0, bytes_written = 0;
+    double bytes_read = 0, bytes_written = 0;  // a kernel's beat may hold part of a byte
 };
 
 class Memory {

@@ -1,4 +1,4 @@
-// One rank: a Verilated chip with its host, memory and MACs.
+// One rank: a Verilated chip with its host, memory, grid and MACs.
 #pragma once
 
 #include <verilated.h>
@@ -35,10 +35,10 @@ public:
         chip_->each_part([](auto& part) { part.final(); });
     }
 
-    // Stops short of `until` if the host is to act first.
+    // Stops short of `until` if the host is to act first, or a task ends.
     void run(Cycle until) {
         Verilated::threadContextp(&context_);
-        for (Cycle& now = cycle; now < until && !wakes_host(); now++) {
+        for (Cycle& now = cycle; now < until && !wakes_host() && !grid.has_ended(now); now++) {
             drive(now);
             chip_->settle();
             dump_waves(now, 0);
@@ -67,6 +67,7 @@ public:
 
     Memory memory;
     Host host;
+    Grid grid;
     std::vector<Mac> macs;
     Cycle cycle = 0;  // the next to simulate
     Cycle wake_at = NEVER;
@@ -78,12 +79,16 @@ public:
 private:
     void drive(Cycle now) {
         host.drive(pins_.host);
+        grid.drive(pins_.grid);
         for (Mac& mac : macs) mac.drive(now);
         // The first port to go without bandwidth is the first to be served next time.
         bool refused = false;
-        const size_t reads = reads_.size(), ports = reads + writes_.size();
+        const size_t reads = reads_.size(), own = reads + writes_.size(), ports = own + grid.ports();
+        if (first_port_ >= ports) first_port_ = 0;
         for (size_t turn = 0, index = first_port_; turn < ports; turn++) {
-            const bool served = index < reads ? reads_[index].serve(now) : writes_[index - reads].serve(now);
+            const bool served = index < reads ? reads_[index].serve(now)
+                                : index < own ? writes_[index - reads].serve(now)
+                                              : grid.serve(index - own, now, memory);
             if (!served && !refused) refused = true, first_port_ = index;
             if (++index == ports) index = 0;
         }
@@ -91,6 +96,8 @@ private:
 
     void sample(Cycle now) {
         host.sample(pins_.host);
+        if (grid.is_running()) memory.last_write = now;  // a run is not stuck while a task runs
+        grid.sample(pins_.grid);
         for (Mac& mac : macs) mac.sample(now);
         for (ReadPort& port : reads_) port.sample(now);
         for (WritePort& port : writes_) port.sample();
