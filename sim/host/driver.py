@@ -13,12 +13,16 @@ from hccl_compiler.image import image
 from hccl_compiler.program import Program
 from rtl.spec.control_registers import ControlRegisters, RunState
 from rtl.spec.registers import CONTROL_BASE, RegisterWrite, engine_base, nic_base, relocate
+from rtl.spec.work import Status
 from sim.errors import SimulationError
 from sim.host import control, engine, nic, setup
 from sim.host._memory import DeviceMemory, MemoryDamage
+from sim.host._tasks import HasGrids, TaskLog
 from sim.host.bus import Block, BusError
 from sim.host.cluster import Cluster
 from sim.host.diagnosis import _other_ends, diagnose
+from sim.reference._ports import read_outputs
+from sim.reference._tasks import require_functions
 from sim.reference.dtypes import Tensors
 
 __all__ = ["Driver", "Launch", "MemoryDamage", "Tensors"]
@@ -68,8 +72,8 @@ class Driver:
 
     A loaded program can be launched again and again. If it has a launch counter, only its trigger
     and signal words are lowered in between; if not, its buffers' initial contents are stored again.
-    Programs may follow one another, and a fault, with no reset. A run that writes no memory for
-    `patience_cycles` is stuck; by default that is longer than the NICs go on retrying.
+    Programs may follow one another, and a fault, with no reset. A run that writes no memory and
+    runs no task for `patience_cycles` is stuck; by default that is longer than the NICs retry.
     """
 
     def __init__(self, cluster: Cluster, *, patience_cycles: int | None = None) -> None:
@@ -79,9 +83,15 @@ class Driver:
         )
         self._ranks = range(cluster.ranks)
         self._chips = _CHIPS_OF.setdefault(cluster, _Chips())
+        self._task_logs: Sequence[TaskLog] = (
+            cluster._task_logs if isinstance(cluster, HasGrids) else ()
+        )
 
     async def run(self, program: Program, inputs: Tensors = ()) -> tuple[Tensors, Launch]:
-        """Raises `DeviceFault` or `MemoryDamage` if the run goes wrong."""
+        """Raises `DeviceFault` or `MemoryDamage` if the run goes wrong.
+
+        If a task's function is at fault, it raises `HcclError`.
+        """
         await self.load(program)
         self.write_inputs(inputs)
         launch = await self.launch()
@@ -100,6 +110,8 @@ class Driver:
                 f"the program is for {program.ranks} ranks of {program.system.name}, "
                 f"which is not this cluster: {cluster.ranks} ranks of {cluster.system.name}"
             )
+        if isinstance(cluster, HasGrids):
+            require_functions(program)
         if chips.running:
             await self._recover()
         reconnect = not (
@@ -134,6 +146,8 @@ class Driver:
         chips.launches.clear()
         chips.raised.clear()
         self._memory.store_initial()
+        if isinstance(cluster, HasGrids):
+            cluster._load_tasks(program)
 
     def write_inputs(self, inputs: Tensors, *, trigger: bool = True) -> None:
         """With `trigger`, also sets the word that a triggered operation waits for."""
@@ -168,13 +182,8 @@ class Driver:
         return ended
 
     def read_outputs(self) -> Tensors:
-        return [
-            [
-                self._memory.output(operation, member)
-                for member in range(operation.collective.members)
-            ]
-            for operation in self._loaded.operations
-        ]
+        """For each operation, or for each tensor if the program has any, an array a member."""
+        return read_outputs(self._loaded, self.cluster.load)
 
     def check_memory(self, inputs: Tensors) -> None:
         """Checks the guard bytes round every buffer, out-of-place inputs, and signal words."""
@@ -233,6 +242,9 @@ class Driver:
         self._lower_flags(ranks)
         self._chips.running.update(ranks)
         self._chips.launches.update(set(ranks))
+        for log in self._task_logs:
+            if log.rank in ranks:
+                log.clear()
 
     def _write_inputs(self, ranks: Collection[int], inputs: Tensors, *, trigger: bool) -> None:
         self._lower_flags(ranks)
@@ -278,11 +290,17 @@ class Driver:
         error = await diagnose(
             self.cluster, self._loaded, faults, unfinished, launches=self._chips.launches
         )
+        error = self._error_of_task(faults) or error
         try:
             await self._recover()
         except SimulationError as obstacle:
             error.add_note(f"The chips could not be made ready again: {obstacle}")
         raise error
+
+    def _error_of_task(self, faults: Mapping[int, control.Fault]) -> HcclError | None:
+        """A chip knows only that a task failed, but its grid knows what the function did wrong."""
+        failed = {rank for rank, fault in faults.items() if fault.status is Status.TASK_FAILED}
+        return next((log.error for log in self._task_logs if log.rank in failed), None)
 
     async def _recover(self) -> None:
         """Returns only when nothing of the old run can still write to memory."""

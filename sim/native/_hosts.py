@@ -44,7 +44,7 @@ def run_hosts(
     """Runs a job for each rank, and says whether all ended and returned true.
 
     It gives up once one returns false, or once `quiet_cycles` pass in which no chip writes to its
-    memory, and every host that is left waits for an interrupt.
+    memory or runs a task, and every host that is left waits for an interrupt.
     """
     with ExitStack() as stack:
         hosts = [Host(cluster, rank) for rank in range(cluster.ranks)]

@@ -159,8 +159,9 @@ class NativeCluster:
         return _QueuedBus(self, rank)
 
     def store(self, rank: int, address: int, data: Bytes) -> None:
-        array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
-        array = np.ascontiguousarray(array)
+        array = (
+            np.frombuffer(data, np.uint8) if isinstance(data, bytes) else np.ascontiguousarray(data)
+        )
         self._call("copy", rank, address, array.ctypes.data, array.nbytes, False)
 
     def load(self, rank: int, address: int, length: int) -> NDArray[np.uint8]:
@@ -223,6 +224,7 @@ class NativeCluster:
         end = self.cycle + cycles
         while self.cycle < end:
             self._step_towards(end)
+        self._read_status()
         self.on_progress()
 
     def _advance_to_hosts(self) -> dict[int, int]:
@@ -230,6 +232,7 @@ class NativeCluster:
         end, woken = self.cycle + _POLL_CYCLES, dict[int, int]()
         while self.cycle < end and not woken:
             self._step_towards(end)
+            self._read_status()
             woken = {r: at for r, status in enumerate(self._status) if (at := status.woken_at) >= 0}
         self.on_progress()
         return woken
@@ -237,11 +240,17 @@ class NativeCluster:
     def _step_towards(self, end: int) -> None:
         """A chip stands still at the end of a task, until its function has been applied here."""
         self._call("advance", end, ctypes.byref(self._cycle))
+        task = c.EndedTask()
+        while True:
+            self._call("find_ended_task", ctypes.byref(task))
+            if task.rank < 0:
+                return
+            succeeded = self._task_logs[task.rank].end(task.number, task.start, task.end)
+            self._call("end_task", task.rank, not succeeded)
+
+    def _read_status(self) -> None:
         self._call("status", self._status)
         for rank, status in enumerate(self._status):
-            if (task := status.ended_task) >= 0:
-                succeeded = self._task_logs[rank].end(task, status.task_started_at, status.cycle)
-                self._call("end_task", rank, not succeeded)
             if status.refused >= 0:
                 raise BusError(f"rank {rank} refused the access to register {status.refused:#x}")
 

@@ -68,10 +68,14 @@ class TaskSpec(ctypes.Structure):
     )
 
 
+class EndedTask(ctypes.Structure):
+    _fields_ = _fields(c_int64, "rank number start end")
+
+
 class NodeStatus(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "pending_accesses last_read refused interrupted_at last_write"),
-        *_fields(c_int64, "probe_events woken_at cycle ended_task task_started_at"),
+        *_fields(c_int64, "probe_events woken_at"),
         *_fields(c_int64 * 2, "bytes_read bytes_written"),
     )
 
@@ -85,6 +89,7 @@ _ARGUMENTS = {
     "access": [c_void_p, c_uint64, c_uint64, c_uint64, c_uint64],
     "wake_host": [c_void_p, c_uint64, c_uint64, c_uint64],
     "load_tasks": [c_void_p, c_void_p, c_uint64],
+    "find_ended_task": [c_void_p, c_void_p],
     "end_task": [c_void_p, c_uint64, c_uint64],
     "status": [c_void_p, c_void_p],
     "impair": [c_void_p, c_void_p],

@@ -12,7 +12,7 @@ from rtl.common.buses import AxiRead, _memory_ports
 from rtl.export.ports import standard_ports
 from rtl.spec import wire
 from rtl.spec.config import ChipConfig
-from rtl.spec.task import TaskDone, TaskRequest
+from rtl.spec.task import GridTask, TaskDone
 
 PROBES = ("issued", "completed")
 """The ports of each engine that can be logged. Probe n is of engine n // len(PROBES)."""
@@ -62,7 +62,7 @@ def _task_header() -> str:
     """task.h: what the grid needs."""
     places = {
         f"{prefix}_{name}_{part}".upper(): getattr(field, part)
-        for prefix, layout in (("task", TaskRequest), ("done", TaskDone))
+        for prefix, layout in (("task", GridTask), ("done", TaskDone))
         for name, field in data.Layout.cast(layout)
         for part in ("offset", "width")
     }

@@ -11,12 +11,14 @@ from typing import NamedTuple, Self
 from hccl_compiler.program import Buffer, Program
 from hccl_compiler.system import System
 from sim.fabric import Impairments, link_bytes_per_cycle
+from sim.host._tasks import task_cycles
 from sim.host.driver import Driver
 from sim.inputs._launches import Launches, seed_of_launch
 from sim.native._relaunch import relaunch
 from sim.native.cluster import NativeCluster, Waves
 from sim.native.timeline import take_timeline
 from sim.reference._ledger import Ledger
+from sim.reference._ports import output_ports
 from sim.reference.dtypes import Tensors
 from sim.reference.scoreboard import _seeded_on_demand, count_wrong
 from sim.results.result import Result
@@ -131,6 +133,7 @@ class RtlSession:
         before = cluster.run(driver.read_counters()) if self._counters is None else self._counters
         self._counters = None
         wire, memory = self._wire_bytes(), self._memory_bytes()
+        computed = [log.busy_cycles for log in cluster._task_logs]
         if trace:
             cluster.record_probes()
         if launches.is_single:
@@ -145,12 +148,16 @@ class RtlSession:
         for (_, kind, _), counters in gained.items():
             totals.update({f"{kind}.{name}": value for name, value in counters.items()})
         busy = self._busy_cycles(gained, self._wire_bytes() - wire, self._memory_bytes() - memory)
+        if program.tasks:
+            logs = zip(cluster._task_logs, computed, strict=True)
+            busy["grid"] = max(log.busy_cycles - earlier for log, earlier in logs)
         return replace(
             result,
             wrong=result.wrong if check else None,
             counters=dict(sorted(totals.items())),
             utilisation={name: cycles / elapsed for name, cycles in busy.items()},
             timeline=take_timeline(cluster, program, started) if trace else None,
+            task_cycles=task_cycles(cluster._task_logs, started),
         )
 
     def _launch_once(self, program: Program, inputs: Tensors, *, is_last: bool) -> _Launched:
@@ -247,11 +254,11 @@ def _with_last_checked(result: Result, inputs_of: Callable[[int], Tensors]) -> R
 
 
 def _buffers_without_outputs(program: Program) -> list[Buffer]:
-    outputs = [
-        (address, address + each.collective.output_count(member) * each.collective.element_bytes)
-        for each in program.operations
-        for member, address in enumerate(each.outputs)
-    ]
+    outputs = {
+        (address, address + port.size(member))
+        for port in output_ports(program)
+        for member, address in enumerate(port.addresses)
+    }
     return [
         buffer
         for buffer in program.buffers

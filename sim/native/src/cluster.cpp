@@ -81,8 +81,6 @@ struct Cluster {
         return next_rank == 0 && node.cycle < span_end && node.wakes_host();
     }
 
-    bool waits_for_task(Node& node) const { return next_rank == 0 && node.grid.has_ended(node.cycle); }
-
     void capture() {
         for (const auto& node : nodes)
             for (const Mac& mac : node->macs)
@@ -181,13 +179,29 @@ int64_t mtia_load_tasks(Cluster* cluster, const TaskSpec* tasks, uint64_t count)
     });
 }
 
+struct EndedTask {
+    int64_t rank, number, start, end;
+};
+
+// Gives the first chip that waits for `mtia_end_task`, or the rank -1. It gives none before all
+// ranks have had their turn, so that the order in which functions are applied is repeatable.
+int64_t mtia_find_ended_task(Cluster* cluster, EndedTask* out) {
+    out->rank = -1;
+    for (size_t rank = 0; cluster->next_rank == 0 && rank < cluster->nodes.size(); rank++) {
+        Node& node = *cluster->nodes[rank];
+        if (!node.grid.has_ended(node.cycle)) continue;
+        *out = {int64_t(rank), node.grid.number(), int64_t(node.grid.started_at), int64_t(node.cycle)};
+        break;
+    }
+    return 0;
+}
+
 int64_t mtia_end_task(Cluster* cluster, uint64_t rank, uint64_t failed) {
     return guarded([&] { cluster->nodes.at(rank)->grid.end_task(failed); });
 }
 
 struct NodeStatus {
     int64_t pending_accesses, last_read, refused, interrupted_at, last_write, probe_events, woken_at;
-    int64_t cycle, ended_task, task_started_at;
     int64_t bytes_read[2], bytes_written[2];
 };
 
@@ -202,9 +216,6 @@ int64_t mtia_status(Cluster* cluster, NodeStatus* status) {
                      int64_t(node->memory.last_write),
                      int64_t(node->probe_events.size()),
                      cluster->waits_for_host(*node) ? int64_t(node->cycle) : -1,
-                     int64_t(node->cycle),
-                     cluster->waits_for_task(*node) ? int64_t(node->grid.number()) : -1,
-                     int64_t(node->grid.started_at),
                      {int64_t(tiers[0].bytes_read), int64_t(tiers[1].bytes_read)},
                      {int64_t(tiers[0].bytes_written), int64_t(tiers[1].bytes_written)}};
         node->host.refused = -1;
