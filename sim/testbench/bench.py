@@ -31,8 +31,9 @@ class Bench:
         self._models: list[Callable[[], object]] = []
         self._waiters: list[tuple[Callable[[], object], int, Event]] = []
 
-    def each_cycle(self, step: Callable[[], object]) -> None:
-        self._models.append(step)
+    def each_cycle(self, step: Callable[[], object], *, first: bool = False) -> None:
+        """Models are stepped in the order of these calls, unless one asks to be `first`."""
+        self._models.insert(0 if first else len(self._models), step)
 
     def chance(self, probability: float) -> bool:
         return probability > 0 and self.random.random() < probability

@@ -1,4 +1,4 @@
-"""A few chips in one cocotb simulation, with their memories and a switch."""
+"""A few chips in one cocotb simulation, with their memories, their grids and a switch."""
 
 from collections.abc import Collection, Coroutine, Iterable, Mapping
 from pathlib import Path
@@ -11,6 +11,7 @@ from amaranth.lib import wiring
 from amaranth.lib.wiring import Out
 from numpy.typing import NDArray
 
+from hccl_compiler.program import Program
 from hccl_compiler.system import System
 from rtl.chip.chip import Chip, chip_ports, engine_ports
 from rtl.chip.chiplet import nic_ports
@@ -19,9 +20,11 @@ from rtl.common.replicate import replicated
 from rtl.nmc.nmc import _operand_ports
 from rtl.spec.config import ChipConfig
 from sim.fabric import link_bytes_per_cycle, switch_ports
+from sim.host._tasks import TaskLog
 from sim.host.cluster import Bytes
 from sim.testbench.bench import Bench
 from sim.testbench.ethernet import FrameSink, FrameSource
+from sim.testbench.grid import Grid
 from sim.testbench.launcher import build_testbench
 from sim.testbench.memory import Memory, tiers_of
 from sim.testbench.registers import AxiLitePort
@@ -37,14 +40,14 @@ _CHIP_MODULE = "mtia_chip"
 class Chips(wiring.Component):
     """Chips side by side, with nothing between them. Rank 0's ports are named `rank0_...`."""
 
-    def __init__(self, config: ChipConfig, ranks: int) -> None:
-        self._config = config
-        super().__init__({"rank": Out(chip_ports(config)).array(ranks)})
+    def __init__(self, config: ChipConfig, ranks: int, *, grid: bool = False) -> None:
+        self._config, self._grid = config, grid
+        super().__init__({"rank": Out(chip_ports(config, grid=grid)).array(ranks)})
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
         for index, ports in enumerate(self.rank):  # pyright: ignore[reportAttributeAccessIssue]
-            chip = Chip(self._config)
+            chip = Chip(self._config, grid=self._grid)
             m.submodules[f"rank{index}"] = replicated(platform, _CHIP_MODULE, chip)
             # wiring.connect would need a flipped interface, and those cannot hold arrays.
             pins = zip(chip.signature.flatten(chip), chip.signature.flatten(ports), strict=True)
@@ -56,7 +59,7 @@ class Chips(wiring.Component):
 
 def build_cluster(system: System, ranks: int, *, waves: bool = False) -> Path:
     """The simulator to give to `run_testbench`, for tests that use a `BenchCluster`."""
-    chips = Chips(system.chip, ranks)
+    chips = Chips(system.chip, ranks, grid=True)
     return build_testbench(chips, "mtia_cluster", waves=waves, hierarchical=[_CHIP_MODULE])
 
 
@@ -64,7 +67,8 @@ class BenchCluster:
     """A `sim.host.cluster.Cluster` on cocotb. Make it, then `await cluster.bench.start()`.
 
     `links[rank, nic]` has every frame that a NIC has sent. `stall` and `memory_jitter` apply to
-    every memory port, and `stall` also to the host's.
+    every memory port, and `stall` also to the host's and the grid's. `grids` has each rank's
+    `Grid`, unless the chips were built without task ports.
     """
 
     def __init__(
@@ -79,6 +83,11 @@ class BenchCluster:
         ]
         for rank, memory in enumerate(self.memories):
             _attach_memory(memory, f"rank{rank}", system.chip)
+        self.grids = [
+            Grid(memory, f"rank{rank}_grid", stall=stall)
+            for rank, memory in enumerate(self.memories)
+            if hasattr(dut, f"rank{rank}_grid_cancel")
+        ]
 
         self.switch = Switch(bench, bytes_per_cycle=link_bytes_per_cycle(system))
         self.links: dict[tuple[int, int], FrameSink] = {}
@@ -126,6 +135,14 @@ class BenchCluster:
 
         await self.bench.until(ended, timeout=1 << 62)
         return {rank: cycle for rank, cycle in self._interrupted.items() if rank in ranks}
+
+    @property
+    def _task_logs(self) -> list[TaskLog]:
+        return [grid._log for grid in self.grids]
+
+    def _load_tasks(self, program: Program) -> None:
+        for rank, grid in enumerate(self.grids):
+            grid.load(program, rank)
 
     def _watch_interrupts(self) -> None:
         for rank, pin in enumerate(self._interrupt_pins):

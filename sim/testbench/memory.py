@@ -29,12 +29,20 @@ class Bandwidth:
 
     bytes_per_cycle: float = math.inf
     _spent_until: float = 0
+    _refused_at: int = -1
 
     def take(self, cycle: int, count: int) -> bool:
-        if self._spent_until >= cycle + 1:
+        if self._is_spent(cycle):
+            self._refused_at = cycle
             return False
-        self._spent_until = max(self._spent_until, cycle) + count / self.bytes_per_cycle
+        self._spend(cycle, count)
         return True
+
+    def _is_spent(self, cycle: int) -> bool:
+        return self._spent_until >= cycle + 1
+
+    def _spend(self, cycle: int, count: float) -> None:
+        self._spent_until = max(self._spent_until, cycle) + count / self.bytes_per_cycle
 
 
 @dataclass(frozen=True)
