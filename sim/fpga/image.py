@@ -7,9 +7,13 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.image import image
 from hccl_compiler.program import Operation, Program
 from rtl.spec.registers import CONTROL_BASE, relocate
+from rtl.spec.wqe import ELEMENT_BYTES, DType
+from sim.fpga._graph import describe_graph, is_graph
 from sim.host import control, setup
 
 _FORMAT = "open-mtia image 1"
+_GRAPH_FORMAT = "open-mtia image 2"
+"""A host that knows only the first would store inputs where a graph computes its own."""
 
 
 def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, bytes]:
@@ -28,9 +32,9 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
     names = {address: f"memory-{address:x}.bin" for address, data in contents.items() if data}
     patience = setup.patience_cycles(program.system, program.ranks)
     run = control.prepare(code.address, code.packet_bytes, setup.watchdog_cycles(program, patience))
-    counter = program.launch_counter
+    counter, graph = program.launch_counter, is_graph(program)
     manifest = {
-        "format": _FORMAT,
+        "format": _GRAPH_FORMAT if graph else _FORMAT,
         "system": program.system.name,
         "ranks": program.ranks,
         "rank": rank,
@@ -39,9 +43,11 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
         "memory": [{"address": address, "file": name} for address, name in names.items()],
         "operations": [
             _describe(operation, operation.collective.group.index(rank))
+            | (_describe_in_graph(operation) if graph else {})
             for operation in program.operations
             if rank in operation.collective.group
         ],
+        **(describe_graph(program, rank) if graph else {}),
         "setup": [
             *setup.port_writes(program.system, rank),
             *setup.region_writes(program),
@@ -71,4 +77,19 @@ def _describe(operation: Operation, member: int) -> dict[str, Any]:
         },
         "trigger": operation.trigger,
         "signal": operation.signal,
+    }
+
+
+def _describe_in_graph(operation: Operation) -> dict[str, Any]:
+    collective = operation.collective
+    size = collective.members * ELEMENT_BYTES[DType.INT32]
+    words = {"counts": operation.counts, "received": operation.received}
+    return {
+        "name": operation.name,
+        "group": collective.group,
+        "capacity": collective.capacity,
+        **{
+            key: None if address is None else {"address": address, "bytes": size}
+            for key, address in words.items()
+        },
     }

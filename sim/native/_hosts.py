@@ -30,7 +30,9 @@ class Host:
         self._cluster = cluster
 
     async def until(self, cycle: int) -> None:
+        """Waits for the cycle in which a launch is due."""
         await _sleep(_Wake(cycle))
+        self._cluster.take_probe_events(self.rank)  # a trace keeps only the last launch
 
     async def interrupt(self) -> int:
         """Waits for the chip's interrupt, and gives the cycle in which it rose."""

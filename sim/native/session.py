@@ -11,10 +11,11 @@ from typing import NamedTuple, Self
 from hccl_compiler.program import Buffer, Program
 from hccl_compiler.system import System
 from sim.fabric import Impairments, link_bytes_per_cycle
+from sim.host._relaunch import Relaunch
 from sim.host._tasks import task_cycles
 from sim.host.driver import Driver
 from sim.inputs._launches import Launches, seed_of_launch
-from sim.native._relaunch import relaunch
+from sim.native._hosts import run_hosts
 from sim.native.cluster import NativeCluster, Waves
 from sim.native.timeline import take_timeline
 from sim.reference._ledger import Ledger
@@ -180,14 +181,15 @@ class RtlSession:
     ) -> _Launched:
         cluster, driver, delays = self.cluster, self.driver, launches.delays(program, seed)
         cluster.run(driver.load(program, launches=len(delays), skew_cycles=int(delays.max())))
-        origin = cluster.cycle
-        starts, interrupts = relaunch(cluster, driver, delays, ledger)
+        run = Relaunch(driver, delays, ledger)
+        if not run_hosts(cluster, run.serve, driver.patience_cycles):
+            cluster.run(driver._give_up())
         outputs, wrong = ledger.last_outputs, ledger.wrong
         result = Result(program=program, engine="rtl", wall_s=0, outputs=outputs, wrong=wrong)
         return _Launched(
-            result._of_launches(launches, interrupts),
-            int(interrupts.max()),
-            origin + int(starts[-1].min()),
+            result._of_launches(launches, run.interrupts),
+            int(run.interrupts.max()),
+            run.origin + int(run.starts[-1].min()),
         )
 
     def _report_progress(self) -> None:

@@ -129,12 +129,14 @@ class BenchCluster:
         start = self.cycle
 
         def ended() -> bool:
-            last_write = max(start, *(memory.last_write for memory in self.memories))
-            quiet = self.cycle - last_write > quiet_cycles
+            quiet = self._quiet_cycles(since=start) > quiet_cycles
             return quiet or any(rank in ranks for rank in self._interrupted)
 
         await self.bench.until(ended, timeout=1 << 62)
         return {rank: cycle for rank, cycle in self._interrupted.items() if rank in ranks}
+
+    def _quiet_cycles(self, since: int) -> int:
+        return self.cycle - max(since, *(memory.last_write for memory in self.memories))
 
     @property
     def _task_logs(self) -> list[TaskLog]:
