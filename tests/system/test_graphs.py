@@ -103,7 +103,8 @@ def test_a_count_over_capacity_is_a_named_fault_and_stays_in_bounds(session, rec
 
 
 def test_one_program_serves_any_splits_across_racks_and_sends_only_real_bytes():
-    system, capacity = override_system(SLICE, RACKS), 5000
+    racks = {"scale_up_nics": 0, "scale_out_nics": 1, "rack_size": 2}
+    system, capacity = override_system(SLICE, {"network": racks}), 5000
     program = dynamic(system, 4, capacity)
     ragged = np.random.default_rng(1).integers(-capacity, 2 * capacity, (4, 4)).clip(0, capacity)
     with RtlSession(system, 4) as session:
