@@ -1,6 +1,6 @@
 """A cocotb test in which compute tasks run before, beside and after an AllReduce.
 
-    python docs/examples/cocotb_grid.py
+python docs/examples/cocotb_grid.py
 """
 
 from pathlib import Path

@@ -84,7 +84,9 @@ class TaskLog:
         """Says whether the task succeeded."""
         try:
             if self.program is None or number >= len(self.program.tasks):
-                raise HcclError(f"rank {self.rank}'s grid got task {number}, which it does not know")
+                raise HcclError(
+                    f"rank {self.rank}'s grid got task {number}, which it does not know"
+                )
             apply_task(self.program, self.program.tasks[number], self.rank, self.read, self.write)
         except HcclError as error:
             self.error = self.error or error

@@ -39,7 +39,7 @@ def test_streams_run_side_by_side_unless_a_semaphore_joins_them(session):
     graph.all_to_all(first, stream="c")
     result = session.run(compile_graph(graph), trace=True)
     assert (result.wrong, result.task_cycles) == (0, None)
-    assert (0 < result.timeline[0]).all() and (result.timeline[0] <= result.timeline[1]).all()
+    assert (result.timeline[0] > 0).all() and (result.timeline[0] <= result.timeline[1]).all()
     for rank in range(2):
         a, b, c = (spans(result, rank)[stream] for stream in range(3))
         assert b[0] < a[1] and a[0] < b[1]

@@ -123,7 +123,9 @@ def test_threads_and_clock_gates_change_nothing():
     program = compile_graph(graph)
 
     def seen(**options):
-        result = run_program(program, repeat=2, skew_us=1, trace=True, options=RtlOptions(**options))
+        result = run_program(
+            program, repeat=2, skew_us=1, trace=True, options=RtlOptions(**options)
+        )
         assert result.wrong == 0
         times = [each.tolist() for each in (result.task_cycles, *result.timeline)]
         return result.launch_cycles, result.counters, times
@@ -159,7 +161,9 @@ def test_a_run_that_was_interrupted_in_a_function_can_be_followed_by_another(ses
 def test_a_fault_cancels_the_tasks_that_are_outstanding(session):
     builder, applied = ProgramBuilder(SLICE, 2), []
     for rank in range(2):
-        for stream, work in enumerate([{"kernel": vector_add(), "steps": 10**6}, {"cycles": 2**40}]):
+        for stream, work in enumerate(
+            [{"kernel": vector_add(), "steps": 10**6}, {"cycles": 2**40}]
+        ):
             task = builder.task(f"t{rank}{stream}", lambda rank: applied.append(rank), **work)
             builder.packet(rank, stream, stream=stream, task=task)
     builder.packet(1, 2, stream=3)
