@@ -41,6 +41,17 @@ _EXTENDED_LAYOUTS = {
     "extended_routed_request": work.ExtendedRoutedRequest,
     "extended_reduction": work.ExtendedReduction,
 }
+_GRID_PORT = """
+/* This chip has a grid port. All its signals are synchronous to clk.
+ *
+ *   grid_tasks_valid    out  A task is on offer. It stays so, unchanged, until it is taken.
+ *   grid_tasks_ready    in   The grid takes it in this cycle.
+ *   grid_tasks_payload  out  MTIA_GRID_TASK. A stream has at most one task outstanding.
+ *   grid_done_valid     in   A task has ended, and its writes are in memory. Always accepted.
+ *   grid_done_payload   in   MTIA_TASK_DONE. `failed` ends the run with TASK_FAILED.
+ *   grid_cancel         out  An abort waits. End tasks early, but still take and report each one.
+ */
+"""
 
 
 def bundle(
@@ -74,7 +85,7 @@ def bundle(
         f"{top}.sdc": f"create_clock -name clk -period {1e9 / config.clock_hz:.3f} "
         "[get_ports clk]\n",
         f"{top}.core": _core(top, list(sources)),
-        "mtia_registers.h": _header(config),
+        "mtia_registers.h": _header(config) + (_GRID_PORT if grid else ""),
     }
 
 

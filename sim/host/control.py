@@ -37,9 +37,12 @@ class Fault:
     otherwise within stream 0."""
 
     def __str__(self) -> str:
+        stream = "" if self.stream is None else f"stream {self.stream}, "
+        return self._text(f"{stream}packet {self.packet}")
+
+    def _text(self, packet: str | None) -> str:
+        """With these words for its packet, if any."""
         places = {
-            "stream": self.stream,
-            "packet": self.packet,
             "subgraph": self.subgraph,
             "engine": self.engine,
             "WQE": self.wqe,
@@ -47,8 +50,9 @@ class Fault:
             "QP": self.qp,
             "PC": None if self.pc is None else hex(self.pc),
         }
-        where = ", ".join(f"{name} {value}" for name, value in places.items() if value is not None)
-        return f"{self.status.name} at {where}"
+        named = (f"{name} {value}" for name, value in places.items() if value is not None)
+        where = ", ".join(filter(None, [packet, *named]))
+        return self.status.name + (f" at {where}" if where else "")
 
 
 @dataclass(frozen=True)

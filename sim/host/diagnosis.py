@@ -1,29 +1,38 @@
 """Says why a run did not finish, from the chips' registers and the program."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
-from hccl_compiler.program import Program
-from rtl.spec.registers import engine_base
+from hccl_compiler._binding import COUNT_BYTES
+from hccl_compiler.program import NONE, Program
+from rtl.spec.control_registers import StreamState
+from rtl.spec.registers import CONTROL_BASE, engine_base
 from rtl.spec.work import Status
 from rtl.spec.wqe import (
+    ELEMENT_BYTES,
     FLAG_BYTES,
+    GRANULE_BYTES,
     LAUNCH_FLAG_BYTES,
     NETWORK_OPCODES,
+    SIZING_FIELDS,
     Compare,
+    DType,
     Mode,
     Opcode,
 )
 from sim.errors import SimulationError
 from sim.host import engine as engine_driver
+from sim.host._places import Places, has_names
 from sim.host.bus import Block
 from sim.host.cluster import Cluster
-from sim.host.control import Fault
+from sim.host.control import Fault, Stream, read_streams
 from sim.host.setup import connections_of
 
 _WordAt = Callable[[int, int], int]
+_Streams = Mapping[int, Sequence[Stream]]
 _LINES_SHOWN = 24
 _FLAGS_SHOWN = 8
 _HINTS = {
@@ -33,7 +42,11 @@ _HINTS = {
     Status.LOCAL_LENGTH_ERROR: "the message is longer than this RECV",
     Status.MEMORY_ERROR: "memory answered with an error; is the address mapped?",
     Status.REMOTE_OPERATION_ERROR: "the peer could not store the message",
+    Status.NO_GRID: "the chip has no grid port for tasks; `mtia verilog --grid` gives it one",
+    Status.TASK_FAILED: "the grid reported that the task failed",
 }
+_CAUSES = (Status.OVER_CAPACITY, Status.NO_GRID, Status.TASK_FAILED)
+"""No peer can have led to these, so they come first."""
 _RESPONDER_HINTS = {
     Status.MEMORY_ERROR: "memory answered with an error when the peer's data was stored",
     Status.REMOTE_ACCESS_ERROR: "the peer wrote with a wrong key, or outside its region",
@@ -55,13 +68,24 @@ class Stall:
 
 
 class DeviceFault(SimulationError):
-    """A chip reported a fault, or the run stopped making progress. The chips are usable again."""
+    """A chip reported a fault, or the run stopped making progress. The chips are usable again.
 
-    def __init__(self, message: str, faults: Mapping[int, Fault], stalls: list[Stall]) -> None:
+    The attributes count packets as a chip does, within their streams.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        faults: Mapping[int, Fault],
+        stalls: list[Stall],
+        streams: _Streams | None = None,
+    ) -> None:
         super().__init__(message)
         self.faults = faults
         """By rank."""
         self.stalls = stalls
+        self.streams = streams or {}
+        """By rank, if the program has several streams, or tasks."""
 
 
 async def diagnose(
@@ -73,15 +97,19 @@ async def diagnose(
 ) -> DeviceFault:
     """With no `faults`, or only time-outs, the error lists what `unfinished` ranks wait for."""
     stalls: list[Stall] = []
+    streams: _Streams = {}
+    ranks = sorted({*faults, *unfinished} if _is_stuck(faults) else faults)
+    if program.tasks or program.packets["stream"].any():
+        reads = (read_streams(Block(cluster.bus(rank), CONTROL_BASE)) for rank in ranks)
+        streams = dict(zip(ranks, await cluster.together(reads), strict=True))
     if _is_stuck(faults):
-        ranks = sorted({*faults, *unfinished})
         for found in await cluster.together(_stalls(cluster, rank) for rank in ranks):
             stalls += found
 
     def word_at(rank: int, address: int) -> int:
         return int(cluster.load(rank, address, FLAG_BYTES).view("<u4")[0])
 
-    return explain(program, faults, stalls, word_at, launches)
+    return explain(program, faults, stalls, word_at, launches, streams)
 
 
 def explain(
@@ -90,28 +118,42 @@ def explain(
     stalls: list[Stall],
     word_at: _WordAt,
     launches: Mapping[int, int] | None = None,
+    streams: _Streams | None = None,
 ) -> DeviceFault:
     """The error that any timed engine raises. `word_at` takes a rank and an address.
 
     `launches` has the number of the launch that each rank is in, which is otherwise the first.
+    `streams` says how the streams of some ranks stand.
     """
+    places = cache(partial(Places, program))
 
     def launch_of(rank: int) -> int:
         return (launches or {}).get(rank, 1)
 
+    faults = dict(sorted(faults.items(), key=lambda item: item[1].status not in _CAUSES))
     lines = ["the run has stopped making progress"] if _is_stuck(faults) else []
     lines += [
-        _fault_line(word_at, program, rank, launch_of(rank), fault)
-        for rank, fault in faults.items()
+        _fault_line(word_at, places(rank), launch_of(rank), fault) for rank, fault in faults.items()
     ]
-    total = len(lines) + len(stalls)
+    details: list[tuple[int, Stream | Stall]] = [
+        (rank, stream)
+        for rank, its_streams in (streams or {}).items()
+        for stream in its_streams
+        if stream.number in places(rank).streams
+    ]
+    details += [(stall.rank, stall) for stall in stalls]
+    if streams:
+        details.sort(key=lambda detail: detail[0])
+    total = len(lines) + len(details)
     lines += [
-        _stall_line(word_at, program, launch_of(stall.rank), stall)
-        for stall in stalls[:_LINES_SHOWN]
+        _stall_line(word_at, places(rank), launch_of(rank), detail)
+        if isinstance(detail, Stall)
+        else _stream_line(places(rank), launch_of(rank), detail, (streams or {})[rank])
+        for rank, detail in details[:_LINES_SHOWN]
     ]
     if total > _LINES_SHOWN:
         lines[_LINES_SHOWN:] = [f"and {total - _LINES_SHOWN} more"]
-    return DeviceFault("\n  ".join(lines), faults, stalls)
+    return DeviceFault("\n  ".join(lines), faults, stalls, streams)
 
 
 def _other_ends(program: Program, faults: Mapping[int, Fault]) -> set[int]:
@@ -148,52 +190,113 @@ async def _stalls(cluster: Cluster, rank: int) -> list[Stall]:
     ]
 
 
-def _fault_line(word_at: _WordAt, program: Program, rank: int, launch: int, fault: Fault) -> str:
-    line = f"{_rank_name(rank, launch)}: {fault}"
+def _fault_line(word_at: _WordAt, places: Places, launch: int, fault: Fault) -> str:
+    program, rank, stream = places.program, places.rank, fault.stream or 0
+    text = fault._text(f"packet {fault.packet}")
+    if has_names(program):
+        is_in_a_packet = fault.stream is not None or not any(places.streams)
+        packet = _full_name(places, stream, fault.packet)
+        text = fault._text(packet if is_in_a_packet or fault.subgraph is not None else None)
+    line = f"{_rank_name(rank, launch)}: {text}"
     hints = _HINTS
     if fault.subgraph is not None and fault.wqe is not None:
-        line += _describe(word_at, program, rank, launch, (fault.packet, fault.subgraph, fault.wqe))
+        wqe = places.wqe(stream, fault.packet, fault.subgraph, fault.wqe)
+        if wqe is not None and fault.status is Status.OVER_CAPACITY:
+            return f"{line}: {_excess(word_at, places, places.packet(stream, fault.packet), wqe)}"
+        line += _describe(word_at, program, rank, launch, wqe)
     elif fault.qp is not None:
         line += f" [{_connection(program, rank, fault.nic, fault.qp)}]"
         hints = _HINTS | _RESPONDER_HINTS
     return line + (f": {hints[fault.status]}" if fault.status in hints else "")
 
 
-def _stall_line(word_at: _WordAt, program: Program, launch: int, stall: Stall) -> str:
+def _excess(word_at: _WordAt, places: Places, packet: np.void | None, wqe: np.void) -> str:
+    address = int(wqe[SIZING_FIELDS["count_address"]])
+    count = word_at(places.rank, address)
+    skipped = int(wqe[SIZING_FIELDS["skipped_granules"]]) * GRANULE_BYTES
+    room = (skipped + int(wqe["length"])) // ELEMENT_BYTES[DType(int(wqe["dtype"]))]
+    signed = f" ({count - (1 << 32):,} as an int32)" if count >> 31 else ""
+    operation = NONE if packet is None else int(packet["operation"])
+    return (
+        f"the count{_pair(places, operation, address)} at {address:#x} is {count:,} elements"
+        f"{signed}, but there is room for {room:,}"
+    )
+
+
+def _pair(places: Places, known: int, address: int) -> str:
+    """Whose count lies at `address`. One operation's `received` may be another's `counts`."""
+    operations, rank = places.program.operations, places.rank
+    for index in range(len(operations)) if known == NONE else [known]:
+        operation = operations[index]
+        group = operation.collective.group
+        for first, sends in ((operation.counts, True), (operation.received, False)):
+            if first is not None and 0 <= address - first < len(group) * COUNT_BYTES:
+                peer = group[(address - first) // COUNT_BYTES]
+                sender, receiver = (rank, peer) if sends else (peer, rank)
+                owner = f" of {places.operation_name(index)}" if known == NONE else ""
+                return f"{owner} from rank {sender} to rank {receiver}"
+    return ""
+
+
+def _stall_line(word_at: _WordAt, places: Places, launch: int, stall: Stall) -> str:
     waiting = stall.waiting
-    line = f"{_rank_name(stall.rank, launch)}, engine {stall.engine}: {waiting}"
-    if wqe := waiting.oldest or waiting.awaited:
-        line += _describe(
-            word_at, program, stall.rank, launch, (waiting.packet, waiting.subgraph, wqe.index)
-        )
+    text = str(waiting)
+    if has_names(places.program):
+        rest = text[text.index(", subgraph") :]
+        text = _full_name(places, waiting.stream, waiting.packet) + rest
+    line = f"{_rank_name(stall.rank, launch)}, engine {stall.engine}: {text}"
+    if held := waiting.oldest or waiting.awaited:
+        wqe = places.wqe(waiting.stream, waiting.packet, waiting.subgraph, held.index)
+        line += _describe(word_at, places.program, stall.rank, launch, wqe)
     return line
+
+
+def _stream_line(places: Places, launch: int, stream: Stream, streams: Sequence[Stream]) -> str:
+    packet = places.packet_name(stream.number, stream.semaphore)
+    if stream.awaited is not None and stream.count is not None:
+        now = next(other.semaphore for other in streams if other.number == stream.awaited)
+        text = (
+            f"{packet} waits for the semaphore of {places.stream_name(stream.awaited)}, now {now}, "
+            f"to reach {stream.count} at the end of "
+            f"{places.packet_name(stream.awaited, stream.count - 1)}"
+        )
+    elif stream.state is StreamState.COMPUTING:
+        text = f"{packet} waits for its task"
+    elif stream.state is StreamState.RUNNING:
+        text = f"{packet} is running"
+    else:
+        text = "has ended" if stream.state is StreamState.ENDED else "has not started"
+    name = f"{_rank_name(places.rank, launch)}, {places.stream_name(stream.number)}"
+    return f"{name}, semaphore {stream.semaphore}: {text}"
+
+
+def _full_name(places: Places, stream: int, place: int) -> str:
+    packet = places.packet_name(stream, place)
+    return f"{places.stream_name(stream)}, {packet}" if any(places.streams) else packet
 
 
 def _rank_name(rank: int, launch: int) -> str:
     return f"rank {rank}" + (f" in launch {launch}" if launch > 1 else "")
 
 
-def find_wqe(program: Program, rank: int, packet: int, subgraph: int, index: int) -> np.void | None:
-    """The WQE at a place as the chip counts: over only the packets that this rank has."""
-    own = program.subgraphs[program.subgraphs["rank"] == rank]
-    packets = np.unique(own["packet"])
-    peers = own[own["packet"] == packets[packet]] if packet < len(packets) else own[:0]
-    if subgraph >= len(peers) or index >= peers[subgraph]["count"]:
-        return None
-    return program.wqes[int(peers[subgraph]["first"]) + index]
+def find_wqe(
+    program: Program, rank: int, packet: int, subgraph: int, index: int, stream: int = 0
+) -> np.void | None:
+    """The WQE at a place as the chip counts: over only the packets of this rank's `stream`."""
+    return Places(program, rank).wqe(stream, packet, subgraph, index)
 
 
 def _describe(
-    word_at: _WordAt, program: Program, rank: int, launch: int, place: tuple[int, int, int]
+    word_at: _WordAt, program: Program, rank: int, launch: int, wqe: np.void | None
 ) -> str:
-    wqe = find_wqe(program, rank, *place)
     if wqe is None:
         return ""
     signals = int(wqe["mode"]) & Mode.SIGNAL
     if wqe["opcode"] in NETWORK_OPCODES:
         connection = _connection(program, rank, int(wqe["nic"]), int(wqe["qp"]))
         flag = f" and the launch flag at {wqe['operand']:#x}" if signals else ""
-        return f" [{Opcode(wqe['opcode']).name} of {wqe['length']:,} B{flag} on {connection}]"
+        size = f"{'up to ' if int(wqe['mode']) & Mode.SIZED else ''}{wqe['length']:,} B"
+        return f" [{Opcode(wqe['opcode']).name} of {size}{flag} on {connection}]"
     if wqe["opcode"] == Opcode.WAIT and signals:
         return _missing_flags(word_at, rank, launch, int(wqe["source"]), int(wqe["count"]))
     if wqe["opcode"] == Opcode.WAIT and wqe["compare"] in list(Compare):

@@ -294,7 +294,18 @@ async def speed_of_streams_and_tasks(dut):
     _, first, second = await run(mixed_packet(task(0)) * 2)
     figures["task to task"] = second["began"] - first["ended"]
     figures["task to interrupt"] = ends[-1] - second["ended"]
-    print('FIG', figures)
+    assert figures == {
+        "launch to stream 0": 299,
+        "launch to stream 1": 598,
+        "packet to packet": 9,
+        "stream 1 to stream 0": 7,
+        "stream 0 to stream 1": 8,
+        "packet to task": 11,
+        "task to packet": 9,
+        "task to task": 11,
+        "packet to interrupt": 4,
+        "task to interrupt": 4,
+    }
 
 
 def test_streams():

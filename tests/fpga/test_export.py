@@ -16,9 +16,10 @@ from hccl_compiler.program_file import load_program, save_program
 from hccl_compiler.system import FPGA, SLICE
 from hccl_compiler.system_file import load_system, override_system
 from rtl.common.replicate import mark_used
+from rtl.export.ports import standard_ports
 from rtl.spec.wqe import DType
 from sim.cli.export import image, verilog
-from sim.fpga.bundle import TOPS, bundle, merged_by_default
+from sim.fpga.bundle import TOPS, _design, bundle, merged_by_default
 from sim.fpga.image import rank_files
 from sim.tools.verilator import find_verilator
 from tests.compatibility.hardware import header_constants, ports_of_verilog
@@ -148,6 +149,28 @@ def test_an_extended_block_has_the_layout_that_its_header_gives(tmp_path, block,
     assert int(ports[port][1:]) == bits(f"EXTENDED_{layout}_") > bits(f"{layout}_")
 
 
+@pytest.mark.parametrize("ports", ["merged", "separate"])
+def test_a_grid_adds_its_port_and_no_other(chip, ports):
+    def widths(grid):
+        design = _design(FPGA.chip, None, ports == "merged", False, grid)
+        mark_used(design)
+        return {
+            p.name: (p.is_input, len(p.value))
+            for p in standard_ports(design)
+            if p.value is not None
+        }
+
+    constants = header_constants((chip / "mtia_registers.h").read_text())
+    assert widths(True) == widths(False) | {
+        "grid_tasks_valid": (False, 1),
+        "grid_tasks_ready": (True, 1),
+        "grid_tasks_payload": (False, constants["GRID_TASK_ARGUMENT_SHIFT"] + 64),
+        "grid_done_valid": (True, 1),
+        "grid_done_payload": (True, constants["TASK_DONE_FAILED_SHIFT"] + 1),
+        "grid_cancel": (False, 1),
+    }
+
+
 def test_the_same_input_gives_the_same_bytes(tmp_path, monkeypatch):
     exports = []
     for run in ("1", "2"):
@@ -164,6 +187,7 @@ def test_the_same_input_gives_the_same_bytes(tmp_path, monkeypatch):
         ("--system fgpa", "fgpa"),
         ("--block nic --merged", "only the whole chip"),
         ("--extended", "only a block"),
+        ("--block nic --grid", "only the whole chip can have a grid port"),
     ],
 )
 def test_a_bad_request_is_named_and_writes_nothing(tmp_path, options, cause):
