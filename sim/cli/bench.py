@@ -62,6 +62,7 @@ def bench(
     ] = 0,
     skew: o.Skew = 0,
     context: typer.Context = None,  # pyright: ignore[reportArgumentType] - Typer does not know an optional one
+    dynamic: o.Dynamic = False,
 ) -> None:
     """Time a collective over a range of sizes, as nccl-tests does."""
     from hccl_compiler._files import WriteError
@@ -85,6 +86,7 @@ def bench(
             rack_size=rack_size,
             memory=memory,
             chunk=chunk,
+            dynamic=dynamic,
         ),
         first=first,
         last=last,

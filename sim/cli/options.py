@@ -48,6 +48,13 @@ InPlace = Annotated[bool, typer.Option("--in-place", help="Input and output shar
 Triggered = Annotated[
     bool, typer.Option("--triggered", help="Wait for a word in device memory, and set another.")
 ]
+Dynamic = Annotated[
+    bool,
+    typer.Option(
+        "--dynamic", help="For all_to_all_v: the device reads the counts. The size is the room."
+    ),
+]
+Functions = Annotated[Path | None, option("F.py", "For --program: the functions of its tasks.")]
 Msccl = Annotated[Path | None, option("F.xml", "Take the algorithm from an MSCCL file.")]
 Program = Annotated[Path | None, option("F.hccl", "Run a compiled program.")]
 Engine = Annotated[str | None, option("NAME", "rtl, reference or model. [default: rtl]")]

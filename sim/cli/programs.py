@@ -31,6 +31,7 @@ def compile_(
     seed: o.Seed = 1,
     verify: Annotated[bool, typer.Option("--verify", help="Prove the program right.")] = False,
     explain: Annotated[bool, typer.Option("--explain", help="Say why auto picks what.")] = False,
+    dynamic: o.Dynamic = False,
 ) -> None:
     """Compile a collective into a program file."""
     from hccl_compiler._printable import printable
@@ -53,6 +54,7 @@ def compile_(
         chunk=chunk,
         in_place=in_place,
         triggered=triggered,
+        dynamic=dynamic,
     )
     for part in compile_request(request, output, seed=seed, verify=verify, explain=explain):
         print(printable(part, keep_newlines=True))

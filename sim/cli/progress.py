@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import rich.progress
 from rich.console import Console
 
+from hccl_compiler._binding import dynamic_operations
 from hccl_compiler._printable import printable
 from hccl_compiler.program import Program
 from hccl_compiler.show import traffic
@@ -23,12 +24,15 @@ _LOG_SECONDS = 15
 def progress_of(program: Program, launches: int = 1) -> Iterator[Progress]:
     """A bar on a terminal, and a line now and then in a log."""
     framing = 1 + PACKET_OVERHEAD_BYTES / program.system.chip.nic.mtu
-    total = max(sum(traffic(program).by_nic) * framing * launches, 1)
+    total = None  # only the device knows what a dynamic program will send
+    if not dynamic_operations(program):
+        total = max(sum(traffic(program).by_nic) * framing * launches, 1)
     with _display() as update:
 
         def show(cycles: int, wire_bytes: int) -> None:
-            share = min(wire_bytes / total, 1)
-            update(f"{cycles:,} cycles, {share:.0%} of the bytes sent", share)
+            share = min(wire_bytes / total, 1) if total else 0
+            sent = f"{share:.0%} of the" if total else f"{wire_bytes:,}"
+            update(f"{cycles:,} cycles, {sent} bytes sent", share)
 
         yield show
 

@@ -39,8 +39,10 @@ def run(
     json: o.Json = False,
     repeat: Annotated[int, o.option("N", "Launches, back to back. [default: 1]")] = 1,
     skew: o.Skew = 0,
+    dynamic: o.Dynamic = False,
+    functions: o.Functions = None,
 ) -> None:
-    """Run a collective, and check its result."""
+    """Run a collective or a compiled program, and check its result."""
     from sim.cli.progress import progress_of
     from sim.jobs._run import RunJob
     from sim.jobs.request import Request
@@ -63,6 +65,8 @@ def run(
         chunk=chunk,
         in_place=in_place,
         triggered=triggered,
+        dynamic=dynamic,
+        functions=functions,
     )
     result, unsaved = RunJob(
         request=request,

@@ -1,6 +1,7 @@
 """Sizes and bandwidths, with the meanings that nccl-tests gives them."""
 
 import re
+from dataclasses import replace
 from fractions import Fraction
 
 from hccl_compiler._kinds import UNDIVIDED, count_for_size, seeded_splits
@@ -32,7 +33,9 @@ def format_size(size: int) -> str:
 
 
 def size_of(collective: Collective) -> int:
-    """The bytes of the largest input or output."""
+    """The bytes of the largest input or output. Given splits, a slot counts as far as filled."""
+    if collective.capacity is not None and collective.splits is not None:
+        collective = replace(collective, capacity=None)
     members = range(collective.members)
     counts = [*map(collective.input_count, members), *map(collective.output_count, members)]
     return max(counts) * collective.element_bytes

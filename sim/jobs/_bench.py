@@ -16,12 +16,14 @@ from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import MOVE_ONLY_DTYPES, DType
 from sim._engines import require_support
 from sim.fabric import Impairments
+from sim.inputs._data import RunData
 from sim.inputs._launches import Launches
 from sim.inputs.names import DEFAULT_RANKS, choose
 from sim.jobs._nccl_flags import MAX_VALUE, NCCL_FLAGS
 from sim.jobs._run import Watcher, unwatched
 from sim.jobs.request import Request, _parse_size_option, choose_engine
 from sim.native.session import RtlOptions
+from sim.reference._counts import predict_splits
 from sim.results import table
 from sim.results.base import BaseResult
 from sim.results.plots import plot_bandwidth, require_plot_path
@@ -87,7 +89,8 @@ class BenchJob:
     @property
     def title(self) -> str:
         system = load_any_system(self.request.system or "slice", self.request.rack_size)
-        title = f"{self._kind} on {self._ranks} x {system.name}, {self._engine} engine"
+        kind = f"dynamic {self._kind}" if self.request.dynamic else self._kind
+        title = f"{kind} on {self._ranks} x {system.name}, {self._engine} engine"
         return title if self._launches.is_single else f"{title}; launches: {self._launches}"
 
     @cached_property
@@ -100,6 +103,8 @@ class BenchJob:
                     f"{option} {text} is decimal here, {_parse_size_option(option, decimal[0]):,} "
                     f"bytes; nccl-tests reads it as binary, which is written {decimal[1]}"
                 )
+        if self.request.dynamic:
+            notes.append("-b and -e give the room; the table has the bytes that the counts fill")
         if self.request.ranks is None and self._ranks == 1:
             notes.append("-g and -t give one rank; if mpirun started more, use --ranks for its -np")
         return notes
@@ -131,12 +136,20 @@ class BenchJob:
         if request.on_baseline:
             return request.estimate(self._engine, self.seed, **launches)
         program, _ = request.build(self.seed)
+        splits = None  # the same in every launch, so that a row has one size
+        if request.dynamic:
+            splits = predict_splits(program, RunData(program, None, self.seed)(0)).splits[0]
         with watch(program, self._launches.count) as progress:
             options = replace(self._options, progress=progress)
             result = run_program(
-                program, engine=self._engine, seed=self.seed, options=options, **launches
+                program,
+                engine=self._engine,
+                seed=self.seed,
+                options=options,
+                splits=splits,
+                **launches,
             )
-        return replace(result, outputs=None)  # those of a whole table would not fit in memory
+        return replace(result, outputs=None, _tensors=None)  # a table's would not fit in memory
 
     def _sized(self, variant: dict[str, Any], size: int, in_place: bool) -> Request:
         common = {"collective": self._kind, "ranks": self._ranks}
@@ -157,7 +170,10 @@ class BenchJob:
 
     @cached_property
     def _placements(self) -> tuple[bool, ...]:
-        return choose("placement", self.placement, _PLACEMENTS)
+        placements = choose("placement", self.placement, _PLACEMENTS)
+        if self.request.dynamic and False not in placements:
+            raise HcclError("--placement in has no meaning with --dynamic, which is never in place")
+        return (False,) if self.request.dynamic else placements
 
     @cached_property
     def _sizes(self) -> list[int]:

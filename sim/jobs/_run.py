@@ -16,6 +16,7 @@ from hccl_compiler.show import listing
 from sim._engines import require_support
 from sim.fabric import Impairments
 from sim.inputs._launches import Launches
+from sim.inputs._slots import as_static, is_one_dynamic, out_of_slots
 from sim.inputs.tensors import inputs_from_rows, save_rows
 from sim.jobs.request import Request, choose_engine, only_collective
 from sim.native.cluster import Waves
@@ -71,11 +72,16 @@ class RunJob:
             estimate = request.estimate(engine, self.seed, **asdict(launches))
             return estimate.with_warnings(request.warnings), []
 
-        program, rows = request.build(self.seed)
+        program, rows = request.build(self.seed, runs_tasks=engine != "model")
         require_room(program, engine, launches=launches.count)  # before the rows are read
-        inputs = None
+        inputs, splits = None, request.counts_for(program)
         if rows is not None:
-            inputs = [inputs_from_rows(only_collective(program, "--input"), rows)]
+            collective = only_collective(program, "--input")
+            if is_one_dynamic(program):
+                if splits is None:
+                    raise HcclError("all_to_all_v with --input needs --splits")
+                collective = as_static(collective, splits)
+            inputs = [inputs_from_rows(collective, rows)]
         if self.output:
             only_collective(program, "--output")
         try:
@@ -87,17 +93,26 @@ class RunJob:
                     seed=self.seed,
                     trace=bool(self.trace),
                     options=replace(options, progress=progress),
+                    splits=splits,
                     **asdict(launches),
                 )
             unsaved = []
         except RecordingError as error:
             result, unsaved = error.result, list(error.failures)
         if self.output and result.outputs and not result.wrong:
+            packed = splits is not None or not is_one_dynamic(program)
+            outputs = result.outputs[0] if packed else out_of_slots(program, result.outputs)
             with deferring(unsaved):
-                save_rows(self.output, result.outputs[0], result.collectives[0].dtype)
+                save_rows(self.output, outputs, result.collectives[0].dtype)
         if self.trace and result.timeline:
             with deferring(unsaved):
-                write_trace(self.trace, program, *result.timeline)
+                write_trace(
+                    self.trace,
+                    program,
+                    *result.timeline,
+                    task_cycles=result.task_cycles,
+                    splits=result.splits,
+                )
         return result.with_warnings(request.warnings), unsaved
 
     @property
@@ -136,6 +151,10 @@ def compile_request(
     """
     if not (output or verify or explain):
         raise HcclError("say where to save the program, with -o F.hccl")
+    if request.dynamic and request.splits:
+        raise HcclError("a --dynamic program has no splits; give them to mtia run --program")
+    if request.dynamic and explain:
+        raise HcclError("--explain has no meaning with --dynamic, which has only one algorithm")
     require_distinct(written={"output": output}, read=request.sources)
     if output and not is_stream(output):
         require_writable(output)

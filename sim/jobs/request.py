@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from hccl_compiler import verifier
 from hccl_compiler._matrix import Splits, read_splits
 from hccl_compiler._names import choose_name
 from hccl_compiler.allocator import Tier
@@ -18,10 +19,13 @@ from hccl_compiler.msccl import import_msccl
 from hccl_compiler.program import Program
 from hccl_compiler.program_file import load_program
 from hccl_compiler.system import MAX_RANKS, System
-from rtl.spec.wqe import DType, ReduceOp
+from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
+from sim.inputs._functions import with_functions
+from sim.inputs._slots import is_one_dynamic, only_dynamic
 from sim.inputs.names import DEFAULT_RANKS, ROOTED, choose, parse_dtype, parse_kind, parse_op
 from sim.inputs.sizes import format_size, parse_size
 from sim.inputs.tensors import load_rows
+from sim.reference._tasks import require_functions
 from sim.results.base import BaseResult
 from sim.run import ENGINES
 from sim.timing import load_any_system, names_baseline, time_collective
@@ -53,16 +57,21 @@ class Request:
     chunk: str | None = None
     in_place: bool = False
     triggered: bool = False
+    dynamic: bool = False
+    functions: Path | None = None
 
-    def build(self, seed: int = 1) -> tuple[Program, NDArray[Any] | None]:
-        """The program, and the rows of --input."""
+    def build(
+        self, seed: int = 1, *, runs_tasks: bool = False
+    ) -> tuple[Program, NDArray[Any] | None]:
+        """The program, and the rows of --input. With `runs_tasks`, no function may be missing."""
         compiles = self.collective is not None or self.msccl is not None
         if compiles == (self.program is not None):
             raise HcclError("name one thing to run: a collective, --program or --msccl")
-        if self.input is not None:
+        if self.input is not None and not self.dynamic:
             self._refuse(["size"], "--input, which is taken whole")
         if self.program is not None:
-            return self._load(self.program)
+            return self._load(self.program, runs_tasks)
+        self._refuse(["functions"], "anything but a compiled --program")
         rows, dtype = self._rows()
         if self.msccl is not None:
             return self._import(self.msccl, rows, dtype), rows
@@ -76,10 +85,15 @@ class Request:
         )
         return program, rows
 
+    def counts_for(self, program: Program) -> tuple[tuple[int, ...], ...] | None:
+        """The `splits` of `run_program`: those of --splits, unless they were compiled in."""
+        return self._matrix.counts if self._matrix and is_one_dynamic(program) else None
+
     @property
     def sources(self) -> dict[str, Path | str | None]:
         """By option, the files that describe the program. No output may take the place of one."""
-        return {name: getattr(self, name) for name in ("program", "msccl", "splits", "system")}
+        names = ("program", "msccl", "splits", "system", "functions")
+        return {name: getattr(self, name) for name in names}
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -94,7 +108,16 @@ class Request:
         self, engine: str, seed: int = 1, *, repeat: int = 1, warmup: int = 0, skew_us: float = 0
     ) -> BaseResult:
         """What takes the place of building and running, on the baseline."""
-        unknown = ["program", "msccl", "input", "memory", "chunk", "triggered"]
+        unknown = [
+            "program",
+            "msccl",
+            "input",
+            "memory",
+            "chunk",
+            "triggered",
+            "dynamic",
+            "functions",
+        ]
         self._refuse(unknown, f"--system {self.system}")
         if self.collective is None:
             raise HcclError("name a collective to run")
@@ -122,10 +145,15 @@ class Request:
         kind = parse_kind(self.collective or "")
         op = self._op()
         self._refuse([] if kind in ROOTED else ["root"], kind)
-        self._refuse([] if kind is Kind.ALL_TO_ALL_V else ["splits"], kind)
+        self._refuse([] if kind is Kind.ALL_TO_ALL_V else ["splits", "dynamic"], kind)
         splits = None if self._matrix is None else self._matrix.counts
-        self._refuse([] if splits is None else ["size"], "--splits, which gives the sizes")
+        if splits is not None and not self.dynamic:
+            self._refuse(["size"], "--splits, which gives the sizes")
         members = self._members(rows, splits)
+        if self.dynamic:
+            self._refuse(["in_place", "chunk", "triggered"], "--dynamic")
+            capacity = self._capacity(members, dtype, splits)
+            return Collective(kind=kind, group=range(members), dtype=dtype, capacity=capacity)
 
         common: dict[str, Any] = {
             "dtype": dtype,
@@ -146,6 +174,11 @@ class Request:
     def _matrix(self) -> Splits | None:
         return None if self.splits is None else read_splits(self.splits)
 
+    def _capacity(self, members: int, dtype: DType, splits: tuple[Any, ...] | None) -> int:
+        if splits is not None and self.size is None:
+            return max(1, *map(max, splits))
+        return self._size() // members // ELEMENT_BYTES[dtype]
+
     def _members(self, rows: NDArray[Any] | None, splits: tuple[Any, ...] | None) -> int:
         claims = {
             "--ranks": self.ranks,
@@ -161,10 +194,20 @@ class Request:
             raise HcclError(f"{next(iter(given))} must give 1 to {MAX_RANKS} ranks, not {members}")
         return members
 
-    def _load(self, path: Path) -> tuple[Program, NDArray[Any] | None]:
-        free = {"program", "input", "system", "dtype", "ranks"}
+    def _load(self, path: Path, runs_tasks: bool) -> tuple[Program, NDArray[Any] | None]:
+        free = {"program", "input", "system", "dtype", "ranks", "splits", "functions"}
         self._refuse((f.name for f in fields(self) if f.name not in free), "a compiled --program")
-        program = load_program(path, system=None if self.system is None else self.make_system())
+        system = None if self.system is None else self.make_system()
+        program = load_program(path, system=system, verify=False)
+        if self.functions is not None:
+            program = with_functions(program, self.functions)
+        if runs_tasks:
+            require_functions(program)
+        if self._matrix is not None:
+            members = only_dynamic(program, "--splits").collective.members
+            if (rows := len(self._matrix.counts)) != members:
+                raise HcclError(f"{path} is for {members} ranks, but --splits gives {rows}")
+        verifier.verify(program)  # after the quick checks
         self._require_ranks(program, path)
         dtypes = {operation.collective.dtype for operation in program.operations}
         if (dtype := self._dtype()) is not None and dtypes != {dtype}:
@@ -174,7 +217,7 @@ class Request:
         return program, load_rows(self.input, only_collective(program, "--input").dtype)[0]
 
     def _import(self, path: Path, rows: NDArray[Any] | None, dtype: DType) -> Program:
-        self._refuse(["algorithm", "splits", "chunk", "triggered"], "--msccl")
+        self._refuse(["algorithm", "splits", "chunk", "triggered", "dynamic"], "--msccl")
 
         def program_for(**amount: Any) -> Program:
             return import_msccl(
@@ -238,6 +281,11 @@ def _parse_size_option(option: str, text: str) -> int:
 
 
 def only_collective(program: Program, option: str) -> Collective:
+    if (program.tensors or program.tasks) and not is_one_dynamic(program):
+        raise HcclError(
+            f"{option} needs a program of one collective, not a graph; in Python, run_program "
+            "takes a graph's tensors by name"
+        )
     if len(program.operations) != 1:
         raise HcclError(
             f"{option} needs a program of one collective, not {len(program.operations)}"

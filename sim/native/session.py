@@ -8,20 +8,23 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from numpy.typing import ArrayLike
+
 from hccl_compiler.program import Buffer, Program
 from hccl_compiler.system import System
 from sim.fabric import Impairments, link_bytes_per_cycle
 from sim.host._relaunch import Relaunch
 from sim.host._tasks import task_cycles
 from sim.host.driver import Driver
-from sim.inputs._launches import Launches, seed_of_launch
+from sim.inputs._data import Inputs, RunData
+from sim.inputs._launches import Launches
 from sim.native._hosts import run_hosts
 from sim.native.cluster import NativeCluster, Waves
 from sim.native.timeline import take_timeline
 from sim.reference._ledger import Ledger
 from sim.reference._ports import output_ports
 from sim.reference.dtypes import Tensors
-from sim.reference.scoreboard import _seeded_on_demand, count_wrong
+from sim.results._finishing import with_last_checked, with_splits
 from sim.results.result import Result
 
 Progress = Callable[[int, int], object]
@@ -91,13 +94,14 @@ class RtlSession:
     def run(
         self,
         program: Program,
-        inputs: Tensors | None = None,
+        inputs: Inputs | None = None,
         *,
         check: bool = True,
         trace: bool = False,
         repeat: int = 1,
         warmup: int = 0,
         skew_us: float = 0,
+        splits: ArrayLike | None = None,
     ) -> Result:
         """Runs on `inputs`, or on seeded data. Without `check`, `Result.wrong` is None.
 
@@ -106,13 +110,13 @@ class RtlSession:
         began, launches = time.monotonic(), Launches(repeat, warmup, skew_us)
         launches.require_fit(program)
         self._seed += 1
-        inputs_of = _inputs_by_launch(program, inputs, self._seed)
+        data = RunData(program, inputs, self._seed, splits)
         result = self._run(
-            program, inputs_of, launches, self._seed, check=check, trace=trace, is_last=False
+            program, data, launches, self._seed, check=check, trace=trace, is_last=False
         )
         if check:
-            result = _with_last_checked(result, inputs_of)
-        return replace(result, wall_s=time.monotonic() - began)
+            result = with_last_checked(result, data)
+        return replace(with_splits(result, data), wall_s=time.monotonic() - began)
 
     def _run(
         self,
@@ -238,21 +242,6 @@ class RtlSession:
             most = max(combine((memory[r, name, 0], memory[r, name, 1])) for r in ranks)
             busy[name.upper()] = most * system.chip.clock_hz / (tier.gb_per_s * 1e9)
         return busy
-
-
-def _inputs_by_launch(
-    program: Program, inputs: Tensors | None, seed: int
-) -> Callable[[int], Tensors]:
-    """`inputs` for every launch, or else seeded data that differs in each."""
-    if inputs is not None:
-        return lambda _: inputs
-    return lambda launch: _seeded_on_demand(program, seed_of_launch(seed, launch))
-
-
-def _with_last_checked(result: Result, inputs_of: Callable[[int], Tensors]) -> Result:
-    inputs = [list(members) for members in inputs_of(result.warmup + result.repeat - 1)]
-    wrong = count_wrong(result.program, inputs, result.outputs or [])
-    return replace(result, wrong=(result.wrong or 0) + wrong)
 
 
 def _buffers_without_outputs(program: Program) -> list[Buffer]:

@@ -52,8 +52,9 @@ class _Judge:
 
     def expect(self, key: Key, expected: NDArray[Any]) -> None:
         if len(expected):
-            found = self.values.known[key]
-            self.masks[key] |= bits_of(found) != bits_of(self.values.visible(key, expected))
+            differs = bits_of(self.values.known[key]) != bits_of(self.values.visible(key, expected))
+            if differs.any():  # pages of a mask that are never written take no memory
+                self.masks[key] |= differs
 
     def operation(self, operation: Operation) -> None:
         values, places = self.values, self.values.outputs_of(operation)

@@ -24,6 +24,7 @@ from sim.reference._control import Control
 from sim.reference._decode import COLUMNS, Fields, why_bad
 from sim.reference._schedule import Schedule
 from sim.reference._state import ProgramFaultError, QueuePair, Rank, Subgraph, Work
+from sim.reference._values import over_capacity
 from sim.reference.arithmetic import reduce_many
 from sim.reference.memory import OutOfBoundsError, RankMemory
 
@@ -135,10 +136,8 @@ class Machine:
         address, most = work.wqe.spare2, work.wqe.most_elements()
         elements = self._flag(work, address)
         if most is not None and elements > most:
-            raise ProgramFaultError(
-                f"{work}: OVER_CAPACITY: the count at {address:#x} is {elements:,} elements, "
-                f"but there is room for {most:,}"
-            )
+            cause = _excess(self._program, work.subgraph.rank, address, elements, most)
+            raise ProgramFaultError(f"{work}: {cause}")
         return work.wqe.for_count(elements)
 
     def _later(self, step: Callable[[Work], None], work: Work) -> None:
@@ -314,6 +313,20 @@ class Machine:
         peer = self._qps[work.subgraph.rank, wqe.nic, wqe.qp].peer.rank
         what = "a message" if wqe.opcode == Opcode.RECV else "a RECV"
         return f"{what} from rank {peer} (NIC {wqe.nic}, QP {wqe.qp})"
+
+
+def _excess(program: Program, rank: int, address: int, elements: int, most: int) -> str:
+    """Names the pair, if the count is one of an operation's."""
+    for operation in program.operations:
+        group, room = operation.collective.group, operation.collective.capacity
+        if room == most and rank in group and operation.counts is not None:
+            receiver = (address - operation.counts) // FLAG_BYTES
+            if 0 <= receiver < len(group):
+                return over_capacity(operation, group.index(rank), receiver, elements)
+    return (
+        f"OVER_CAPACITY: the count at {address:#x} is {elements:,} elements, "
+        f"but there is room for {most:,}"
+    )
 
 
 def _word(value: int) -> NDArray[np.uint8]:

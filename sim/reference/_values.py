@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hccl_compiler._printable import quoted
 from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import NONE, Operation, Program, Task
@@ -83,6 +84,17 @@ class Values:
             return np.zeros(0, dtype)
         return np.ascontiguousarray(self.known[place.key]).view(np.uint8)[place.span].view(dtype)
 
+    def store(self, place: Place, values: NDArray[Any]) -> None:
+        if (key := place.key) is not None:
+            dtype = NUMPY_DTYPE[self._program.tensors[key[0]].dtype]
+            if key not in self.known:
+                self.known[key] = np.zeros(self.length(key), dtype)
+            self.known[key].view(np.uint8)[place.span] = values.view(np.uint8)
+
+    def length(self, key: Key) -> int:
+        tensor, rank = self._program.tensors[key[0]], key[1]
+        return tensor.lengths[tensor.ranks.index(rank)] if rank in tensor.ranks else 0
+
     def visible(self, key: Key, values: NDArray[Any]) -> NDArray[Any]:
         """`values` for that tensor, with zeros in the unfilled part of each slot."""
         counts = self._program.tensors[key[0]].counts
@@ -111,6 +123,15 @@ class Values:
             f"an operation has {size:,} bytes at {address:#x} on rank {rank}, "
             "which lie in none of the program's tensors"
         )
+
+
+def over_capacity(operation: Operation, sender: int, receiver: int, count: int) -> str:
+    where = f"in {quoted(operation.name)}, " if operation.name else ""
+    negative = f" (or {count - 2**32:,})" if count >= 2**31 else ""
+    return (
+        f"OVER_CAPACITY: {where}member {sender} sends {count:,}{negative} elements to member "
+        f"{receiver}, but each pair has room for {operation.collective.capacity:,}"
+    )
 
 
 def task_runs(program: Program) -> list[tuple[Task, int]]:

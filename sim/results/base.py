@@ -1,5 +1,6 @@
 """The figures that a run on a chip and an estimate for the GPU baseline both give."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -60,16 +61,16 @@ class BaseResult(ABC):
 
     @property
     def bytes(self) -> int:
-        return sum(map(size_of, self.collectives))
+        return sum(self._sizes)
 
     @property
     def algbw(self) -> float | None:
-        return self.bytes / self.time_us / _BYTES_PER_US if self.time_us else None
+        return self._bandwidth(self.bytes)
 
     @property
     def busbw(self) -> float | None:
-        moved = sum(size_of(collective) * bus_factor(collective) for collective in self.collectives)
-        return moved / self.time_us / _BYTES_PER_US if self.time_us else None
+        factors = map(bus_factor, self.collectives)
+        return self._bandwidth(sum(map(operator.mul, self._sizes, factors)))
 
     @property
     def retransmits(self) -> int | None:
@@ -111,10 +112,7 @@ class BaseResult(ABC):
 
     def summary(self) -> str:
         """A few lines for a person."""
-        rows = [
-            (each.kind.value, f"{format_size(size_of(each))} of {each.dtype.name.lower()}, {name}")
-            for each, name in zip(self.collectives, self.algorithms, strict=True)
-        ]
+        rows = self._contents()
         rows.append(("system", self._describe_system()))
         if not (launches := Launches(self.repeat, self.warmup, self.skew_us)).is_single:
             rows.append(("launches", str(launches)))
@@ -139,14 +137,41 @@ class BaseResult(ABC):
         rows += [("warning", warning) for warning in self.warnings]
         return "\n".join(f"{name:<15}{printable(text)}" for name, text in rows)
 
+    @property
+    def _sizes(self) -> list[int]:
+        return list(map(size_of, self.collectives))
+
+    def _bandwidth(self, moved: float) -> float | None:
+        return moved / self.time_us / _BYTES_PER_US if self.time_us else None
+
+    def _contents(self) -> list[tuple[str, str]]:
+        """The rows of the summary that say what ran."""
+        return [
+            (each.kind.value, _describe(each, size, name))
+            for each, size, name in zip(self.collectives, self._sizes, self.algorithms, strict=True)
+        ]
+
     def _describe_system(self) -> str:
         return f"{self.ranks} x {self.system_name}, {self.engine} engine"
 
+    @property
+    def _claims_results(self) -> bool:
+        return bool(self.collectives)
+
     def _verdict(self) -> str:
-        if not self.collectives:
+        if not self._claims_results:
             return "completed; the program claims no collective to check"
         if self.wrong:
             return f"WRONG in {self.wrong:,} elements"
         if self.engine == "reference":
             return "right: agrees with NumPy"
         return "right: agrees with NumPy, and bit for bit with the reference engine"
+
+
+def _describe(collective: Collective, size: int, algorithm: str) -> str:
+    dtype = collective.dtype.name.lower()
+    if collective.capacity is None:
+        return f"{format_size(size)} of {dtype}, {algorithm}"
+    amount = dtype if collective.splits is None else f"{format_size(size)} of {dtype}"
+    room = format_size(collective.capacity * collective.element_bytes)
+    return f"{amount}, {algorithm}, dynamic with room for {room} a pair"

@@ -8,10 +8,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hccl_compiler._names import suggestion
+from hccl_compiler._printable import quoted
 from hccl_compiler.collective import Collective
+from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from sim.inputs._launches import Launches
-from sim.reference.dtypes import Tensors
+from sim.inputs.sizes import size_of
+from sim.reference.dtypes import NUMPY_DTYPE, Tensors
+from sim.results._graph_report import shortened, task_rows, tasks_as_json
 from sim.results.base import BaseResult
 from sim.results.trace import Timeline
 
@@ -49,10 +54,40 @@ class Result(BaseResult):
     """A row for each task of the last launch: its rank, its index in `Program.tasks`, and the
     cycles in which the grid began and ended it. They count from the first rank's start of that
     launch. Rows are sorted by rank and start. None if the program has no task."""
+    splits: Mapping[int, NDArray[np.int64]] = field(default_factory=dict[int, NDArray[np.int64]])
+    """By the index of each dynamic AllToAllv, the splits that it had in the last launch."""
+    _tensors: Tensors | None = field(default=None, repr=False)
+    """Where `outputs` are packed, as they were in device memory."""
+    _mean_bytes: int | None = field(default=None, repr=False)
+    """Of a lone dynamic AllToAllv, over the timed launches, whose splits may differ."""
+
+    def tensor(self, name: str) -> list[NDArray[Any]]:
+        """Its value after the last launch, by rank. A rank that lacks it has an empty array."""
+        tensors, outputs = self.program.tensors, self._tensors or self.outputs
+        names = [tensor.name for tensor in tensors]
+        if name not in names:
+            hint = suggestion(str(name), names)
+            raise HcclError(f"the program has no tensor {quoted(name)}{hint}")
+        if outputs is None:
+            raise HcclError(f"this result of the {self.engine} engine holds no data")
+        index = names.index(name)
+        by_rank = dict(zip(tensors[index].ranks, outputs[index], strict=True))
+        absent = np.zeros(0, NUMPY_DTYPE[tensors[index].dtype])
+        return [by_rank.get(rank, absent) for rank in range(self.ranks)]
+
+    def as_json(self) -> dict[str, Any]:
+        found = super().as_json()
+        if self._is_graph:
+            found["tasks"] = tasks_as_json(self.program, self.task_cycles)
+        return found
 
     @property
     def collectives(self) -> tuple[Collective, ...]:
-        return tuple(operation.collective for operation in self.program.operations)
+        """A dynamic one has the splits that it ran with."""
+        collectives = [operation.collective for operation in self.program.operations]
+        for index, splits in self.splits.items():
+            collectives[index] = replace(collectives[index], splits=splits)
+        return tuple(collectives)
 
     @property
     def algorithms(self) -> tuple[str, ...]:
@@ -86,6 +121,37 @@ class Result(BaseResult):
         busiest = max(self.utilisation, key=lambda name: self.utilisation[name])
         return busiest if self.utilisation[busiest] >= _LEAST_BOTTLENECK else "latency"
 
+    @property
+    def _is_graph(self) -> bool:
+        program = self.program
+        return bool(program.tasks or (program.tensors and len(program.operations) != 1))
+
+    @property
+    def _claims_results(self) -> bool:
+        return bool(self.program.operations or self.program.tensors)
+
+    @property
+    def _sizes(self) -> list[int]:
+        if self._mean_bytes is not None:
+            return [self._mean_bytes]
+        return [0 if _lacks_splits(each) else size_of(each) for each in self.collectives]
+
+    def _bandwidth(self, moved: float) -> float | None:
+        """A graph's time is not that of its communication, so it gives no bandwidth."""
+        if self._is_graph or any(map(_lacks_splits, self.collectives)):
+            return None
+        return super()._bandwidth(moved)
+
+    def _contents(self) -> list[tuple[str, str]]:
+        rows = super()._contents()
+        if not self._is_graph:
+            return rows
+        operations = [
+            f"{each.name}: {kind}, {text}" if each.name else f"{kind}, {text}"
+            for each, (kind, text) in zip(self.program.operations, rows, strict=True)
+        ]
+        return shortened("operation", operations) + task_rows(self.program, self.task_cycles)
+
     def _of_launches(self, launches: Launches, interrupts: NDArray[Any] | None = None) -> Self:
         """`interrupts` has a cycle for each launch and rank, counted from the start of the run."""
         found = replace(self, **asdict(launches))
@@ -97,3 +163,7 @@ class Result(BaseResult):
 
     def _microseconds(self, cycles: float) -> float:
         return cycles / self.program.system.chip.clock_hz * 1e6
+
+
+def _lacks_splits(collective: Collective) -> bool:
+    return collective.capacity is not None and collective.splits is None
