@@ -85,7 +85,7 @@ class TaskLog:
         try:
             if self.program is None or number >= len(self.program.tasks):
                 raise HcclError(
-                    f"rank {self.rank}'s grid got task {number}, which it does not know"
+                    f"the grid of rank {self.rank} knows no task {number}"
                 )
             apply_task(self.program, self.program.tasks[number], self.rank, self.read, self.write)
         except HcclError as error:

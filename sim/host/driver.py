@@ -306,6 +306,8 @@ class Driver:
         """Returns only when nothing of the old run can still write to memory."""
         cluster, chips = self.cluster, self._chips
         chips.connected = False
+        for log in self._task_logs:
+            log.program = None  # a task that ends before the abort must not call its function
         plans = {rank: setup.disconnection_writes(self._loaded, rank) for rank in self._ranks}
         deadline = cluster.cycle + setup._drain_cycles(self._loaded, self.patience_cycles)
         while not await self._try_to_drain(plans):

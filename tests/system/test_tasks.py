@@ -108,7 +108,7 @@ def test_only_a_kernel_that_memory_limits_and_a_collective_slow_each_other():
     _, alone = cycles(count=1 << 16)
     for kernel, steps, slowed in [(gemm(depth=8), 16, False), (vector_add(4096), 12, True)]:
         task, collective = cycles(kernel, steps, 1 << 16)
-        assert (task > 1.02 * cycles(kernel, steps)[0]) == slowed
+        assert (task > 1.01 * cycles(kernel, steps)[0]) == slowed
         assert (collective > 1.3 * alone) == slowed
 
 
