@@ -112,8 +112,7 @@ class Driver:
             )
         if isinstance(cluster, HasGrids):
             require_functions(program)
-        if chips.running:
-            await self._recover()
+        await self._abort_any_run()
         reconnect = not (
             chips.connected and old and np.array_equal(old.connections, program.connections)
         )
@@ -301,6 +300,10 @@ class Driver:
         """A chip knows only that a task failed, but its grid knows what the function did wrong."""
         failed = {rank for rank, fault in faults.items() if fault.status is Status.TASK_FAILED}
         return next((log.error for log in self._task_logs if log.rank in failed), None)
+
+    async def _abort_any_run(self) -> None:
+        if self._chips.running:
+            await self._recover()
 
     async def _recover(self) -> None:
         """Returns only when nothing of the old run can still write to memory."""

@@ -134,6 +134,7 @@ class RtlSession:
         The session's last run may free device memory that holds no output.
         """
         cluster, driver = self.cluster, self.driver
+        cluster.run(driver._abort_any_run())  # one that Ctrl-C has left under way
         # After a fault, what the counters gained in that run must not count in this one.
         before = cluster.run(driver.read_counters()) if self._counters is None else self._counters
         self._counters = None

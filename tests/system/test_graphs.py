@@ -66,7 +66,10 @@ def test_a_stuck_run_says_which_semaphore_each_stream_waits_for(session):
     builder.packet(1, 2, stream=2, after=[1])
     with pytest.raises(DeviceFault, match="stopped making progress") as caught:
         session.run(builder.build())
-    print(caught.value)
+    running, waiting, held = str(caught.value).splitlines()[1:]
+    assert "rank 1, stream 1, semaphore 1: packet 1 is running" in running
+    assert "stream 2" in waiting and "the semaphore of stream 1, now 1, to reach 2" in waiting
+    assert "stream 1, packet 1" in held and f"the word at {flag:#x}" in held
     assert session.run(dynamic(SLICE, 2, 100)).wrong == 0
 
 
@@ -103,7 +106,7 @@ def test_a_count_over_capacity_is_a_named_fault_and_stays_in_bounds(session, rec
 
 
 def test_one_program_serves_any_splits_across_racks_and_sends_only_real_bytes():
-    racks = {"scale_up_nics": 0, "scale_out_nics": 1, "rack_size": 2}
+    racks = {"scale_up_nics": 0, "scale_out_nics": 1, "rack_size": 2, "link_gbit_per_s": 400}
     system, capacity = override_system(SLICE, {"network": racks}), 5000
     program = dynamic(system, 4, capacity)
     ragged = np.random.default_rng(1).integers(-capacity, 2 * capacity, (4, 4)).clip(0, capacity)
