@@ -5,6 +5,7 @@ import random
 import pytest
 
 from hccl_compiler import Collective, Kind, ProgramBuilder, compile_program
+from hccl_compiler.graph import Graph, compile_graph
 from hccl_compiler.system import MTIA300, SLICE
 from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import DType
@@ -76,6 +77,21 @@ def test_paused_by_slow_memory(both_ways):
     totals = both_ways(programs)
     assert totals["nic.pauses_sent"] > 0
     assert totals["nic.tx_paused_cycles"] > 0
+
+
+def test_with_streams_that_end_and_streams_that_are_aborted(both_ways):
+    failing = ProgramBuilder(SLICE, 2)
+    flag = failing.buffer("flag", 4, initial=b"").address
+    for stream in (1, 2, 3):
+        failing.packet(0, stream, stream=stream, after=[1] * (stream == 3))
+    failing.packet(0, 4, task=failing.task("long", cycles=3000))
+    failing.subgraph(0, packet=1).wait(flag, 1)
+    failing.subgraph(0, packet=2).add(0)
+    graph = Graph(SLICE, 2)
+    first = graph.all_reduce(graph.input("x", 300), stream="a")
+    graph.compute("work", time_us=1, stream="b")
+    graph.all_gather(first, stream="c")
+    both_ways([compile_graph(graph), failing.build(), compile_graph(graph)])
 
 
 def test_with_a_late_receiver_a_fault_and_a_recovery(both_ways):
