@@ -14,6 +14,7 @@ from hccl_compiler.graph._graph import Graph
 from hccl_compiler.graph._nodes import Communication, Compute, Endpoint, Node, Value
 from hccl_compiler.graph._order import dependencies, pair_endpoints, refuse_deadlock
 from hccl_compiler.passes._choice import Chooser, is_custom
+from hccl_compiler.passes._dynamic import lower_dynamic
 from hccl_compiler.passes.assembly import Assembly
 from hccl_compiler.passes.chunking import pose
 from hccl_compiler.passes.lowering import Lowering
@@ -197,8 +198,6 @@ class _Compilation:
         output, received = (*(self._addresses[value] for value in node.writes), None, None)[:2]
         inputs, outputs = (np.full(collective.members, at or 0) for at in (source, output))
         if source and output and counts and received:
-            from hccl_compiler.passes._dynamic import lower_dynamic
-
             algorithm = DIRECT
             addresses = {"input": source, "output": output, "counts": counts, "received": received}
             lower_dynamic(assembly, system, collective, prefix=prefix, **addresses)

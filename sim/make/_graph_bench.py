@@ -123,7 +123,7 @@ def tokens() -> Iterator[Figure]:
 
 
 def graphs() -> Iterator[Figure]:
-    """Each runs three times over with skew and loss, and once without, which the model must match."""
+    """Each runs three times with skew and loss, and once without, which the model must match."""
     lossy = RtlOptions(impairments=Impairments(loss=0.01))
     wrong, errors = 0, list[float]()
     for seed in range(_RANDOM_GRAPHS):
