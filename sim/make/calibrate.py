@@ -1,7 +1,8 @@
 """Derives the model's constants from the RTL: `make calibrate`."""
 
+import argparse
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
 
 import numpy as np
@@ -13,7 +14,7 @@ from hccl_compiler.program import Program
 from hccl_compiler.system import SLICE
 from sim.model.costs import COSTS_FILE, Costs
 from sim.model.engine import simulate
-from sim.model.microbenchmarks import microbenchmarks
+from sim.model.microbenchmarks import _splits_of, microbenchmarks
 from sim.native.session import RtlSession
 from sim.results.result import Result
 from sim.tools.files import replacing
@@ -21,7 +22,7 @@ from sim.tools.files import replacing
 _Vector = NDArray[np.float64]
 _Errors = Callable[[_Vector], _Vector]
 
-_NAMES = [field.name for field in fields(Costs)]
+_NAMES = tuple(field.name for field in fields(Costs))
 _FIRST_GUESS = 20.0  # for a new constant
 _ROUNDS = 2
 _SLOPE_CYCLES = 2.0  # timelines are in whole cycles, so a smaller step would find no slope
@@ -38,27 +39,35 @@ def measure(programs: Mapping[str, Program]) -> dict[str, Result]:
         }
 
 
+def _on_model(program: Program, costs: Costs | None = None) -> Result:
+    return simulate(program, trace=True, costs=costs, splits=_splits_of(program)).result
+
+
 def _moments(result: Result) -> _Vector:
-    """The end, and every WQE's issue and completion. Each run has the same weight in a fit."""
+    """The end, and those of every WQE and task, with their starts. Runs have equal weights."""
     assert result.timeline is not None and result.cycles is not None
-    wqes = np.concatenate(result.timeline) / np.sqrt(2 * len(result.program.wqes))
-    return np.append(wqes, result.cycles)
+    tasks = [] if result.task_cycles is None else result.task_cycles[:, 2:].T
+    moments = np.concatenate([*result.timeline, *tasks])
+    return np.append(moments / np.sqrt(len(moments)), result.cycles)
 
 
-def fit(measured: Mapping[str, Result]) -> Costs:
-    """The costs with which the model's timelines come nearest the RTL's, by least squares."""
+def fit(measured: Mapping[str, Result], names: Sequence[str] = _NAMES) -> Costs:
+    """The costs with which the model's timelines come nearest the RTL's, by least squares.
+
+    Only those in `names` are fitted. The others keep their values.
+    """
     wanted = np.concatenate([_moments(result) for result in measured.values()])
+    known = json.loads(COSTS_FILE.read_text())
 
     def costs_of(values: _Vector) -> Costs:
-        return Costs(**dict(zip(_NAMES, values.tolist(), strict=True)))
+        return Costs(**known | dict(zip(names, values.tolist(), strict=True)))
 
     def errors(values: _Vector) -> _Vector:
-        runs = (simulate(r.program, trace=True, costs=costs_of(values)) for r in measured.values())
-        return np.concatenate([_moments(run.result) for run in runs]) - wanted
+        runs = (_on_model(result.program, costs_of(values)) for result in measured.values())
+        return np.concatenate([_moments(run) for run in runs]) - wanted
 
     # There are many local minima, so the search starts from the best that is known.
-    known = json.loads(COSTS_FILE.read_text())
-    values = np.array([known.get(name, _FIRST_GUESS) for name in _NAMES], float)
+    values = np.array([known.get(name, _FIRST_GUESS) for name in names], float)
     for _ in range(_ROUNDS):
         values = _probe(errors, _descend(errors, values))
     return costs_of(values.round(1))
@@ -85,11 +94,16 @@ def _probe(errors: _Errors, values: _Vector) -> _Vector:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", nargs="+", choices=_NAMES, default=_NAMES, metavar="NAME", help="fit only these"
+    )
+    names = list(dict.fromkeys(parser.parse_args().only))
     measured = measure(microbenchmarks(SLICE))
-    costs = fit(measured)
+    costs = fit(measured, names)
     rows = []
     for name, result in measured.items():
-        ours, theirs = simulate(result.program, costs=costs).result.cycles or 0, result.cycles or 1
+        ours, theirs = _on_model(result.program, costs).cycles or 0, result.cycles or 1
         rows.append((name, theirs, ours, f"{ours / theirs - 1:+.1%}"))
     print(render_table(("microbenchmark", "RTL", "model", "error"), rows, right=(1, 2, 3)))
     text = json.dumps(asdict(costs), indent=2)

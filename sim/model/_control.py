@@ -9,7 +9,11 @@ from sim.model._launches import end_launch, start_stream
 from sim.model._records import NONE, compiled
 from sim.model._tables import State, Stop
 
-_DESCRIPTOR_CYCLES = 4  # for the control block to read a subgraph's entry in its packet
+# These are exact, as they decide which of the streams that one packet releases gets the grid first.
+_ENTRY_CYCLES = 4  # for a stream to take one entry of a packet
+_AWAIT_LEAD_CYCLES = (
+    2  # by which it passes an AWAIT before the awaited stream takes its next header
+)
 
 
 @compiled
@@ -28,19 +32,32 @@ def _wake_all(m: State, time: float, rank: int, stop: Stop) -> None:
 
 
 @compiled
+def _start_others(m: State, main: int) -> None:
+    """The packets of all streams come through one memory port, in the order of their STARTs."""
+    stream, config = m.streams[main], m.config[0]
+    latency = m.costs[0].start + m.tiers[config.code_tier].latency
+    port_free_at = stream.free_at + stream.first_beats
+    stream.free_at += m.costs[0].packet
+    for row in range(main + 1, main + config.streams):
+        other = m.streams[row]
+        if other.first_packet != other.end_packet:
+            stream.free_at += _ENTRY_CYCLES
+            read_at = max(stream.free_at + latency, port_free_at)
+            port_free_at = read_at + other.first_beats
+            start_stream(m, read_at, row)
+
+
+@compiled
 def _open(m: State, row: int) -> None:
-    """Takes a packet's header. The first of stream 0 then starts the other streams."""
-    stream, config, costs = m.streams[row], m.config[0], m.costs[0]
+    """Takes a packet's header, and any STARTs."""
+    stream = m.streams[row]
     packet = m.packets[stream.packet]
     stream.is_open, stream.has_task_left = True, packet.task != NONE
     stream.next_await, stream.next_subgraph = packet.first_await, packet.first_subgraph
-    stream.free_at += costs.packet
-    if row % config.streams == 0 and stream.packet == stream.first_packet:
-        latency = costs.start + m.tiers[config.code_tier].latency
-        for other in range(row + 1, row + config.streams):
-            if m.streams[other].first_packet != m.streams[other].end_packet:
-                stream.free_at += costs.entry
-                start_stream(m, stream.free_at + latency, other)
+    if stream.packet == stream.first_packet and row % m.config[0].streams == 0:
+        _start_others(m, row)
+    else:
+        stream.free_at += m.costs[0].packet
     packet.started_at = stream.free_at
 
 
@@ -53,21 +70,23 @@ def _take_entries(m: State, now: float, stream: Any) -> Stop:
         awaited = m.packets[row]
         if m.streams[awaited.stream].packet <= row:
             return Stop.SEMAPHORE
-        stream.free_at = max(stream.free_at, awaited.ended_at + costs.semaphore) + costs.entry
+        passed_at = awaited.ended_at + costs.packet - _AWAIT_LEAD_CYCLES
+        stream.free_at = max(stream.free_at + _ENTRY_CYCLES, passed_at)
         stream.next_await += 1
         packet.started_at = stream.free_at
     if stream.has_task_left:
         stream.has_task_left = False
         stream.running += 1
-        stream.free_at += costs.entry
-        schedule(m, stream.free_at + costs.task, Kind.TASK_GIVEN, stream.packet)
+        stream.free_at += _ENTRY_CYCLES
+        stream.offers_task, stream.offered_at = True, stream.free_at + costs.task
+        schedule(m, stream.offered_at, Kind.TASK_GIVEN, stream.rank)
     while stream.next_subgraph != packet.end_subgraph:
         s = m.subgraphs[stream.next_subgraph]
         engine = m.engines[s.engine]
         if not engine.slots or engine.credits < s.window:
             s.held = Hold.ADMISSION.value
             return Stop.ADMISSION
-        stream.free_at += _DESCRIPTOR_CYCLES
+        stream.free_at += _ENTRY_CYCLES
         accept(m, now, stream.free_at, stream.next_subgraph)
         stream.next_subgraph += 1
         stream.running += 1

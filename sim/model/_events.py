@@ -38,7 +38,7 @@ class Kind(enum.IntEnum):
     ACK_SWITCHED = 13  # the sending QP: the ACK of a message is in the switch
     LOAD = 14  # a processing element: it moves the next piece of its tile
     WRITE = 15  # the sending QP: its peer writes the next train to memory
-    TASK_GIVEN = 16  # a packet: its task reaches the grid
+    TASK_GIVEN = 16  # a rank: the task of one of its streams reaches the grid
     TASK_ENDED = 17  # a packet: the grid has done its task
     REDUCE_GIVEN = 18  # a REDUCE: it reaches the NMC, from a dispatcher that may have been held up
 

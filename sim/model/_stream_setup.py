@@ -10,9 +10,13 @@ from hccl_compiler._packets import packets_of, rows_of
 from hccl_compiler.columns import Ints, positions
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import NONE, Program
+from rtl.control.run_reader import _BURST_BEATS, RunReader
+from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.packet import PACKET_ENTRY_BYTES
 from sim.model._records import table
 from sim.model._tables import Packet, Stream
+
+_SIDE_BEATS = 2 * _BURST_BEATS  # that a stream asks for between its START and the next one
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,8 +65,10 @@ def streams_of(program: Program) -> Streams:
     numbers = np.arange(program.ranks * per_rank + 1)
     bounds = np.searchsorted(packets["stream"], numbers)
     started = np.unique(stream[stream % per_rank != 0])
-    entries = (stream // per_rank, started // per_rank, ranks[listed["task"] != NONE])
-    entries += (ranks[holders], ranks[waiters])
+    by_entry = (stream, started - started % per_rank, packets["stream"][packets["task"] != NONE])
+    by_entry += (stream[holders], stream[waiters])
+    sizes = np.bincount(np.concatenate(by_entry), None, len(numbers) - 1) * PACKET_ENTRY_BYTES
+    read_at_once = np.where(numbers[:-1] % per_rank, _SIDE_BEATS, RunReader._buffer_beats)
     return Streams(
         streams=table(
             Stream,
@@ -70,6 +76,7 @@ def streams_of(program: Program) -> Streams:
             rank=numbers[:-1] // per_rank,
             first_packet=bounds[:-1],
             end_packet=bounds[1:],
+            first_beats=np.minimum(sizes // CONTROL_WIDTH, read_at_once),
         ),
         packets=packets,
         awaits=row[awaited].astype(np.int32),
@@ -77,7 +84,7 @@ def streams_of(program: Program) -> Streams:
         listed=listed,
         of_listed=row,
         of_subgraphs=row[holders],
-        packet_bytes=np.bincount(np.concatenate(entries), None, program.ranks) * PACKET_ENTRY_BYTES,
+        packet_bytes=sizes.reshape(-1, per_rank).sum(axis=1),
     )
 
 

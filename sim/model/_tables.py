@@ -191,9 +191,12 @@ class Stream:
     first_packet: Int
     packet: Int  # the one that it is in; all before it have ended in this launch
     end_packet: Int  # one past its last
+    first_beats: Int  # of its packets, that it asks memory for before the next stream can
     is_open: Bool  # whether it has taken that packet's header
     next_await: Int
     has_task_left: Bool  # whether it has yet to hand over that packet's task
+    offers_task: Bool  # whether that is on its way to the grid
+    offered_at: Cycles  # when it gets there
     next_subgraph: Int  # the next to be offered
     running: Int  # subgraphs and tasks that have started and not ended
     stop: Int  # a `Stop`
@@ -273,6 +276,7 @@ class Sizing:
     """What is left of a WQE's sizing once its count is known."""
 
     count_tier: Row  # where its count lies, if it is sized
+    is_cut: Bool  # whether it takes only some slices of a range that is not empty
     is_empty: Bool  # whether it then has nothing to do, and completes at once
 
 
@@ -378,6 +382,7 @@ class Grid:
 
     packet_first: Row  # the packets whose tasks it has been given; the first one's is running
     packet_last: Row
+    turn: Int  # the stream that last gave it a task
     task: Int  # the row of `State.tasks` whose kernel it runs
     busy_pes: Int  # that have steps of that kernel left
     computed_at: Cycles  # when the others had all done theirs

@@ -28,9 +28,14 @@ def _begin(m: State, now: float, rank: int) -> None:
 
 
 @compiled
-def on_given(m: State, now: float, row: int) -> None:
-    rank = m.streams[m.packets[row].stream].rank
-    grid = m.grids[rank]
+def on_given(m: State, now: float, rank: int) -> None:
+    """Of the tasks that come in one cycle, that of the next stream in turn is taken first."""
+    grid, streams, row = m.grids[rank], m.config[0].streams, NONE
+    while row == NONE:
+        grid.turn = (grid.turn + 1) % streams
+        stream = m.streams[rank * streams + grid.turn]
+        if stream.offers_task and int(stream.offered_at) <= m.run[0].cycle:
+            stream.offers_task, row = False, stream.packet
     m.packets[row].next = NONE
     if grid.packet_first == NONE:
         grid.packet_first = row

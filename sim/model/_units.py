@@ -42,7 +42,10 @@ def _issue_time(m: State, posted: float, wqe: int) -> float:
     if len(m.sizings):
         engine, tier = m.engines[subgraph.engine], m.sizings[wqe].count_tier
         if tier != NONE:
+            # The count shares a port with fetches of WQEs, and comes behind any that is under way.
             time += m.tiers[tier].latency + costs.count
+            time = max(time, engine.read_free_at - costs.dispatch)
+            time += costs.cut if m.sizings[wqe].is_cut else 0.0
         engine.dispatcher_free_at = time + _WQE_CYCLES
     return time + costs.dispatch
 

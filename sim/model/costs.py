@@ -72,18 +72,16 @@ class Costs:
     """More latency of the NMC for a REDUCE of three or more operands."""
     operand: float = 0.0
     """The least that each pass of such a REDUCE but the last takes, however few its beats."""
-    start: float = 10.0
+    start: float = 0.0
     """From a START to its stream's first packet, beyond the latency of memory."""
-    entry: float = 4.0
-    """For a stream to take a START, an AWAIT that need not wait, or a TASK."""
-    semaphore: float = 2.0
-    """From the end of a packet until a stream that waits for it takes its AWAIT."""
-    task: float = 2.0
+    task: float = 0.0
     """From a TASK to the grid."""
-    task_done: float = 2.0
-    """From the end of a task until its stream knows."""
-    count: float = 30.0
-    """For the dispatcher to read a sized WQE's count and cut its part, beyond memory's latency."""
+    task_done: float = 0.0
+    """From the end of a task to that of its packet."""
+    count: float = 10.0
+    """Latency of the read of a sized WQE's count, for which the dispatcher stands still."""
+    cut: float = 10.0
+    """More, if that WQE takes only some slices of a range that is not empty."""
 
 
 @functools.cache

@@ -7,14 +7,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from hccl_compiler._binding import Splits
 from hccl_compiler.allocator import Tier
 from hccl_compiler.builder import ProgramBuilder, QueuePair, SubgraphBuilder
-from hccl_compiler.program import Program
+from hccl_compiler.collective import Collective
+from hccl_compiler.grid import vector_add
+from hccl_compiler.program import NONE, Program
 from hccl_compiler.system import System
-from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES, DType, Flow, Opcode
+from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES, SLICES, DType, Flow, Opcode
 
 _ROUNDS = 8
 _PAGE = 4096
+_COUNT = 2 * _PAGE
+_SPLITS = ((0, _COUNT), (0, 0))
 
 
 class _Bench:
@@ -26,6 +31,7 @@ class _Bench:
         self.data_region, self.flag_region = builder.region(data), builder.region(flags)
         self.connections = [builder.connect(0, 1) for _ in range(4)]
         self.most_operands = system.chip.nmc.operands
+        self.streams = system.chip.streams
         self.counter: int | None = None
         self.ends = self.connections[0]
         self.subgraph = partial(builder.subgraph, window=min(256, system.chip.engine_credits))
@@ -155,6 +161,51 @@ def _long_reductions(bench: _Bench, count: int, size: int, dtype: DType, flow: i
         wqes.reduce(*addresses, size, dtype, count=count, stride=size, flow=flow)
 
 
+def _side_streams(bench: _Bench) -> None:
+    """Each stream runs a NOP, once the one before it has been started."""
+    for stream in range(1, bench.streams):
+        bench.builder.packet(0, stream, stream=stream)
+        bench.subgraph(0, packet=stream).nop()
+    bench.builder.packet(1, 0, stream=bench.streams - 1)
+    bench.subgraph(1).nop()
+
+
+def _relay(bench: _Bench, streams: int, has_tasks: bool, has_nops: bool) -> None:
+    """Each packet follows the one before, in the next stream. It has a NOP or a task, by turns."""
+    streams, task = min(streams, bench.streams), bench.builder.task("task", cycles=50)
+    for packet in range(2 * _ROUNDS):
+        is_task = has_tasks and not (has_nops and packet % 2)
+        after = [packet - 1] if packet and streams > 1 else []
+        place = {"stream": packet % streams, "task": task if is_task else NONE}
+        bench.builder.packet(0, packet, after=after, **place)
+        if not is_task:
+            bench.subgraph(0, packet=packet).nop()
+
+
+def _kernel(bench: _Bench) -> None:
+    task = bench.builder.task("task", kernel=vector_add(_PAGE), steps=_ROUNDS)
+    bench.builder.packet(0, 0, task=task)
+
+
+def _sized_writes(bench: _Bench, count: int, peer: int, slices: int = SLICES) -> None:
+    """Each WRITE reads rank 0's count for `peer`, and takes its first `slices`."""
+    builder = bench.builder
+    stored = b"".join(each.to_bytes(FLAG_BYTES, "little") for each in _SPLITS[0])
+    counts = builder.buffer("counts", 2 * len(stored), memory="sram", initial=stored)
+    builder.tensor(counts, "int32")
+    exchange = Collective(kind="all_to_all_v", group=(0, 1), dtype="uint8", capacity=_COUNT)
+    addresses = {"counts": counts.address, "received": counts.address + len(stored)}
+    builder.operation(exchange, bench.data, bench.data + 8 * _PAGE, **addresses)
+    wqes, _ = map(bench.counted_subgraph, range(2))
+    for _ in range(count):
+        wqes.write(
+            *(bench.ends[0], bench.data, bench.data + 8 * _PAGE, _COUNT, bench.data_region),
+            dtype=DType.UINT8,
+            count_address=counts.address + peer * FLAG_BYTES,
+            omitted_slices=SLICES - slices,
+        )
+
+
 _fenced_long_reductions = partial(_long_reductions, flow=Flow.FENCE)
 
 _BENCHMARKS: dict[str, Callable[[_Bench], None]] = {
@@ -197,6 +248,15 @@ _BENCHMARKS: dict[str, Callable[[_Bench], None]] = {
         _fenced_long_reductions, count=4, size=2 * _PAGE, dtype=DType.BF16
     ),
     "a queue of REDUCEs of 8": partial(_long_reductions, count=8, size=1024, dtype=DType.FP32),
+    "side streams": _side_streams,
+    "relay of NOPs": partial(_relay, streams=3, has_tasks=False, has_nops=True),
+    "tasks": partial(_relay, streams=1, has_tasks=True, has_nops=False),
+    "relay of tasks": partial(_relay, streams=3, has_tasks=True, has_nops=False),
+    "relay of tasks and NOPs": partial(_relay, streams=2, has_tasks=True, has_nops=True),
+    "a kernel": _kernel,
+    "sized WRITEs": partial(_sized_writes, count=3, peer=1),
+    "64 empty WRITEs": partial(_sized_writes, count=64, peer=0),
+    "64 WRITEs of an empty slice": partial(_sized_writes, count=64, peer=1, slices=1),
 }
 
 
@@ -207,3 +267,8 @@ def microbenchmarks(system: System) -> dict[str, Program]:
         write(bench)
         programs[name] = replace(bench.builder.build(), launch_counter=bench.counter)
     return programs
+
+
+def _splits_of(program: Program) -> Splits | None:
+    """What the model needs to run a microbenchmark, whose counts the RTL finds in memory."""
+    return _SPLITS if program.operations else None
