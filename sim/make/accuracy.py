@@ -1,4 +1,4 @@
-"""Compares the model with the RTL on collectives that calibration never sees: `make accuracy`."""
+"""Compares the model with the RTL on programs that calibration never sees: `make accuracy`."""
 
 import argparse
 import hashlib
@@ -14,6 +14,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import track
 
+from hccl_compiler import compile_graph
 from hccl_compiler._tabulate import render_table
 from hccl_compiler.collective import Collective
 from hccl_compiler.compiler import compile_program
@@ -25,14 +26,17 @@ from rtl.spec.wqe import DType
 from sim.host.setup import port_writes
 from sim.inputs.sizes import format_size
 from sim.jobs.request import Request
+from sim.make._graphs import random_graph
 from sim.make._variants import Trial, edge_trials, random_trials
 from sim.model.engine import run_model
 from sim.native.session import RtlSession
+from sim.run import run_program
 from sim.tools.files import replacing
 
 MEAN_LIMIT, WORST_LIMIT = 0.04, 0.10
-_PARTS = ("presets", "edges", "random")
-_RANDOM_SYSTEMS = 30
+_PARTS = ("presets", "edges", "random", "graphs")
+_RANDOM_SYSTEMS = _RANDOM_GRAPHS = 30
+_GRAPH_MEAN_LIMIT = 0.05
 _FILES = Path("build/accuracy")
 
 _Item = TypeVar("_Item")
@@ -219,11 +223,33 @@ def _check_variants(name: str, trials: Sequence[Trial], kept: Path | None, may_w
     return warned <= may_warn and worst <= WORST_LIMIT
 
 
+def _check_graphs(seeds: Sequence[int]) -> bool:
+    """A graph's seed also draws its data, and so the counts of its dynamic operations."""
+    rows, sizes = [], list[float]()
+    for seed in _in_progress(seeds, "graphs"):
+        program = compile_graph(random_graph(SLICE, seed))
+        theirs, ours = (
+            run_program(program, engine=engine, seed=seed).cycles or 1
+            for engine in ("rtl", "model")
+        )
+        sizes.append(abs(error := ours / theirs - 1))
+        parts = (len(program.streams), len(program.operations), len(program.tasks))
+        rows.append((seed, program.ranks, *parts, theirs, ours, f"{error:+.1%}"))
+    header = ("seed", "ranks", "streams", "operations", "tasks", "RTL", "model", "error")
+    print(render_table(header, rows, right=range(len(header))))
+    mean = sum(sizes) / len(sizes)
+    print(
+        f"\n{len(sizes)} graphs: mean error {mean:.2%} (limit {_GRAPH_MEAN_LIMIT:.0%}), "
+        f"worst {max(sizes):.2%} (limit {WORST_LIMIT:.0%})\n"
+    )
+    return mean <= _GRAPH_MEAN_LIMIT and max(sizes) <= WORST_LIMIT
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--system", choices=tuple(PRESETS), help="only this one's points")
     parser.add_argument("--only", choices=_PARTS, help="only this part")
-    parser.add_argument("--seed", type=int, default=1, help="of the random system files")
+    parser.add_argument("--seed", type=int, default=1, help="of the random systems and graphs")
     parser.add_argument("--keep", type=Path, help="a file of RTL results, to reuse and add to")
     options = parser.parse_args()
     parts = [options.only] if options.only else _PARTS[:1] if options.system else _PARTS
@@ -236,6 +262,9 @@ def main() -> None:
     if "random" in parts:
         trials = list(islice(filter(_has_rtl_time, random_trials(options.seed)), _RANDOM_SYSTEMS))
         passed.append(_check_variants("random", trials, options.keep, _RANDOM_SYSTEMS // 3))
+    if "graphs" in parts:
+        first = abs(options.seed - 1) * _RANDOM_GRAPHS
+        passed.append(_check_graphs(range(first, first + _RANDOM_GRAPHS)))
     sys.exit(not all(passed))
 
 

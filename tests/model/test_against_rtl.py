@@ -8,22 +8,27 @@ from hccl_compiler.system import SLICE
 from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import Flow, Opcode
 from sim.host.diagnosis import DeviceFault
-from sim.make.accuracy import MEAN_LIMIT, WORST_LIMIT, rtl_cycles
+from sim.make.accuracy import MEAN_LIMIT, WORST_LIMIT, _check_graphs, rtl_cycles
 from sim.make.calibrate import measure
 from sim.model.engine import run_model
-from sim.model.microbenchmarks import microbenchmarks
+from sim.model.microbenchmarks import _splits_of, microbenchmarks
 from sim.native.session import RtlOptions, RtlSession
 from sim.run import run_program
 from tests.model.support import program_of
 
 
+def moments(result):
+    tasks = [] if result.task_cycles is None else result.task_cycles[:, 2:].T
+    return np.concatenate([*result.timeline, *tasks])
+
+
 def test_the_constants_still_fit_the_microbenchmarks():
     for name, rtl in measure(microbenchmarks(SLICE)).items():
-        model = run_model(rtl.program, trace=True)
+        model = run_model(rtl.program, trace=True, splits=_splits_of(rtl.program))
         assert model.cycles == pytest.approx(rtl.cycles, rel=0.03, abs=40), (
             f"{name}: make calibrate"
         )
-        apart = np.abs(np.subtract(model.timeline, rtl.timeline)).mean()
+        apart = np.abs(moments(model) - moments(rtl)).mean()
         assert apart < max(0.04 * rtl.cycles, 40), f"{name}: make calibrate"
 
 
@@ -72,6 +77,20 @@ def test_skewed_launches_take_as_long_as_on_the_rtl():
         run_program(program, engine=each, repeat=6, skew_us=2) for each in ("model", "rtl")
     )
     assert model.time_us == pytest.approx(rtl.time_us, rel=MEAN_LIMIT)
+
+
+def test_graphs_take_as_long_as_on_the_rtl():
+    assert _check_graphs([1, 2, 3])
+
+
+def test_tasks_that_one_packet_releases_reach_the_grid_in_the_rtls_order():
+    builder = ProgramBuilder(SLICE, 1)
+    packets = [(2, []), (0, [0]), (1, [0]), (2, []), (3, [0]), (1, [3]), (0, [3]), (3, [1, 3])]
+    for packet, (stream, after) in enumerate(packets):
+        task = builder.task(f"task {packet}", cycles=100)
+        builder.packet(0, packet, stream=stream, after=after, task=task)
+    model, rtl = both(builder.build())
+    assert model.task_cycles[:, 1].tolist() == rtl.task_cycles[:, 1].tolist()
 
 
 def both(program):
@@ -155,3 +174,19 @@ def test_a_fault_is_reported_in_the_drivers_words():
     model, rtl = messages(builder.build())
     assert model == rtl
     assert "rank 1: MEMORY_ERROR" in model
+
+
+@pytest.mark.parametrize("is_fault", [False, True])
+def test_streams_are_reported_in_the_drivers_words(is_fault):
+    builder = ProgramBuilder(SLICE, 2)
+    flag = builder.buffer("flag", 64, memory="sram", initial=b"").address
+    builder.packet(0, 1, stream=3, task=builder.task("quick", cycles=10))
+    builder.packet(0, 2, stream=3)
+    builder.packet(0, 4, stream=1, after=[1, 2])
+    builder.packet(0, 5, stream=2)
+    builder.subgraph(0, packet=2).nop()
+    wqes = builder.subgraph(0, packet=2)
+    wqes.add(Opcode.SET, target=64) if is_fault else wqes.wait(flag, 1)
+    model, rtl = messages(builder.build())
+    assert model == rtl
+    assert "waits for the semaphore of stream 3, now 1, to reach 2" in model

@@ -39,6 +39,7 @@ def test_ordinary_runs_on_the_presets_give_no_warning(system, ranks, size, chang
         (Kind.BARRIER, 2, 0, "memory.hbm.latency_ns", 10_000, "has been checked"),
         (Kind.BARRIER, 2, 0, "chip.nic.mtu", 256, "has been checked"),
         (Kind.BARRIER, 2, 0, "chip.engines", 17, "has been checked"),
+        (Kind.BARRIER, 2, 0, "chip.streams", 8, "has been checked"),
         (Kind.GATHER, 12, 12 * MIB, "chip.clock_hz", 100_000_000, "ACK timeout"),
     ],
 )
