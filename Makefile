@@ -8,6 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 
 # cocotb gives WAVES a meaning of its own, and the rest are nobody else's business.
 SIM_VARIABLES := COLLECTIVE PROGRAM ALGORITHM SYSTEM RANKS SIZE DTYPE OP SEED WAVES
+SIM_VARIABLES += REPEAT SKEW SPLITS DYNAMIC FUNCTIONS
 unexport $(SIM_VARIABLES)
 option = $(if $($(1)),--$(2) '$($(1))')
 
@@ -35,10 +36,12 @@ $(DEV)-extras: $(DEV)
 	$(INSTALL) '.[dev,dask,torch]'
 	@touch $@
 
-sim: $(READY) ## Run a collective under cocotb: RANKS= SIZE= DTYPE= SEED= WAVES=1 ...
+sim: $(READY) ## Run a collective under cocotb: RANKS= SIZE= REPEAT= SKEW= SPLITS= WAVES=1 ...
 	@$(BIN)/python -m sim.make.sim $(COLLECTIVE) $(call option,PROGRAM,program) \
 		$(call option,ALGORITHM,algorithm) $(call option,SYSTEM,system) $(call option,RANKS,ranks) \
 		$(call option,SIZE,size) $(call option,DTYPE,dtype) $(call option,OP,op) \
+		$(call option,REPEAT,repeat) $(call option,SKEW,skew) $(call option,SPLITS,splits) \
+		$(call option,FUNCTIONS,functions) $(if $(filter-out 0,$(DYNAMIC)),--dynamic) \
 		$(call option,SEED,seed) $(if $(filter-out 0,$(WAVES)),--waves build/sim.fst)
 
 sim-nmc sim-engine sim-nic: sim-%: $(DEV) ## Run one block's cocotb tests

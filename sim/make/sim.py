@@ -1,15 +1,17 @@
-"""`make sim`: compiles a collective, runs it under cocotb, and sums it up."""
+"""`make sim`: compiles a collective or loads a program, runs it under cocotb, and sums it up."""
 
 import json
 import tempfile
 import time
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from hccl_compiler._files import WriteError, require_writable
+from hccl_compiler._printable import printable
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
@@ -17,9 +19,10 @@ from hccl_compiler.program_file import save_program
 from hccl_compiler.system import SLICE
 from sim.cli import main
 from sim.cli import options as o
+from sim.inputs._data import RunData
+from sim.inputs._launches import Launches
 from sim.inputs.sizes import size_of
 from sim.jobs.request import Request
-from sim.results.result import Result
 from sim.run import require_room
 from sim.testbench.cluster import build_cluster
 from sim.testbench.launcher import BenchFailure, run_testbench
@@ -44,10 +47,16 @@ def simulate(
     op: o.Op = None,
     seed: o.Seed = 1,
     waves: Annotated[Path | None, o.option("F.fst", "Save every signal.")] = None,
+    repeat: Annotated[int, o.option("N", "Launches, back to back. [default: 1]")] = 1,
+    skew: o.Skew = 0,
+    splits: o.Splits = None,
+    dynamic: o.Dynamic = False,
+    functions: o.Functions = None,
 ) -> None:
-    began = time.monotonic()
-    compiled, _ = Request(
-        collective=collective or (None if program else Kind.ALL_REDUCE),
+    began, launches = time.monotonic(), Launches(repeat, skew_us=skew)
+    usual = Kind.ALL_TO_ALL_V if splits or dynamic else Kind.ALL_REDUCE
+    request = Request(
+        collective=collective or (None if program else usual),
         program=program,
         algorithm=algorithm,
         system=system,
@@ -55,11 +64,18 @@ def simulate(
         size=size,
         dtype=dtype,
         op=op,
-    ).build(seed)
+        splits=splits,
+        dynamic=dynamic,
+        functions=functions,
+    )
+    compiled, _ = request.build(seed, runs_tasks=True)
     if compiled.ranks > _MOST_RANKS:
         raise HcclError(f"cocotb suits up to {_MOST_RANKS} ranks; use `mtia run` for more")
-    require_room(compiled, "rtl")
-    asserted = not program and not algorithm and _must_fill_links(compiled)
+    launches.require_fit(compiled)
+    require_room(compiled, "rtl", launches=launches.count)
+    counts = request.counts_for(compiled)
+    RunData(compiled, None, seed, counts)  # refuses counts that do not fit, before the build
+    asserted = not (program or algorithm) and launches.is_single and _must_fill_links(compiled)
     if waves:
         waves.parent.mkdir(parents=True, exist_ok=True)
         require_writable(waves)
@@ -74,6 +90,9 @@ def simulate(
         parameters = {
             "program": str(saved),
             "report": str(report),
+            "functions": functions and str(functions.absolute()),
+            "splits": counts,
+            "launches": asdict(launches),
             "seed": seed,
             "least_gb_per_s": LINE_RATE_GB_PER_S if asserted else None,
         }
@@ -84,14 +103,10 @@ def simulate(
             verdict = "FAIL"
         if report.exists():
             found = json.loads(report.read_text())
-            result = Result(
-                program=compiled,
-                engine="rtl",
-                wall_s=time.monotonic() - began,
-                wrong=found["wrong"],
-                cycles=found["cycles"],
-            )
-            print(f"\n{result.summary()}\n{_links(compiled, found['rates'], asserted)}")
+            print(f"\n{found['summary']}\n{'wall time':<15}{time.monotonic() - began:.1f} s")
+            print(_links(compiled, found["rates"], asserted))
+        for warning in request.warnings:
+            print(f"{'warning':<15}{printable(warning)}")
         if waves and draft and not _fst.is_whole(draft):
             print(verdict)
             raise WriteError(waves, _fst.CUT_SHORT)
