@@ -38,3 +38,13 @@ def test_a_collective_crosses_racks():
     result = run_program(compile_program(collective, system, algorithm="hierarchical"))
     assert result.wrong == 0
     assert result.utilisation["scale-out links"] > 0
+
+
+def test_a_dynamic_all_to_all_v_crosses_racks():
+    system = override_system(MTIA300, {"network.rack_size": 2})
+    collective = Collective(kind=Kind.ALL_TO_ALL_V, group=(0, 1, 2), capacity=9000)
+    splits = [[5, 9000, 4097], [0, 0, 0], [9000, 1, 1025]]
+    result = run_program(compile_program(collective, system), splits=splits)
+    assert result.wrong == 0
+    assert [len(output) for output in result.outputs[0]] == [9005, 9001, 5122]
+    assert min(result.utilisation[f"scale-{way} links"] for way in ("up", "out")) > 0
