@@ -2,12 +2,15 @@
 
 import bisect
 import enum
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hccl_compiler import _show_graph
+from hccl_compiler._binding import Splits, bind
 from hccl_compiler._kinds import ROOTED
 from hccl_compiler._printable import printable
 from hccl_compiler.collective import REDUCING, Kind
@@ -16,13 +19,17 @@ from hccl_compiler.program import Buffer, Operation, Program
 from rtl.spec.wqe import (
     ALTERNATES,
     FLAG_BYTES,
+    GRANULE_BYTES,
     SENDING_OPCODES,
+    SIZING_FIELDS,
+    SLICES,
     Compare,
     DType,
     Flow,
     Mode,
     Opcode,
     ReduceOp,
+    sized_part,
 )
 
 _SIGNS: dict[int, str] = {Compare.EQ: "==", Compare.NE: "!=", Compare.GE: ">=", Compare.LT: "<"}
@@ -38,11 +45,22 @@ class Traffic:
     cross_rack: int
     """The part of `scale_out` that leaves its rack."""
     by_nic: tuple[int, ...]
+    dynamic: int = field(default=0, repr=False)
+    """What sized WRITEs add if their counts fill them. None of it is in the other figures."""
 
 
-def traffic(program: Program) -> Traffic:
+def traffic(program: Program, splits: Splits | None = None) -> Traffic:
+    """Without `splits`, which are as `bind` takes them, only what is sent whatever the counts."""
+    if splits is not None:
+        program = bind(program, splits)
     network, wqes, ends = program.system.network, program.wqes, program.connections
-    sends = np.flatnonzero(np.isin(wqes["opcode"], SENDING_OPCODES))
+    is_sent, is_sized = (
+        np.isin(wqes["opcode"], SENDING_OPCODES),
+        wqes["mode"] & Mode.SIZED.value != 0,
+    )
+    sends, sized = np.flatnonzero(is_sent & ~is_sized), wqes[is_sent & is_sized]
+    _, most, _ = sized_part(sized, 1 << 32, 1)
+    most += FLAG_BYTES * ((sized["mode"] & Mode.SIGNAL.value != 0) & (most > 0))
     rank = np.repeat(program.subgraphs["rank"], program.subgraphs["count"])[sends]
     nic, length = wqes["nic"][sends], wqes["length"][sends].astype(np.int64)
     length += FLAG_BYTES * (wqes["mode"][sends] & Mode.SIGNAL.value != 0)
@@ -56,6 +74,7 @@ def traffic(program: Program) -> Traffic:
         scale_out=sum(by_nic[network.scale_up_nics :]),
         cross_rack=int(length[np.isin(used, bridges)].sum()),
         by_nic=by_nic,
+        dynamic=int(most.sum()),
     )
 
 
@@ -96,10 +115,13 @@ def _summary(program: Program) -> Iterator[str]:
     )
     for operation in program.operations:
         yield f"  {_describe(operation)}"
-    yield "\nbytes sent, over all ranks"
+    yield from _show_graph.summary(program)
+    yield "\nbytes sent, over all ranks" + (", whatever the counts" if sent.dynamic else "")
     yield f"  scale-up   {sent.scale_up:>20,}"
     yield f"  scale-out  {sent.scale_out:>20,}"
     yield f"  cross-rack {sent.cross_rack:>20,}  (part of scale-out)"
+    if sent.dynamic:
+        yield f"  the counts add from 0 to {sent.dynamic:,}"
     yield "\nbuffers"
     for buffer in program.buffers[:_MOST_BUFFERS]:
         yield f"  {printable(buffer.name):<14} {buffer.address:#014x} {buffer.bytes:>18,} B"
@@ -110,15 +132,17 @@ def _summary(program: Program) -> Iterator[str]:
 def _describe(operation: Operation) -> str:
     collective = operation.collective
     dtype = _name(DType, collective.dtype)
-    group = collective.group
-    is_run = group == tuple(range(group[0], group[0] + len(group)))
     parts = [
         f"{collective.kind} by {printable(operation.algorithm)}",
-        f"ranks {group[0]} to {group[-1]}" if is_run else f"ranks {' '.join(map(str, group))}",
+        _show_graph.ranks_text(collective.group),
     ]
+    if operation.name:
+        parts[0] = f"{printable(operation.name)}: {parts[0]}"
+    if collective.capacity is not None:
+        parts.append(f"room for {collective.capacity:,} x {dtype} a pair")
     if collective.splits is not None:
         parts.append(f"{sum(map(sum, collective.splits)):,} x {dtype} in all")
-    elif collective.kind != Kind.BARRIER:
+    elif collective.kind != Kind.BARRIER and collective.capacity is None:
         parts.append(f"{collective.count:,} x {dtype}")
     options = {
         _name(ReduceOp, collective.op): collective.kind in REDUCING,
@@ -142,9 +166,12 @@ class _RankListing:
         self._peers = {(nic, qp): peer for nic, qp, peer in ends[["nic", "qp", "peer"]].tolist()}
 
     def lines(self, subgraphs: NDArray[np.void], limit: int | None) -> Iterator[str]:
-        if not len(subgraphs):
+        headings = deque(_show_graph.packet_headings(self._program, self._rank))
+        if not len(subgraphs) and not headings:
             yield f"\nrank {self._rank} has nothing to do"
         for number, subgraph in enumerate(subgraphs):
+            while headings and headings[0][0] <= subgraph["packet"]:
+                yield headings.popleft()[1]
             first, count = int(subgraph["first"]), int(subgraph["count"])
             yield (
                 f"\nrank {self._rank}, packet {subgraph['packet']}, subgraph {number}: "
@@ -154,21 +181,42 @@ class _RankListing:
             for index, row in enumerate(wqes):
                 wqe: dict[str, int] = dict(zip(wqes.dtype.names or (), row.item(), strict=True))
                 opcode = _name(Opcode, wqe["opcode"]).upper()
-                yield f"{index:>6}  {opcode:<9} {self._effect(wqe)}{_flow(wqe, index)}"
+                effect = self._effect(wqe) + self._sizing(wqe)
+                yield f"{index:>6}  {opcode:<9} {effect}{_flow(wqe, index)}"
             if len(wqes) < count:
                 yield f"        ... and {count - len(wqes):,} more"
+        yield from (heading for _, heading in headings)
+
+    def _sizing(self, wqe: dict[str, int]) -> str:
+        """Which bytes of those that its count fills are a sized WQE's part."""
+        if not wqe["mode"] & Mode.SIZED:
+            return ""
+        address, skipped, first, omitted = (
+            wqe[SIZING_FIELDS[name]]
+            for name in ("count_address", "skipped_granules", "first_slice", "omitted_slices")
+        )
+        start = skipped * GRANULE_BYTES
+        notes = [f"{self._place(address)} x {_name(DType, wqe['dtype'])}"]
+        notes.append(f"bytes {start:,} to {start + wqe['length']:,}")
+        if first or omitted:
+            notes.append(f"slices {first} to {SLICES - omitted - 1}")
+        if wqe["mode"] & Mode.CAPPED:
+            notes.append("capped")
+        return f"{' if empty' if wqe['opcode'] == Opcode.SET else ''} ({', '.join(notes)})"
 
     def _effect(self, wqe: dict[str, int]) -> str:
         source, operand, target = (self._field(wqe, x) for x in ("source", "operand", "target"))
         signals, count = wqe["mode"] & Mode.SIGNAL, wqe["count"]
         size, peer = f"{wqe['length']:,} B", f"rank {self._peers.get((wqe['nic'], wqe['qp']), '?')}"
+        is_sized = wqe["mode"] & Mode.SIZED
+        size = "sized" if is_sized else size
         link = f"{size}, NIC {wqe['nic']} QP {wqe['qp']}"
         match wqe["opcode"]:
             case Opcode.SEND:
                 return f"{source} -> {peer}, {link}"
             case Opcode.RECV:
                 return f"{target} <- {peer}, {link}"
-            case Opcode.WRITE if signals and not wqe["length"]:
+            case Opcode.WRITE if signals and not wqe["length"] and not is_sized:
                 return f"signal {peer} {operand}, NIC {wqe['nic']} QP {wqe['qp']}"
             case Opcode.WRITE if signals:
                 return f"{source} -> {peer} {target}, {link}, signal {operand}"
@@ -196,13 +244,13 @@ class _RankListing:
             case _:
                 return "-"
 
-    def _field(self, wqe: dict[str, int], field: str) -> str:
+    def _field(self, wqe: dict[str, int], key: str) -> str:
         """An address that alternates is followed by its offset in even launches."""
-        place = self._place(wqe[field])
-        if not wqe["mode"] & ALTERNATES[field]:
+        place = self._place(wqe[key])
+        if not wqe["mode"] & ALTERNATES[key]:
             return place
         name, plus, _ = place.rpartition("+")
-        even = self._place(wqe[field] + wqe["alternate"])
+        even = self._place(wqe[key] + wqe["alternate"])
         return f"{place}|{even.removeprefix(name + plus)}"
 
     def _place(self, address: int) -> str:
