@@ -11,17 +11,16 @@ sized WRITE and a flag. It then gathers the counts, and copies its own slot and 
 SET WRITE WRITE WRITE* WRITE WRITE* WRITE REDUCE WAIT REDUCE REDUCE* WAIT REDUCE* REDUCE*
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hccl_compiler._binding import COUNT_BYTES
 from hccl_compiler.collective import Collective
-from hccl_compiler.columns import Ints, Mask, joined, offsets_in_runs, run_starts, stable_order
+from hccl_compiler.columns import Ints, Mask
 from hccl_compiler.errors import HcclError
-from hccl_compiler.passes._dynamic_parts import Part, cut_slots
+from hccl_compiler.passes._dynamic_parts import Part, Way, cut_slots
+from hccl_compiler.passes._dynamic_subgraphs import Fields, Subgraphs
 from hccl_compiler.passes._hardware import Costs
 from hccl_compiler.passes.assembly import Assembly
 from hccl_compiler.program import MAX_WQES
@@ -30,11 +29,7 @@ from rtl.spec.wqe import (
     ALTERNATE_ALIGNMENT,
     GRANULE_BYTES,
     LAUNCH_FLAG_BYTES,
-    MAX_AWAITED_FLAGS,
-    SIZING_FIELDS,
     SLICES,
-    WQE_BYTES,
-    WQE_DTYPE,
     DType,
     Flow,
     Mode,
@@ -42,10 +37,8 @@ from rtl.spec.wqe import (
     ReduceOp,
 )
 
-Fields = dict[str, Ints | int]
-
-_RAW_WQE = np.dtype((np.void, WQE_BYTES))  # copies whole, where WQE_DTYPE copies field by field
 _LANDING_ALIGNMENT = 2 * ALTERNATE_ALIGNMENT  # the widest beat, so that all launches take as long
+_SMALLEST_COPY_BYTES = 1 << 15
 _SHARE_OF_MEMORY = 8  # landing space takes one part in so many of what is free
 _COPY: Fields = {"opcode": Opcode.REDUCE, "op": ReduceOp.COPY, "dtype": DType.UINT8}
 
@@ -97,51 +90,13 @@ class _Flags:
         self.place: Ints = np.pad(np.cumsum(pairs, axis=1, dtype=np.int32), ((0, 0), (1, 0)))
         """By member and peer, how many of these peers come before that one."""
         self._address, self._each = address, each
-        self.end = self.first(int(self.place[:, -1].argmax()), -1)
+        self.end = address + int(self.place.max()) * each * LAUNCH_FLAG_BYTES
 
     def first(self, member: Ints | int, peer: Ints | int) -> Ints:
         return self._address + self.place[member, peer] * np.int64(self._each * LAUNCH_FLAG_BYTES)
 
     def of(self, messages: _Messages) -> Ints:
         return self.first(messages.receiver, messages.sender) + messages.slice * LAUNCH_FLAG_BYTES
-
-
-class _Subgraphs:
-    """A subgraph for each member and engine, to all of which WQEs are appended at once."""
-
-    def __init__(self, members: int) -> None:
-        self._members = members
-        self._steps: defaultdict[int, list[tuple[Ints, NDArray[np.void]]]] = defaultdict(list)
-
-    def append(self, member: Ints, engine: Ints, *kinds: Fields) -> None:
-        """Appends a WQE of each kind for each row."""
-        wqes = np.zeros((len(member), len(kinds)), WQE_DTYPE)
-        for column, fields in enumerate(kinds):
-            for name, value in fields.items():
-                wqes[SIZING_FIELDS.get(name, name)][:, column] = value
-        for each in np.unique(engine).tolist():
-            rows = engine == each
-            step = np.repeat(member[rows], len(kinds)), wqes.view(_RAW_WQE)[rows].ravel()
-            self._steps[each].append(step)
-
-    def wait(self, member: Ints, engine: Ints, start: Ints, end: Ints) -> None:
-        """Appends the WAITs for the launch flags between two addresses."""
-        span = MAX_AWAITED_FLAGS * LAUNCH_FLAG_BYTES  # an aligned one lies within a page
-        waits = np.where(start < end, -(-end // span) - start // span, 0)
-        row = np.repeat(np.arange(len(waits)), waits)
-        aligned = (start[row] // span + offsets_in_runs(run_starts(row))) * span
-        start, end = np.maximum(start[row], aligned), np.minimum(end[row], aligned + span)
-        count = (end - start) // LAUNCH_FLAG_BYTES
-        fields = {"opcode": Opcode.WAIT, "mode": Mode.SIGNAL, "source": start, "count": count}
-        self.append(member[row], engine[row], fields)
-
-    def hand_to(self, assembly: Assembly, group: Ints) -> None:
-        for engine in sorted(self._steps):
-            members, wqes = zip(*self._steps.pop(engine), strict=True)
-            member = joined(*members)
-            in_order = np.concatenate(wqes)[stable_order(member)].view(WQE_DTYPE)
-            counts = np.bincount(member, minlength=self._members)
-            assembly.add(group, counts, in_order, engine=engine, window=assembly.window(1))
 
 
 class _Exchange:
@@ -171,22 +126,22 @@ class _Exchange:
         self._edges: Ints = np.arange(blocks + 1) * size // blocks
         self._block: Ints = np.repeat(np.arange(blocks), np.diff(self._edges))
         self._collector = self._engine(self._all, 0)
-        """The engine that gathers each member's counts. Its block has the fewest peers."""
-        self._subgraphs = _Subgraphs(size)
+        """The engine that gathers each member's counts. Its block has one peer less than others."""
+        self._subgraphs = Subgraphs(size)
 
         room = max(assembly.allocator.spare(tier) for tier in ("sram", "hbm")) // _SHARE_OF_MEMORY
         self._parts = cut_slots(system, self._group, self._slot, room=room // 2)
-        self._refuse_too_many_wqes()
+        self._refuse_too_large()
         self._messages = {part: self._messages_of(part, part.slices) for part in self._parts}
         self._qps = self._connect()
         self._allocate_flags()
 
     def run(self) -> None:
-        early = [part for part in self._parts if part.is_early]
-        late = [part for part in self._parts if not part.is_early]
+        early = [part for part in self._parts if part.way is not Way.BODY]
+        late = [part for part in self._parts if part.way is Way.BODY]
         landed_counts = self._landing("new_counts", self._size * COUNT_BYTES)
         landings = {
-            part: self._landing(f"landing{number}", self._peers(part) * _stride(part))
+            part: self._landing(f"landing{number}", part.peers * _stride(part))
             for number, part in enumerate(early)
         }
         self._send_counts(landed_counts)
@@ -198,33 +153,42 @@ class _Exchange:
             self._send(part, None)
         self._copy_own_slot()
         self._await_collector()
+        for part in early:
+            if part.way is Way.HEAD:
+                self._copy_to_output(part, landings[part])
         for part in self._parts:
-            if not part.is_head:
+            if part.way is not Way.HEAD:
                 self._raise_flags_of_empty(part)
         for part in early:
-            self._copy_to_output(part, landings[part])
+            if part.way is Way.DETOUR:
+                self._copy_to_output(part, landings[part])
+        member, block = self._all_blocks()
         for part in self._parts:
-            if not part.copies:
-                member, block = np.divmod(np.arange(self._size * self._blocks), self._blocks)
+            if not part.copies:  # its flags have not been awaited
                 self._await_block(self._flags[part], member, block * self._team, block)
         self._subgraphs.hand_to(self._assembly, self._group)
 
     # ---- Resources ----
 
-    @property
-    def _blocks(self) -> int:
-        return len(self._edges) - 1
+    def _all_blocks(self) -> tuple[Ints, Ints]:
+        """Each member with each block."""
+        blocks = len(self._edges) - 1
+        return np.divmod(np.arange(self._size * blocks), blocks)
 
     def _engine(self, peer: Ints, nic: Ints | int) -> Ints:
         return self._block[peer] * self._team + nic % self._team
 
-    @staticmethod
-    def _peers(part: Part) -> int:
-        return int(part.pairs.sum(axis=1).max())
-
-    def _refuse_too_many_wqes(self) -> None:
-        each = (int(x.pairs.sum()) * (x.is_head + 2 * x.slices + x.copies) for x in self._parts)
-        if (wqes := sum(each)) > MAX_WQES:
+    def _refuse_too_large(self) -> None:
+        """Before any table of WQEs is built. Those that pass are checked exactly later."""
+        wqes, system = self._size * (self._size - 1), self._system
+        for part in self._parts:
+            wqes += int(part.pairs.sum()) * (2 * part.slices + part.copies)
+            if (qps := -(-part.peers * part.slices // len(part.nics))) > system.chip.nic.qps:
+                raise HcclError(
+                    f"a rank needs at least {qps:,} QPs on one NIC, and a NIC of {system.name} "
+                    f"has {system.chip.nic.qps:,}"
+                )
+        if wqes > MAX_WQES:
             raise HcclError(f"it needs at least {wqes:,} WQEs, and the limit is {MAX_WQES:,}")
 
     def _messages_of(self, part: Part, slices: int) -> _Messages:
@@ -235,7 +199,8 @@ class _Exchange:
         by_distance = part.pairs[self._all, (self._all + self._all[:, None]) % self._size]
         distance, sender = (np.tile(column, slices) for column in np.nonzero(by_distance))
         nth = np.repeat(np.arange(slices), len(sender) // slices)
-        nic = part.nics[0] + (distance + nth * len(part.nics) // slices) % len(part.nics)
+        turned = distance + part.turn + nth * len(part.nics) // slices
+        nic = part.nics[0] + turned % len(part.nics)
         return _Messages(sender, (sender + distance) % self._size, slices - 1 - nth, nic)
 
     def _connect(self) -> Ints:
@@ -251,16 +216,16 @@ class _Exchange:
         return qps
 
     def _allocate_flags(self) -> None:
-        flags = 1 + self._size - 1 + sum(self._peers(part) * part.slices for part in self._parts)
+        others = ~np.eye(self._size, dtype=bool)
+        flags = self._size + sum(part.peers * part.slices for part in self._parts)
         size, assembly = flags * LAUNCH_FLAG_BYTES, self._assembly
         buffer = assembly.shared_buffer(f"{self._prefix}flags", size, assembly.flag_tier(size), b"")
         self._collected = buffer.address
         """The flag that says that all counts are in `received`."""
-        others = ~np.eye(self._size, dtype=bool)
         last = self._count_flags = _Flags(buffer.address + LAUNCH_FLAG_BYTES, others, 1)
         self._flags: dict[Part, _Flags] = {}
         for part in self._parts:
-            last = self._flags[part] = _Flags(int(last.end), part.pairs, part.slices)
+            last = self._flags[part] = _Flags(last.end, part.pairs, part.slices)
 
     def _landing(self, name: str, size: int) -> range:
         """The half of a new buffer that odd launches use."""
@@ -296,7 +261,7 @@ class _Exchange:
 
     def _send_counts(self, landing: range) -> None:
         for part in self._parts:
-            if part.is_head:
+            if part.start == 0:
                 each = self._messages_of(part, 1)
                 fields = self._write(each, landing.start + each.sender * COUNT_BYTES)
                 fields |= self._signal(self._count_flags.of(each))
@@ -306,6 +271,7 @@ class _Exchange:
                 self._subgraphs.append(each.sender, self._engine(each.receiver, each.nic), fields)
 
     def _send(self, part: Part, landing: range | None) -> None:
+        """The last part is capped. A count over capacity fills it, so its flags stay down."""
         each, tensors = self._messages[part], self._tensors
         mode = Mode.SIZED | (Mode.CAPPED if part.start + part.length == self._slot else 0)
         if landing is None:
@@ -318,9 +284,8 @@ class _Exchange:
         count = tensors.counts + each.receiver * COUNT_BYTES
         fields |= self._sized(count, part.start, part.length, each.slice, part.slices)
         flag = self._flags[part].of(each)
-        if part.is_head:
-            # The count's own ACK takes as long, so a flag that always goes costs no time, and
-            # spares the receiver a sized SET.
+        if part.way is Way.HEAD:
+            # A flag that always goes spares the receiver a sized SET, when it has the least time.
             signal = self._write(each, flag) | self._signal(flag) | {"mode": Mode.SIGNAL}
             kinds = [fields | {"mode": mode}, signal]
         else:
@@ -337,8 +302,9 @@ class _Exchange:
         self._await_block(self._count_flags, member, engine, engine // self._team)
 
     def _copy_own_slot(self) -> None:
+        """On no more NMCs than leave the NICs their share of memory."""
         nmcs = self._engines if self._size == 1 else Costs(self._system).uncontended_nmcs
-        pieces = max(1, min(nmcs, self._engines, self._slot // (8 * GRANULE_BYTES)))
+        pieces = max(1, min(nmcs, self._engines, self._slot // _SMALLEST_COPY_BYTES))
         member, piece = np.divmod(np.arange(self._size * pieces), pieces)
         tensors, offset = self._tensors, member * self._slot
         fields = _COPY | {"source": tensors.input + offset, "target": tensors.output + offset}
@@ -373,10 +339,10 @@ class _Exchange:
     def _await_collector(self) -> None:
         reads = np.zeros((self._size, self._engines), bool)
         for part, each in self._messages.items():
-            if not part.is_head:
+            if part.way is not Way.HEAD:
                 reads[each.receiver, self._engine(each.sender, each.nic)] = True
             for piece in range(part.copies):
-                reads[each.receiver, self._copier(self._block[each.sender], piece)] = True
+                reads[each.receiver, self._copier(part, self._block[each.sender], piece)] = True
         reads[self._all, self._collector] = False
         member, engine = np.nonzero(reads)
         flag = np.full(len(member), self._collected)
@@ -390,20 +356,22 @@ class _Exchange:
         fields["target"] = self._flags[part].of(each)
         self._subgraphs.append(each.receiver, self._engine(each.sender, each.nic), fields)
 
-    def _copier(self, block: Ints, piece: int) -> Ints:
-        return (block * self._team + piece) % self._engines
+    def _copier(self, part: Part, block: Ints, piece: int) -> Ints:
+        """Each piece of a slot has another NMC, as far as they go."""
+        before = sum(each.copies for each in self._parts[: self._parts.index(part)])
+        return (block * self._team + before + piece) % self._engines
 
     def _copy_to_output(self, part: Part, landing: range) -> None:
         member, peer = np.nonzero(part.pairs)
-        waiter, block = np.divmod(np.arange(self._size * self._blocks), self._blocks)
+        waiter, block = self._all_blocks()
         count = self._tensors.received + peer * COUNT_BYTES
         fields = _COPY | {"mode": Mode.SIZED | Mode.ALTERNATE_SOURCE, "alternate": len(landing)}
         fields["source"] = self._landed(part, landing, peer, member)
         fields["target"] = self._tensors.output + peer * self._slot + part.start
         for piece in range(part.copies):
-            self._await_block(self._flags[part], waiter, self._copier(block, piece), block)
+            self._await_block(self._flags[part], waiter, self._copier(part, block, piece), block)
             fields |= self._sized(count, part.start, part.length, np.array(piece), part.copies)
-            self._subgraphs.append(member, self._copier(self._block[peer], piece), fields)
+            self._subgraphs.append(member, self._copier(part, self._block[peer], piece), fields)
 
     def _await_block(self, flags: _Flags, member: Ints, engine: Ints, block: Ints) -> None:
         start, end = (flags.first(member, self._edges[block + step]) for step in (0, 1))
