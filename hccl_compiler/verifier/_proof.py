@@ -7,8 +7,8 @@ from hccl_compiler._printable import quoted
 from hccl_compiler.program import Program
 from hccl_compiler.verifier._accesses import Accesses
 from hccl_compiler.verifier._arrays import NONE
-from hccl_compiler.verifier._caps import check_caps
 from hccl_compiler.verifier._claims import claims_of, input_places
+from hccl_compiler.verifier._counts import Counts
 from hccl_compiler.verifier._dataflow import Dataflow
 from hccl_compiler.verifier._deadlock import Deadlock
 from hccl_compiler.verifier._error import VerificationError
@@ -17,11 +17,7 @@ from hccl_compiler.verifier._flags import Flags, awaited_words
 from hccl_compiler.verifier._memory import Memory
 from hccl_compiler.verifier._messages import match_messages
 from hccl_compiler.verifier._races import RaceChecker
-from hccl_compiler.verifier._relaunch import (
-    check_launches_alike,
-    check_launches_apart,
-    check_raised_once,
-)
+from hccl_compiler.verifier._relaunch import check_launches_alike, check_launches_apart
 from hccl_compiler.verifier._results import ResultChecker
 from hccl_compiler.verifier._run import run_once
 from hccl_compiler.verifier._segments import Segments
@@ -46,12 +42,11 @@ def prove(program: Program, splits: Splits | None, *, no_rnr: bool, same_bits: b
     wqes, memory = Wqes(program, packets), Memory(program)
     check_wqes(wqes)
     launch = _Launch(wqes, memory, tensors)
-    launch.check_for_all_counts()
     dynamic = dynamic_operations(program)
-    if not dynamic and not len(wqes.sized) and splits is None:
+    launch.check_for_all_counts(dynamic)
+    if not dynamic and splits is None:
         launch.prove(no_rnr=no_rnr, same_bits=same_bits)
         return
-    check_caps(wqes, memory, dynamic)
     del wqes, launch  # to make room
     for each in sample_splits(program) if splits is None else [splits]:
         bound = bind(program, each)
@@ -76,19 +71,21 @@ class _Launch:
         has_tensors = bool(self._program.tensors)
         self._dataflow = Dataflow(wqes, self._accesses, tensors) if has_tensors else None
 
-    def check_for_all_counts(self) -> None:
-        """The checks in which a sized WQE can stand for its whole range."""
+    def check_for_all_counts(self, dynamic: list[int]) -> None:
+        """The checks that need no splits for the operations `dynamic`."""
         if (counter := self._program.launch_counter) is not None:
             check_launches_alike(self._wqes, self._accesses, counter, *self._awaited)
         if self._dataflow:
             self._dataflow.check_users()
+        if dynamic or len(self._wqes.sized):
+            counts = Counts(self._wqes, self._memory, dynamic)
+            counts.check_caps()
+            counts.check_flags(self._accesses, self._awaited[1])
 
     def prove(self, *, no_rnr: bool, same_bits: bool) -> None:
         """The rest, for which every WQE must be plain."""
         wqes, messages, events, accesses = self._wqes, self._messages, self._events, self._accesses
         dataflow, launches_again = self._dataflow, self._program.launch_counter is not None
-        if launches_again:
-            check_raised_once(wqes, accesses)
         if dataflow:
             dataflow.check_slots()
         flags = Flags(wqes, accesses, *self._awaited)

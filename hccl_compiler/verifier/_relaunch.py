@@ -31,15 +31,6 @@ def check_launches_alike(
     _check_halves(wqes, accesses)
 
 
-def check_raised_once(wqes: Wqes, accesses: Accesses) -> None:
-    """The WQEs are bound, as sized ones may take turns to raise a flag."""
-    signals = np.flatnonzero(accesses.role == Role.SIGNAL)
-    signals = signals[np.argsort(accesses.start[signals], kind="stable")]
-    if (row := first(~run_starts(accesses.start[signals]))) is not None:
-        problem = f"raises the same launch flag as {accesses.name(signals[row - 1])}"
-        raise _error(wqes, accesses, signals[row], problem)
-
-
 def check_launches_apart(
     wqes: Wqes, messages: Messages, events: Events, accesses: Accesses, waits: Waits, time: Array
 ) -> None:
@@ -97,6 +88,11 @@ def _check_plain_waits(wqes: Wqes, accesses: Accesses, waits: Array, words: Arra
 
 def _check_launch_flags(wqes: Wqes, accesses: Accesses, signals: Array, read: Array) -> None:
     memory = accesses.memory
+    plain = signals[~wqes.is_sized[accesses.wqe[signals]]]  # `_counts` deals with the others
+    plain = plain[np.argsort(accesses.start[plain], kind="stable")]
+    if (row := first(~run_starts(accesses.start[plain]))) is not None:
+        problem = f"raises the same launch flag as {accesses.name(plain[row - 1])}"
+        raise _error(wqes, accesses, plain[row], problem)
     flags = np.sort(np.concatenate([accesses.start[signals], read]))
     flags = flags[run_starts(flags)]
     for word in (flags, flags + FLAG_BYTES):

@@ -3,7 +3,15 @@
 import numpy as np
 
 from hccl_compiler.grid import Kernel
-from hccl_compiler.program import Buffer, Operation, Program, Task, Tensor
+from hccl_compiler.program import (
+    MAX_TASK_CYCLES,
+    MAX_TASK_STEPS,
+    Buffer,
+    Operation,
+    Program,
+    Task,
+    Tensor,
+)
 from hccl_compiler.verifier._arrays import NONE, Array, Int, first, ints
 from hccl_compiler.verifier._error import VerificationError
 from hccl_compiler.verifier._packets import Packets
@@ -81,8 +89,8 @@ def _check_task(program: Program, name: str, task: Task) -> None:
         all(all_within(each, 0, tensors - 1) for each in (task.reads, task.writes)),
         f"{name} reads or writes a tensor that is not among the program's {tensors}",
     )
-    require(within(task.cycles, 0, 1 << 62), f"{name} takes an impossible number of cycles")
-    require(within(task.steps, 1, 1 << 62), f"{name} takes an impossible number of steps")
+    require(within(task.cycles, 0, MAX_TASK_CYCLES), f"{name} takes an impossible number of cycles")
+    require(within(task.steps, 1, MAX_TASK_STEPS), f"{name} takes an impossible number of steps")
     require(is_list_of([task.kernel], Kernel | None), f"{name} has a kernel that is no Kernel")
     require(is_list_of([task.function], str | None), f"{name} must give its function by name")
 
