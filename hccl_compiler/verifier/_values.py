@@ -187,7 +187,7 @@ def _append(run: Array, count: int, stop: int, term: int, shift: int) -> int:
 def _read(state: _State, segment: int, start: int, length: int, run: Array) -> None:
     """The pieces of a range, as if it began at place zero."""
     if segment < 0:
-        _append(run, 0, length, ~segment, start)
+        run[0, STOP], run[0, TERM], run[0, SHIFT] = length, ~segment, start
         return
     count = 0
     while state.cuts[segment] < start + length:

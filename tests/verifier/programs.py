@@ -10,6 +10,8 @@ from hccl_compiler.system import SLICE
 from hccl_compiler.verifier import VerificationError, verify
 from rtl.spec.wqe import DType, Flow, Mode, Opcode, ReduceOp
 
+HOSTILE = [-1, 0, 1, 2, 3, 255, 4097, 2**31, 2**32 - 1, 2**40, 2**63 - 4, 2**63, 2**64 - 4, 2**70]
+
 
 class Pair:
     """Two connected ranks, each with a subgraph and a few buffers."""
@@ -84,6 +86,13 @@ def edited(program, table, row, **fields):
     for name, value in fields.items():
         rows[name][row] = value
     return replace(program, **{table: rows})
+
+
+def with_item(program, table, number, **fields):
+    """As `edited`, for the tables that are tuples."""
+    items = list(getattr(program, table))
+    items[number] = replace(items[number], **fields)
+    return replace(program, **{table: tuple(items)})
 
 
 def without(program, wqes):

@@ -9,9 +9,7 @@ from hccl_compiler.system import SLICE
 from hccl_compiler.verifier import VerificationError, verify
 from rtl.spec.wqe import DType, Opcode
 from tests.relaunchable import all_reduce
-from tests.verifier.programs import Pair, edited, one_shot, verdict
-
-_HOSTILE = [-1, 0, 1, 2, 3, 255, 4097, 2**31, 2**32 - 1, 2**40, 2**63 - 4, 2**63, 2**64 - 4, 2**70]
+from tests.verifier.programs import HOSTILE, Pair, edited, one_shot, verdict
 
 
 @pytest.mark.parametrize(
@@ -79,7 +77,7 @@ def test_inconsistent_tables_are_refused(damage, complaint):
 
 def with_garbage(program, rng):
     table = rng.choice(["wqes", "subgraphs", "connections", "buffers", "operation", "collective"])
-    value = rng.choice(_HOSTILE)
+    value = rng.choice(HOSTILE)
     [operation] = program.operations
     if table == "buffers":
         damaged = replace(program.buffers[0], **{rng.choice(["address", "bytes"]): value})

@@ -46,6 +46,15 @@ def assert_both_refuse(program, complaint):
         (lambda m, w: w.reduce(m.out, m.data, m.data, 4, count=2, stride=2), "stride"),
         (lambda m, w: w.reduce(m.out + 20, m.data, m.out, 8, count=4, stride=8), "overlaps"),
         (lambda m, w: w.reduce(m.out, m.data, m.data, 4, DType.FP8_E5M2), "FP8_E5M2"),
+        (lambda m, w: w.nop(count_address=m.data), "opcode cannot"),
+        (lambda m, w: w.copy(m.out, m.data, 4, mode=Mode.CAPPED), "but not"),
+        (lambda m, w: w.copy(m.out, m.data, 4, spare0=1), "spare"),
+        (lambda m, w: w.copy(m.out, m.data, 4, spare2=4), "spare"),
+        (lambda m, w: w.reduce(m.out, m.data, m.data, 4, count_address=m.data), "COPY"),
+        (lambda m, w: w.copy(m.out, m.data, 4, count_address=m.data + 2), "misaligned"),
+        (lambda m, w: w.set(m.out, 1, count_address=m.data, dtype=7), "unknown type"),
+        (lambda m, w: w.set(m.out, 1, count_address=m.data, length=2**31 + 1), "2147483648"),
+        (lambda m, w: w.set(m.out, 1, count_address=m.data, place=1, count=255), "slice"),
     ],
 )
 def test_both_refuse_a_bad_wqe(add, complaint):
