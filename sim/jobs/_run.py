@@ -171,5 +171,6 @@ def compile_request(
         asked = program.operations[0].collective
         yield explain_choice(asked, program.system, chunk_bytes=request.chunk_bytes)
     if verify:
-        yield "verified: right on every schedule"
+        sampled = ", for sample splits; in bounds for all" if is_one_dynamic(program) else ""
+        yield f"verified: right on every schedule{sampled}"
     raise_deferred(unsaved)
