@@ -231,7 +231,7 @@ class Accesses:
                 for start, end in user_ranges(operation, member):
                     lend(rank, start, end - start, *times[rank])
         for rank, address, size in places[whole_launch].tolist():
-            lend(rank, address, size, BEFORE_ALL, events.finish[rank])
+            lend(rank, address, size, BEFORE_ALL, int(events.finish[rank]))
         self._add_others(ints(rows).reshape(-1, 6))
 
     def _add_others(self, rows: Array) -> None:

@@ -113,7 +113,7 @@ class Counts:
                     f"raises {where} for a count of {counts[case]:,}, as {wqes.name(one)} does"
                 )
                 raise wqes.error(other, "relaunch", problem)
-            if needed[low] and (case := first(~raises.any(axis=1))) is not None:
+            if needed[low] and (case := first(raises.sum(axis=1) == 0)) is not None:
                 problem = (
                     f"does not raise {where} for a count of {counts[case]:,}, and nothing else "
                     "does, but a WAIT needs it"

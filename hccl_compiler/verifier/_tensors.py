@@ -110,9 +110,8 @@ class Tensors:
         self._row = {(number, rank): row for row, (rank, _, _, number) in enumerate(rows)}
         self._first = np.searchsorted(self.rank, np.arange(program.ranks + 1))
         self._check_apart()
-        self.giver: Array = np.where(ints([t.is_input for t in program.tensors]), HOST, NONE)[
-            self.tensor
-        ]
+        is_input = ints([tensor.is_input for tensor in program.tensors])
+        self.giver: Array = np.where(is_input[self.tensor], HOST, NONE)
         """NONE if only WQEs that are part of no operation may write it."""
         self.task_reads, self.task_writes = self._add_tasks(packets)
         """Pairs of a packet and a row."""
@@ -132,8 +131,11 @@ class Tensors:
 
     def counts_of(self, row: Int) -> int:
         """The row that says how much of this one's slots is filled, or NONE."""
-        counts = self._program.tensors[self.tensor[row]].counts
-        return NONE if counts is None else self._row[counts, self.rank[row]]
+        counts = self._tensor_of(row).counts
+        return NONE if counts is None else self._row[counts, int(self.rank[row])]
+
+    def _tensor_of(self, row: Int) -> Tensor:
+        return self._program.tensors[int(self.tensor[row])]
 
     def _check_apart(self) -> None:
         ends = self.address + self.bytes
@@ -188,7 +190,7 @@ class Tensors:
             size = collective.output_count(member) * element
             output = self._whole(f"the output of {name}", rank, operation.outputs[member], size)
             for row in {source, output} - {NONE}:
-                same_type = self._program.tensors[self.tensor[row]].dtype == collective.dtype
+                same_type = self._tensor_of(row).dtype == collective.dtype
                 require(same_type, f"{name} and {self.name(row)} have different types")
             counts, received = self._counts(name, operation, rank)
             if source != NONE and self.counts_of(source) != NONE:
@@ -218,7 +220,7 @@ class Tensors:
         counts = self._whole(f"the counts of {name}", rank, operation.counts, size)
         received = self._whole(f"the received counts of {name}", rank, operation.received, size)
         for row in (counts, received):
-            tensor = self._program.tensors[self.tensor[row]]
+            tensor = self._tensor_of(row)
             require(
                 tensor.dtype == DType.INT32 and tensor.counts is None,
                 f"{self.name(row)} holds counts of {name}, so it must be of int32, with no slots",

@@ -6,17 +6,17 @@ from hccl_compiler.verifier._arrays import Int
 
 
 def operation_title(program: Program, number: Int) -> str:
-    name = program.operations[number].name
+    name = program.operations[int(number)].name
     return f"operation {quoted(name) if name else number}"
 
 
 def task_title(program: Program, number: Int) -> str:
-    return f"task {quoted(program.tasks[number].name)}"
+    return f"task {quoted(program.tasks[int(number)].name)}"
 
 
 def tensor_title(program: Program, number: Int) -> str:
-    return f"tensor {quoted(program.tensors[number].name)}"
+    return f"tensor {quoted(program.tensors[int(number)].name)}"
 
 
 def stream_title(program: Program, number: Int) -> str:
-    return f"stream {quoted(program.streams[number]) if program.streams else number}"
+    return f"stream {quoted(program.streams[int(number)]) if program.streams else number}"
