@@ -1,6 +1,7 @@
 """What the grid models of both harnesses share: a task's load, its effect, and a log of tasks."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.grid import PE_WIDTH, PES
-from hccl_compiler.program import NONE, Program, Task
+from hccl_compiler.program import MAX_TASK_CYCLES, MAX_TASK_STEPS, Program, Task
 from hccl_compiler.system import System
 from sim.reference._tasks import apply_task
 
@@ -30,12 +31,19 @@ class Load(NamedTuple):
 
 
 def load_of(task: Task, system: System) -> Load:
+    def within(what: str, number: int, least: int, most: int) -> int:
+        if not least <= number <= most:  # the native harness would take it modulo 2^64
+            raise HcclError(
+                f"task {task.name!r} must have from {least} to {most:,} {what}, not {number:,}"
+            )
+        return number
+
     if (kernel := task.kernel) is None:
-        return Load(cycles=task.cycles)
-    beats = math.ceil(kernel.port_cycles)
+        return Load(cycles=within("cycles", task.cycles, 0, MAX_TASK_CYCLES))
+    beats = within("cycles of traffic a step", math.ceil(kernel.port_cycles), 1, MAX_TASK_CYCLES)
     farthest = system.memory.hbm if kernel.hbm_read else system.memory.sram
     return Load(
-        steps=task.steps,
+        steps=within("steps", task.steps, 1, MAX_TASK_STEPS),
         beats=beats,
         latency=system.cycles(farthest.latency_ns),
         compute_cycles=kernel.compute_cycles,
@@ -51,12 +59,11 @@ def most_task_cycles(program: Program) -> int:
     turn = 2 * (PES * PE_WIDTH + chip.nics * chip.nic.width + 2 * chip.engines * chip.nmc.width)
     slowest = min(tier.gb_per_s for tier in (system.memory.sram, system.memory.hbm))
     beat_cycles = math.ceil(turn * chip.clock_hz / (slowest * 1e9))
-    held = program.packets["task"]
-    total = 0
-    for index, uses in enumerate(np.bincount(held[held != NONE]).tolist()[: len(program.tasks)]):
-        load = load_of(program.tasks[index], system)
+    uses, total = Counter[int](program.packets["task"].tolist()), 0
+    for index, task in enumerate(program.tasks):
+        load = load_of(task, system)
         step = load.beats * beat_cycles + load.latency + math.ceil(load.compute_cycles)
-        total += uses * (load.cycles + load.steps * step)
+        total += uses[index] * (load.cycles + load.steps * step)
     return total
 
 
@@ -84,9 +91,7 @@ class TaskLog:
         """Says whether the task succeeded."""
         try:
             if self.program is None or number >= len(self.program.tasks):
-                raise HcclError(
-                    f"the grid of rank {self.rank} knows no task {number}"
-                )
+                raise HcclError(f"the grid of rank {self.rank} knows no task {number}")
             apply_task(self.program, self.program.tasks[number], self.rank, self.read, self.write)
         except HcclError as error:
             self.error = self.error or error

@@ -149,6 +149,13 @@ def test_a_missing_function_is_refused_before_the_launch(session):
     assert not session.driver._chips.running
 
 
+@pytest.mark.parametrize("work", [{"cycles": -1}, {"kernel": vector_add(), "steps": 2**64}])
+def test_a_task_of_an_impossible_length_is_refused(session, work):
+    program = pipeline()
+    with pytest.raises(HcclError, match="task 'first' must have from"):
+        session.run(replace(program, tasks=(replace(program.tasks[0], **work), program.tasks[1])))
+
+
 def test_a_run_that_was_interrupted_in_a_function_can_be_followed_by_another(session):
     def function(rank, x):
         raise KeyboardInterrupt
