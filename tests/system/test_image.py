@@ -94,4 +94,11 @@ def test_a_plain_collective_keeps_the_first_format():
     manifest = manifest_of(compile_program(Collective.of_size("all_reduce", 2, 64), SLICE), 0)
     assert manifest["format"] == "open-mtia image 1"
     assert not {"tensors", "tasks", "streams"} & set(manifest)
-    assert list(manifest["operations"][0]) == "collective dtype input output trigger signal".split()
+    assert list(manifest["operations"][0]) == [
+        "collective",
+        "dtype",
+        "input",
+        "output",
+        "trigger",
+        "signal",
+    ]
