@@ -153,11 +153,13 @@ async def the_released_firmware_runs_them_all(dut):
         wqe(SET, mode=SIGNAL, target=FLAGS),
         wqe(WAIT, mode=SIGNAL, source=FLAGS, count=2),
         wqe(REDUCE, dtype=DType.INT32, target=BUFFERS, **operands, **moved),
-        wqe(WRITE, mode=SIGNAL, wqe_sync=1),
+        wqe(WRITE, mode=SIGNAL | Mode.SIZED, wqe_sync=1, length=100, spare2=BUFFERS),
+        wqe(WRITE, mode=SIGNAL | Mode.SIZED, length=100, spare2=FLAGS),  # whose count is 0
     ]
     await run_as(rig, 2, wqes)
     assert rig.flag(BUFFERS) == 0 + 17 + 18
-    assert [(request["signals"], request["immediate"]) for request in rig.nics.requests] == [(1, 2)]
+    (request,) = rig.nics.requests
+    assert (request["signals"], request["immediate"], request["length"]) == (1, 2, 100)
     standard = build_firmware(rig.config).code  # a reset does not bring it back
     await rig.engine.apply(engine.load_firmware(rig.config, standard))
 

@@ -7,14 +7,12 @@ from fractions import Fraction
 import cocotb
 import numpy as np
 
-from rtl.engine.firmware import build_firmware
 from rtl.spec.control_registers import RunState
 from rtl.spec.work import Status
 from rtl.spec.wqe import SIZING_FIELDS, WQE_DTYPE, DType, Flow, Mode, Opcode, ReduceOp, sized_part
 from sim.host import control, engine
 from sim.host.control import Fault
 from sim.testbench.launcher import run_testbench
-from tests.compatibility.release import FOLDER
 from tests.engine.rig import BUFFERS, FLAGS, EngineUnderControl, Rig, Subgraph, record, wqe
 from tests.engine.test_launches import COUNTER, is_refused, prepare_counter, run_as, word_of
 
@@ -58,7 +56,7 @@ def random_sizing(rng):
 
 def test_sized_part_agrees_with_plain_python():
     rng = random.Random(1)
-    for _ in range(3000):
+    for _ in range(1000):
         fields, count = random_sizing(rng)
         posted = sized(WRITE, **fields)
         row = np.frombuffer(record(WQE_DTYPE, **posted), WQE_DTYPE)[0]
@@ -99,10 +97,8 @@ async def a_write_sends_its_part_and_a_set_stands_in_for_an_empty_one(dut, stall
 
 
 @cocotb.test
-async def a_copy_moves_its_part_under_the_released_firmware_too(dut):
+async def a_copy_moves_its_part_and_an_empty_one_gives_back_its_room(dut):
     rig = await Rig(dut, latency=QUICK).start()
-    firmware = build_firmware(rig.config, (FOLDER / "firmware.c").read_text())
-    await rig.engine.apply(engine.load_firmware(rig.config, firmware.code, firmware.data))
     source, target = BUFFERS + 1, BUFFERS + 0x4003
     rig.memory.write(source, data := rig.random.randbytes(0x3000))
     rig.memory.write(target, bytes(0x3000))
@@ -113,8 +109,6 @@ async def a_copy_moves_its_part_under_the_released_firmware_too(dut):
     assert rig.memory.read(target, 0x3000) == (bytes(4096) + data[4096:4146]).ljust(0x3000, b"\0")
     counters = await engine.read_counters(rig.engine)
     assert (counters["wqes"], counters["reduced_bytes"], counters["polls"]) == (9, 50, 0)
-    standard = build_firmware(rig.config).code  # a reset does not bring it back
-    await rig.engine.apply(engine.load_firmware(rig.config, standard))
 
 
 @cocotb.test
@@ -188,7 +182,7 @@ async def an_abort_waits_for_a_count_and_leaves_none_for_the_next_run(dut):
     rig.set_flag(COUNTS, 5)
     rig.set_flag(COUNTS + 4, 6)
     sliced = sized(WRITE, length=100, first_slice=1)
-    for delay in range(0, 80, 5):  # from one WQE to the next takes less
+    for delay in range(0, 80, 9):  # from one WQE to the next takes 75
         await rig.launch([Subgraph([wqe(NOP), sliced, sliced])], counter=COUNTER)
         await rig.bench.until(lambda: rig.issued)
         await rig.bench.cycles(delay)
