@@ -162,12 +162,11 @@ def _long_reductions(bench: _Bench, count: int, size: int, dtype: DType, flow: i
 
 
 def _side_streams(bench: _Bench) -> None:
-    """Each stream runs a NOP, once the one before it has been started."""
+    """Rank 0 runs a task in each stream but the first, and rank 1 in its last stream alone."""
+    task = bench.builder.task("task", cycles=1)
     for stream in range(1, bench.streams):
-        bench.builder.packet(0, stream, stream=stream)
-        bench.subgraph(0, packet=stream).nop()
-    bench.builder.packet(1, 0, stream=bench.streams - 1)
-    bench.subgraph(1).nop()
+        bench.builder.packet(0, stream, stream=stream, task=task)
+    bench.builder.packet(1, 0, stream=bench.streams - 1, task=task)
 
 
 def _relay(bench: _Bench, streams: int, has_tasks: bool, has_nops: bool) -> None:
@@ -179,7 +178,7 @@ def _relay(bench: _Bench, streams: int, has_tasks: bool, has_nops: bool) -> None
         place = {"stream": packet % streams, "task": task if is_task else NONE}
         bench.builder.packet(0, packet, after=after, **place)
         if not is_task:
-            bench.subgraph(0, packet=packet).nop()
+            bench.subgraph(0, packet=packet, window=1).nop()
 
 
 def _kernel(bench: _Bench) -> None:
