@@ -193,9 +193,10 @@ def _given(program: Program, splits: Splits | None) -> dict[int, Ints]:
     given: dict[int, Ints] = {}
     for key, matrix in cast(Mapping[Any, Any], splits).items():
         index = names.get(key, key)
-        if index not in dynamic:
+        if not isinstance(index, int | np.integer) or index not in dynamic:
             hint = suggestion(key, list(names)) if isinstance(key, str) else ""
             raise HcclError(f"the program has no dynamic all_to_all_v {key!r}{hint}")
+        index = int(index)
         title = _title(program, index)
         if index in given:
             raise HcclError(f"the splits of {title} are given twice")
@@ -207,7 +208,7 @@ def _given(program: Program, splits: Splits | None) -> dict[int, Ints]:
             collective.validate()
         except HcclError as error:
             raise HcclError(f"in {title}, {error}") from None
-        given[int(index)] = np.array(collective.splits, np.int64)
+        given[index] = np.array(collective.splits, np.int64)
     return given
 
 

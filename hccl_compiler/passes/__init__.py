@@ -3,7 +3,8 @@
 `tuning` runs once for a collective. It uses `_screening`, `survey`, `lanes` and `cost` to choose
 the algorithm, the lanes and the waves. `cost` builds on `_wave`, and that on `_hardware`. Then
 `lowering` takes each lane through `chunking`, `dataflow`, `storage`, `schedule`, `_flags` and
-`encode`, while `connections`, `_scratch` and `assembly` collect the program.
+`encode`, while `connections`, `_scratch` and `assembly` collect the program. A dynamic AllToAllv
+goes through `_dynamic` instead.
 
 A pass takes tables and gives tables. A table is a dataclass of NumPy columns of equal length, and
 one table refers to another by row number. docs/compiler.md explains lanes, waves and the protocol.

@@ -10,6 +10,7 @@ A run of 200 launch flags takes two WAITs:
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +39,7 @@ class Subgraphs:
         self._members = members
         self._steps: defaultdict[int, list[tuple[Ints, NDArray[np.void]]]] = defaultdict(list)
 
-    def append(self, member: Ints, engine: Ints, *kinds: Fields) -> None:
+    def append(self, member: Ints, engine: Ints, *kinds: Mapping[str, Ints | int]) -> None:
         """Appends a WQE of each kind for each row."""
         wqes = np.zeros((len(member), len(kinds)), WQE_DTYPE)
         for column, fields in enumerate(kinds):
