@@ -8,9 +8,9 @@ room for 1 MiB a pair on 16 ranks of `mtia300`, they are:
 ...     print(f"{part.way.name} from {part.start >> 10} KiB, on {part.slices} of {part.nics}")
 HEAD from 0 KiB, on 8 of range(0, 8)
 HEAD from 260 KiB, on 4 of range(0, 8)
-BODY from 456 KiB, on 4 of range(0, 8)
-DETOUR from 592 KiB, on 2 of range(8, 10)
-BODY from 704 KiB, on 4 of range(0, 8)
+BODY from 392 KiB, on 4 of range(0, 8)
+DETOUR from 576 KiB, on 2 of range(8, 10)
+BODY from 664 KiB, on 4 of range(0, 8)
 
 Every slice of every part takes an engine's time even if it is empty. That is why most parts use
 only half of the NICs, in turns.
@@ -38,11 +38,14 @@ _ALL_HEADS = 8  # and to send all of them
 _ALL_COPIES = 1.0  # for the NMCs to copy all heads, which the last ACK hides
 _ONE_COPY = 1.0  # for one NMC to copy its piece of a part
 
-_NECK = 0.75
+_NECK = 0.5
 """The size of a second head, over that of the first, which is copied while the second arrives."""
 
+_CATCH_UP = 0.8
+"""A detour's size, over the most that would pay. A slot that is full alone must wait for it."""
+
 # These are in delays, the time by which a round trip on the slower NICs is longer.
-_LOSS_WITHOUT_DETOUR = 0.57  # what even splits may lose before they take the slower NICs
+_LOSS_WITHOUT_DETOUR = 0.55  # what even splits may lose before they take the slower NICs
 _LEAST_GAIN = 0.7  # what those must save on the last part, to pay for its further WQEs
 
 
@@ -128,9 +131,9 @@ class _Cutter:
             return self._parts
         if start > self._end:
             self._take(start - self._end, Way.BODY, nics, half)
-        # The slower NICs catch up, so that they end with the others if all slots are this full.
+        # With this much, the slower NICs would end with the others if all slots were this full.
         detour = (self._end - delay * rate / peers) * len(slower) / len(nics)
-        self._take(min(detour, room / peers / 4), Way.DETOUR, slower)
+        self._take(min(detour * _CATCH_UP, room / peers / 4), Way.DETOUR, slower)
         if (self._slot - self._end) * peers / rate * share < least_saved:
             self._take(self._slot, Way.BODY, nics, half)
         else:
