@@ -74,7 +74,7 @@ def simulate(
     launches.require_fit(compiled)
     require_room(compiled, "rtl", launches=launches.count)
     counts = request.counts_for(compiled)
-    RunData(compiled, None, seed, counts)  # refuses counts that do not fit, before the build
+    RunData(compiled, None, seed, counts)  # refuses bad counts, before the build
     asserted = not (program or algorithm) and launches.is_single and _must_fill_links(compiled)
     if waves:
         waves.parent.mkdir(parents=True, exist_ok=True)

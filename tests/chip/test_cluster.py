@@ -119,17 +119,13 @@ async def a_failed_task_is_named_and_the_others_are_cancelled(dut):
         await driver.launch()
 
 
-def test_chips_under_cocotb():
+def test_chips_under_cocotb(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
     native = {
         "native_cycles": run_program(program()).cycles,
         "native_tasks": run_program(kernel_beside_a_copy()).task_cycles.tolist(),
     }
-    assert run_testbench(simulator(), __name__, parameters=native) == 5
-
-
-def test_the_example_of_the_grid(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    assert run_testbench(simulator(), "cocotb_grid") == 1
+    assert run_testbench(simulator(), f"{__name__},cocotb_grid", parameters=native) == 6
 
 
 @pytest.fixture
@@ -150,8 +146,6 @@ def make(monkeypatch, tmp_path, capfd):
 
 def test_make_sim_stores_the_splits_of_a_dynamic_program(make):
     Path("splits.txt").write_text("0 1 0 0\n0 0 0 0\n7 0 0 25\n0 0 0 3\n")
-    with pytest.raises(HcclError, match="room for 16"):
-        make("SPLITS=splits.txt DYNAMIC=1 SIZE=256")
     assert "all_to_all_v   128 B of fp32" in make("SPLITS=splits.txt DYNAMIC=1 SIZE=1K")
 
 

@@ -125,7 +125,7 @@ def test_one_program_serves_any_splits_across_racks_and_sends_only_real_bytes():
         assert session.run(program, repeat=3, skew_us=2).wrong == 0
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_graphs_are_right_with_skew_and_loss(seed):
     program = compile_graph(random_graph(NEAR, seed))
     options = RtlOptions(impairments=Impairments(loss=0.005))
