@@ -1,6 +1,5 @@
 """Runs a program on one of the engines. docs/python-api.md is the manual."""
 
-import os
 import time
 from collections import deque
 from dataclasses import replace
@@ -11,7 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 from hccl_compiler._binding import dynamic_operations
 from hccl_compiler._files import WriteError
 from hccl_compiler._names import choose_name
-from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from sim._engines import ENGINES, requested, require_limits, require_support
 from sim._recording import RecordingError, recorded_session
@@ -21,6 +19,7 @@ from sim.native.session import RtlOptions
 from sim.reference._counts import predict_splits
 from sim.reference._ledger import HELD_LAUNCHES
 from sim.reference._ports import Port, input_ports, output_ports
+from sim.reference._room import require_memory
 from sim.reference._tasks import require_functions
 from sim.reference.dtypes import Tensors
 from sim.reference.engine import run_launches, run_reference
@@ -168,12 +167,7 @@ def require_room(program: Program, engine: str, *, launches: int = 1) -> None:
             needed += buffers + min(launches - 1, HELD_LAUNCHES) * outputs
     elif launches > 1:
         needed += min(launches, _REFERENCE_LAUNCHES) * (inputs + outputs)
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > present:
-        raise HcclError(
-            f"this run needs about {needed / 1e9:,.0f} GB of memory, and this machine has "
-            f"{present / 1e9:,.0f} GB; use a smaller size, fewer ranks or the model engine"
-        )
+    require_memory(needed, "this run", "use a smaller size, fewer ranks or the model engine")
 
 
 def _bytes_of(ports: list[Port]) -> int:

@@ -17,12 +17,15 @@ from hccl_compiler._printable import quoted
 from hccl_compiler.collective import REDUCING
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Operation, Program, Task
-from rtl.spec.wqe import ReduceOp
+from rtl.spec.wqe import ELEMENT_BYTES, ReduceOp
 from sim.reference._ports import input_ports
+from sim.reference._room import require_memory
 from sim.reference._tasks import evaluate
 from sim.reference._values import Key, Place, Values, over_capacity, task_runs
 from sim.reference.dtypes import FLOATS, NUMPY_DTYPE, Tensors
 from sim.reference.oracle import expected_outputs
+
+_ADVICE = "give the splits to sim.model.engine.simulate yourself"
 
 
 class Predicted(NamedTuple):
@@ -43,6 +46,7 @@ def predict_splits(program: Program, inputs: Tensors) -> Predicted:
     """Raises `HcclError` if a count is over capacity."""
     graph, dynamic = _Evaluation(program, inputs), dynamic_operations(program)
     steps = graph.steps_for([key for i in dynamic for key in graph.counts(program.operations[i])])
+    require_memory(graph.bytes_written(steps), "working out the counts", _ADVICE)
     for step in steps:
         step.perform()
     splits = {index: graph.splits_of(program.operations[index]) for index in dynamic}
@@ -88,6 +92,14 @@ class _Evaluation:
         except CycleError:
             raise HcclError("the counts depend on a tensor that depends on itself") from None
 
+    def bytes_written(self, steps: list[_Step]) -> int:
+        tensors, chosen = self._program.tensors, set(steps)
+        return sum(
+            self._values.length(key) * ELEMENT_BYTES[tensors[key[0]].dtype]
+            for key, writers in self._writers.items()
+            if not chosen.isdisjoint(writers)
+        )
+
     def _writers_of(self, keys: list[Key]) -> list[_Step]:
         """With those of the counts that say how much of each tensor is filled."""
         tensors, steps = self._program.tensors, list[_Step]()
@@ -96,7 +108,7 @@ class _Evaluation:
             if key not in self._writers:
                 raise HcclError(
                     f"the counts depend on {quoted(tensors[key[0]].name)}, which no task or "
-                    f"operation writes on rank {key[1]}; give the splits to simulate() yourself"
+                    f"operation writes on rank {key[1]}; {_ADVICE}"
                 )
             steps += self._writers[key]
         return steps

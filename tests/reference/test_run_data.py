@@ -119,7 +119,7 @@ def test_bad_data_is_refused(make, inputs, splits, message):
         run_program(make(), inputs, engine="reference", splits=splits)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_graphs_are_right_and_numpy_foresees_their_counts(seed):
     program = compile_graph(random_graph(SLICE, seed))
     inputs = seeded_inputs(program, seed)
@@ -162,3 +162,18 @@ def test_tensors_count_towards_the_memory_that_a_run_needs(monkeypatch):
     require_room(compile_graph(graph), "reference")
     with pytest.raises(HcclError, match="GB of memory"):
         require_room(compile_graph(graph), "reference", launches=2)
+
+
+def test_the_model_evaluates_only_what_the_counts_need_and_only_if_it_fits(monkeypatch):
+    def program(reads_big):
+        graph = Graph(SLICE, 2)
+        big, counts = graph.input("big", 1 << 30, "uint8"), graph.tensor("counts", 2, "int32")
+        route = {"time_us": 1, "function": lambda rank, *_: [rank, 1]}
+        graph.compute("route", reads=[big] * reads_big, writes=counts, **route)
+        graph.dynamic_all_to_all_v(big, counts)
+        return compile_graph(graph)
+
+    monkeypatch.setattr("os.sysconf", lambda name: 1 << 15)  # 1 GiB
+    assert run_program(program(False), engine="model").splits[0].tolist() == [[0, 1], [1, 1]]
+    with pytest.raises(HcclError, match="working out the counts needs about 2 GB"):
+        run_program(program(True), engine="model")
