@@ -33,18 +33,14 @@ def _wake_all(m: State, time: float, rank: int, stop: Stop) -> None:
 
 @compiled
 def _start_others(m: State, main: int) -> None:
-    """The packets of all streams come through one memory port, in the order of their STARTs."""
-    stream, config = m.streams[main], m.config[0]
-    latency = m.costs[0].start + m.tiers[config.code_tier].latency
-    port_free_at = stream.free_at + stream.first_beats
-    stream.free_at += m.costs[0].packet
-    for row in range(main + 1, main + config.streams):
+    """Each START takes an entry's time. `_first_reads` has found when the packets then come."""
+    stream = m.streams[main]
+    opened_at = stream.free_at
+    for row in range(main + 1, main + m.config[0].streams):
         other = m.streams[row]
         if other.first_packet != other.end_packet:
             stream.free_at += _ENTRY_CYCLES
-            read_at = max(stream.free_at + latency, port_free_at)
-            port_free_at = read_at + other.first_beats
-            start_stream(m, read_at, row)
+            start_stream(m, opened_at + other.first_read, row)
 
 
 @compiled
@@ -56,8 +52,7 @@ def _open(m: State, row: int) -> None:
     stream.next_await, stream.next_subgraph = packet.first_await, packet.first_subgraph
     if stream.packet == stream.first_packet and row % m.config[0].streams == 0:
         _start_others(m, row)
-    else:
-        stream.free_at += m.costs[0].packet
+    stream.free_at += m.costs[0].packet
     packet.started_at = stream.free_at
 
 
@@ -86,7 +81,14 @@ def _take_entries(m: State, now: float, stream: Any) -> Stop:
         if not engine.slots or engine.credits < s.window:
             s.held = Hold.ADMISSION.value
             return Stop.ADMISSION
-        stream.free_at += _ENTRY_CYCLES
+        if not stream.offers_subgraph:
+            stream.free_at += _ENTRY_CYCLES
+        # An engine takes one offer at a time, so streams that share it must take turns.
+        due_at = stream.free_at if stream.free_at >= now + 1 else engine.offer_free_at
+        stream.offers_subgraph = m.config[0].streams > 1 and due_at >= now + 1
+        if stream.offers_subgraph:
+            stream.free_at = due_at
+            return Stop.DUE
         accept(m, now, stream.free_at, stream.next_subgraph)
         stream.next_subgraph += 1
         stream.running += 1
@@ -103,12 +105,14 @@ def on_offer(m: State, now: float, row: int) -> None:
         if not stream.is_open:
             _open(m, row)
         stop = _take_entries(m, now, stream)
-        if stop != Stop.BARRIER or stream.running:
+        if stop == Stop.BARRIER and not stream.running:
+            stream.free_at = max(stream.free_at, rank.numbered_at)
+            # With no work to wait for, it may have run ahead of the other streams.
+            stop = Stop.DUE if stream.free_at >= now + 1 else Stop.IDLE
+        if stop == Stop.DUE:
+            schedule(m, stream.free_at, Kind.OFFER, row)
+        if stop != Stop.IDLE:
             stream.stop = stop.value
-            return
-        stream.free_at = max(stream.free_at, rank.numbered_at)
-        if stream.free_at >= now + 1:  # it has run ahead of the others, with no work to wait for
-            _wake(m, stream.free_at, row)
             return
         m.packets[stream.packet].ended_at = stream.free_at
         stream.packet += 1
@@ -123,13 +127,13 @@ def on_offer(m: State, now: float, row: int) -> None:
 
 @compiled
 def on_finished(m: State, now: float, index: int) -> int:
-    """Gives the subgraph's own stream, which is to look at its next entry at once."""
+    """Gives the subgraph's own stream if that is to look at its next entry at once, or NONE."""
     retire(m, index)
     stream = m.streams[m.subgraphs[index].stream]
     stream.running -= 1
-    stream.stop = Stop.DUE.value
+    was_due, stream.stop = stream.stop == Stop.DUE, Stop.DUE.value
     _wake_all(m, now, stream.rank, Stop.ADMISSION)
-    return m.subgraphs[index].stream
+    return NONE if was_due else m.subgraphs[index].stream
 
 
 @compiled

@@ -221,7 +221,7 @@ def accept(m: State, now: float, offered_at: float, index: int) -> None:
     engine.credits -= s.window
     _take_event(engine, offered_at, max(costs.offer - costs.request - costs.setup, 0.0))
     _start_fetching(m, now, index)  # early, as memory takes longer than all the rest
-    queue_command(m, s.engine, _work(engine, now, costs.setup), 1)
+    engine.offer_free_at = queue_command(m, s.engine, _work(engine, now, costs.setup), 1)
     s.held = Hold.FETCH.value
     if s.first == s.end:
         _wake(m, index)

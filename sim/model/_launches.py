@@ -31,6 +31,8 @@ def start_launch(m: State, idle_from: float, row: int) -> None:
     read_at += costs.launch + m.tiers[config.code_tier].latency
     if config.has_counter and main.first_packet != main.end_packet:
         rank.numbered_at = read_at + costs.counter + m.tiers[tier_of(m, config.counter)].latency
+        if main.first_read:
+            rank.numbered_at = read_at + main.first_read
         odd, even = word_at(m, row, config.counter), word_at(m, row, config.counter + FLAG_BYTES)
         last = odd if odd == (even + 1) & _WORD_MASK else even
         rank.number = (last + 1) & _WORD_MASK

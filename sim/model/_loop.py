@@ -22,8 +22,8 @@ from sim.model._records import NONE, compiled
 from sim.model._tables import State
 
 _OUTSIDE_THE_LOOP = (
-    *("_compile", "_diagnosis", "_limits", "_setup", "_sizing", "_stream_setup"),
-    *("_task_setup", "_warnings", "_words"),
+    *("_compile", "_diagnosis", "_first_reads", "_limits", "_setup", "_sizing"),
+    *("_stream_setup", "_task_setup", "_warnings", "_words"),
 )
 
 
@@ -67,7 +67,8 @@ def _handle_next(m: State) -> None:
         control.on_task_ended(m, now, m.packets[subject].stream)
     else:
         stream = control.on_finished(m, now, subject) if kind == Kind.FINISHED else subject
-        control.on_offer(m, now, stream)
+        if stream != NONE:
+            control.on_offer(m, now, stream)
 
 
 def _build() -> Callable[[State, int, int], None]:

@@ -10,13 +10,10 @@ from hccl_compiler._packets import packets_of, rows_of
 from hccl_compiler.columns import Ints, positions
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import NONE, Program
-from rtl.control.run_reader import _BURST_BEATS, RunReader
-from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.packet import PACKET_ENTRY_BYTES
+from sim.model._first_reads import first_reads
 from sim.model._records import table
 from sim.model._tables import Packet, Stream
-
-_SIDE_BEATS = 2 * _BURST_BEATS  # that a stream asks for between its START and the next one
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -65,10 +62,12 @@ def streams_of(program: Program) -> Streams:
     numbers = np.arange(program.ranks * per_rank + 1)
     bounds = np.searchsorted(packets["stream"], numbers)
     started = np.unique(stream[stream % per_rank != 0])
-    by_entry = (stream, started - started % per_rank, packets["stream"][packets["task"] != NONE])
-    by_entry += (stream[holders], stream[waiters])
-    sizes = np.bincount(np.concatenate(by_entry), None, len(numbers) - 1) * PACKET_ENTRY_BYTES
-    read_at_once = np.where(numbers[:-1] % per_rank, _SIDE_BEATS, RunReader._buffer_beats)
+    starts = np.bincount(started - started % per_rank, None, len(numbers) - 1)
+    in_packet = 1 + (packets["task"] != NONE) + packets["end_await"] - packets["first_await"]
+    in_packet += packets["end_subgraph"] - packets["first_subgraph"]
+    entries = starts + np.bincount(packets["stream"], in_packet, len(starts)).astype(np.int64)
+    opening = np.append(in_packet, 0)[bounds[:-1]]
+    entries, opening = entries.reshape(-1, per_rank), opening.reshape(-1, per_rank)
     return Streams(
         streams=table(
             Stream,
@@ -76,7 +75,7 @@ def streams_of(program: Program) -> Streams:
             rank=numbers[:-1] // per_rank,
             first_packet=bounds[:-1],
             end_packet=bounds[1:],
-            first_beats=np.minimum(sizes // CONTROL_WIDTH, read_at_once),
+            first_read=_first_reads(program, entries, opening).ravel(),
         ),
         packets=packets,
         awaits=row[awaited].astype(np.int32),
@@ -84,8 +83,24 @@ def streams_of(program: Program) -> Streams:
         listed=listed,
         of_listed=row,
         of_subgraphs=row[holders],
-        packet_bytes=sizes.reshape(-1, per_rank).sum(axis=1),
+        packet_bytes=entries.sum(axis=1) * PACKET_ENTRY_BYTES,
     )
+
+
+def _first_reads(program: Program, entries: Ints, opening: Ints) -> NDArray[np.float64]:
+    """`first_reads` for each rank that has a side stream."""
+    system, found = program.system, np.zeros(entries.shape)
+
+    def latency(address: int) -> int:
+        sram, hbm = system.memory.sram, system.memory.hbm
+        return round(system.cycles((sram if sram.base <= address < sram.end else hbm).latency_ns))
+
+    code = program.code_address
+    counter = None if program.launch_counter is None else latency(program.launch_counter)
+    for rank in np.flatnonzero(entries[:, 1:].any(axis=1)):
+        counts = tuple(entries[rank].tolist()), tuple(opening[rank].tolist())
+        found[rank] = first_reads(code, *counts, latency(code), counter)
+    return found
 
 
 def _task_cycles(program: Program) -> NDArray[np.float64]:

@@ -191,13 +191,14 @@ class Stream:
     first_packet: Int
     packet: Int  # the one that it is in; all before it have ended in this launch
     end_packet: Int  # one past its last
-    first_beats: Int  # of its packets, that it asks memory for before the next stream can
+    first_read: Cycles  # as `_first_reads` gives it; zero if its rank has no other stream
     is_open: Bool  # whether it has taken that packet's header
     next_await: Int
     has_task_left: Bool  # whether it has yet to hand over that packet's task
     offers_task: Bool  # whether that is on its way to the grid
     offered_at: Cycles  # when it gets there
     next_subgraph: Int  # the next to be offered
+    offers_subgraph: Bool  # whether it has taken that one's entry, and waits for the engine
     running: Int  # subgraphs and tasks that have started and not ended
     stop: Int  # a `Stop`
     free_at: Cycles
@@ -225,6 +226,7 @@ class Engine:
 
     slots: Int  # free slots, of which a running subgraph takes one
     credits: Int  # free credits, of which a running subgraph takes its window
+    offer_free_at: Cycles  # when it can take another subgraph
     core_free_at: Cycles
     core_busy: Cycles  # the core's work so far
     commands: Long  # that the core has given the dispatcher; see `_units.queue_command`

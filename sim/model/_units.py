@@ -1,5 +1,7 @@
 """What becomes of a posted WQE."""
 
+from typing import Any
+
 from rtl.spec.work import Status
 from rtl.spec.wqe import NETWORK_OPCODES, Opcode, ReduceOp
 from sim.model._checks import status_of
@@ -7,7 +9,7 @@ from sim.model._events import Kind, fail, schedule
 from sim.model._launches import source_of, target_of
 from sim.model._memory import raise_flag, start_wait, store_bytes, store_word, tier_of
 from sim.model._nmc import start_reduce
-from sim.model._records import NONE, compiled
+from sim.model._records import NONE, compiled, compiled_apart
 from sim.model._sender import qp_of
 from sim.model._tables import ISSUE, State
 
@@ -22,13 +24,18 @@ def queue_command(m: State, row: int, given_at: float, commands: int) -> float:
     """
     if not len(m.sizings):
         return given_at
-    engine, taken_at = m.engines[row], given_at
+    return _queue(m.engines, m.taken_at, row, given_at, commands)
+
+
+@compiled_apart
+def _queue(engines: Any, rings: Any, row: int, given_at: float, commands: int) -> float:
+    engine, taken_at = engines[row], given_at
     for _ in range(commands):
-        place = engine.commands % m.taken_at.shape[1]
-        stall = max(m.taken_at[row, place] - given_at, 0.0)
+        place = engine.commands % rings.shape[1]
+        stall = max(rings[row, place] - given_at, 0.0)
         engine.core_free_at += stall
         given_at += stall
-        m.taken_at[row, place] = taken_at = max(given_at, engine.dispatcher_free_at)
+        rings[row, place] = taken_at = max(given_at, engine.dispatcher_free_at)
         engine.dispatcher_free_at = taken_at + 1
         engine.commands += 1
     return taken_at

@@ -72,8 +72,6 @@ class Costs:
     """More latency of the NMC for a REDUCE of three or more operands."""
     operand: float = 0.0
     """The least that each pass of such a REDUCE but the last takes, however few its beats."""
-    start: float = 0.0
-    """From a START to its stream's first packet, beyond the latency of memory."""
     task: float = 0.0
     """From a TASK to the grid."""
     task_done: float = 0.0

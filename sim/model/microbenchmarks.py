@@ -169,6 +169,15 @@ def _side_streams(bench: _Bench) -> None:
     bench.builder.packet(1, 0, stream=bench.streams - 1, task=task)
 
 
+def _rival_streams(bench: _Bench) -> None:
+    """All offer their subgraphs to one engine at once."""
+    for stream in range(bench.streams):
+        bench.builder.packet(0, stream, stream=stream)
+        for _ in range(4):
+            wqes = bench.subgraph(0, packet=stream, window=2)
+            wqes.nop(after=wqes.nop())
+
+
 def _relay(bench: _Bench, streams: int, has_tasks: bool, has_nops: bool) -> None:
     """Each packet follows the one before, in the next stream. It has a NOP or a task, by turns."""
     streams, task = min(streams, bench.streams), bench.builder.task("task", cycles=50)
@@ -193,8 +202,8 @@ def _sized_writes(bench: _Bench, count: int, peer: int, slices: int = SLICES) ->
     counts = builder.buffer("counts", 2 * len(stored), memory="sram", initial=stored)
     builder.tensor(counts, "int32")
     exchange = Collective(kind="all_to_all_v", group=(0, 1), dtype="uint8", capacity=_COUNT)
-    addresses = {"counts": counts.address, "received": counts.address + len(stored)}
-    builder.operation(exchange, bench.data, bench.data + 8 * _PAGE, **addresses)
+    sent, received = counts.address, counts.address + len(stored)
+    builder.operation(exchange, bench.data, bench.data + 8 * _PAGE, counts=sent, received=received)
     wqes, _ = map(bench.counted_subgraph, range(2))
     for _ in range(count):
         wqes.write(
@@ -248,6 +257,7 @@ _BENCHMARKS: dict[str, Callable[[_Bench], None]] = {
     ),
     "a queue of REDUCEs of 8": partial(_long_reductions, count=8, size=1024, dtype=DType.FP32),
     "side streams": _side_streams,
+    "rival streams": _rival_streams,
     "relay of NOPs": partial(_relay, streams=3, has_tasks=False, has_nops=True),
     "tasks": partial(_relay, streams=1, has_tasks=True, has_nops=False),
     "relay of tasks": partial(_relay, streams=3, has_tasks=True, has_nops=False),

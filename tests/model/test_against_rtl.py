@@ -80,7 +80,7 @@ def test_skewed_launches_take_as_long_as_on_the_rtl():
 
 
 def test_graphs_take_as_long_as_on_the_rtl():
-    assert _check_graphs([1, 2, 3])
+    assert _check_graphs([2, 19, 25])
 
 
 def test_tasks_that_one_packet_releases_reach_the_grid_in_the_rtls_order():
