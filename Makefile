@@ -68,9 +68,9 @@ auto-bench: $(READY) ## Judge the choices of `auto` by the model, on 100 collect
 	$(BIN)/python -m sim.make._auto_bench $(call option,SEED,seed)
 
 .PHONY: verilog verilog-check synth fpga formal
-verilog: $(READY) ## Export Verilog: SYSTEM= BLOCK= OUT=build/verilog
+verilog: $(READY) ## Export Verilog: SYSTEM= BLOCK= GRID=1 OUT=build/verilog
 	$(BIN)/mtia verilog $(call option,SYSTEM,system) $(call option,BLOCK,block) \
-		-o '$(or $(OUT),build/verilog)'
+		$(if $(filter-out 0,$(GRID)),--grid) -o '$(or $(OUT),build/verilog)'
 
 verilog-check: $(DEV) ## Check the larger exports, and simulate the NMC's netlist
 	$(BIN)/python -m pytest tests/fpga/slow_systems.py tests/fpga/slow_netlist.py

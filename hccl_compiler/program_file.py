@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from hccl_compiler import verifier
+from hccl_compiler._chip_streams import has_fpga_chip, with_streams, with_streams_of
 from hccl_compiler._files import write_whole
 from hccl_compiler._printable import printable
 from hccl_compiler.errors import HcclError
@@ -33,7 +34,7 @@ from hccl_compiler.program import (
     TaskFunction,
     Tensor,
 )
-from hccl_compiler.system import MAX_RANKS, PRESETS, SLICE, System
+from hccl_compiler.system import FPGA, MAX_RANKS, PRESETS, SLICE, System
 from rtl.spec.wqe import WQE_DTYPE
 
 VERSION = 2
@@ -96,7 +97,8 @@ def load_program(
         with Path(path).open("rb") as file:
             program = _read(file)
         if system is not None:
-            program = _on_system(program, system)
+            program = with_streams_of(program, system)
+            _require_same_system(program.system, system)
     except OSError as error:
         raise HcclError(f"cannot read {path}: {error.strerror}") from None
     except HcclError as error:
@@ -159,8 +161,9 @@ def _read(file: BinaryIO) -> Program:
     program = Program(**fields)
     _check_structure(program)
     if version == 1:  # it needs one stream, and runs on the chip that its preset has today
-        streams = PRESETS.get(program.system.name, SLICE).chip.streams
-        return _with_streams(program, streams)
+        system = program.system
+        preset = FPGA if has_fpga_chip(system) else PRESETS.get(system.name, SLICE)
+        return with_streams(program, preset.chip.streams)
     return program
 
 
@@ -204,19 +207,6 @@ def _check_structure(program: Program) -> None:
             raise HcclError(f"it names rank {max(collective.group)}, but has {program.ranks} ranks")
         if not len(operation.inputs) == len(operation.outputs) == collective.members:
             raise HcclError(f"its {collective.kind} lacks an input and an output for each member")
-
-
-def _on_system(program: Program, system: System) -> Program:
-    """A program does not depend on the streams that it leaves unused."""
-    if program.packets["stream"].max(initial=0) < system.chip.streams:
-        program = _with_streams(program, system.chip.streams)
-    _require_same_system(program.system, system)
-    return program
-
-
-def _with_streams(program: Program, streams: int) -> Program:
-    chip = dataclasses.replace(program.system.chip, streams=streams)
-    return dataclasses.replace(program, system=dataclasses.replace(program.system, chip=chip))
 
 
 def _require_same_system(built_for: System, wanted: System) -> None:

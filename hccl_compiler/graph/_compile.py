@@ -156,20 +156,23 @@ class _Compilation:
         return name
 
     def _lower_send(self, send: Endpoint, receive: Endpoint) -> None:
-        """It is an AllToAllv of two members, in which only one block is not empty."""
-        [source] = send.reads
-        collective = Collective(
-            kind=Kind.ALL_TO_ALL_V,
-            group=(send.sender, send.receiver),
-            dtype=source.dtype,
-            splits=((0, source.lengths[send.sender]), (0, 0)),
-        )
+        """It is an AllToAllv of two members, in which only one block is not empty.
+
+        With no elements it is a barrier, as it must still order the work of the two ranks.
+        """
+        [source], group = send.reads, (send.sender, send.receiver)
+        collective = Collective(kind=Kind.BARRIER, group=group)
+        if count := source.lengths[send.sender]:
+            splits = ((0, count), (0, 0))
+            collective = Collective(
+                kind=Kind.ALL_TO_ALL_V, group=group, dtype=source.dtype, splits=splits
+            )
         both = Communication(
             name=f"{send.name} -> {receive.name}",
             stream=send.stream,
             ranks=collective.group,
-            reads=send.reads,
-            writes=receive.writes,
+            reads=send.reads if count else (),
+            writes=receive.writes if count else (),
             collectives=(collective,),
             algorithm=DIRECT,
         )

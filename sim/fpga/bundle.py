@@ -1,12 +1,12 @@
 """The Verilog of a chip or a block, with the files that tools want beside it."""
 
-from dataclasses import replace
 from importlib.metadata import version
 
 from amaranth.lib import wiring
 
+from hccl_compiler._chip_streams import has_fpga_chip
 from hccl_compiler.errors import HcclError
-from hccl_compiler.system import FPGA, System
+from hccl_compiler.system import System
 from rtl.chip.chip import ENGINE_MODULE, Chip
 from rtl.chip.chiplet import NIC_MODULE
 from rtl.chip.merged import MergedChip
@@ -90,10 +90,10 @@ def bundle(
 
 
 def merged_by_default(system: System) -> bool:
-    """What the system chooses. If it does not, whether it has `fpga`'s chip, at any clock."""
+    """What the system chooses. If it does not, whether it has `fpga`'s chip."""
     if system.chip.merged_memory_ports is not None:
         return system.chip.merged_memory_ports
-    return replace(system.chip, clock_hz=FPGA.chip.clock_hz) == FPGA.chip
+    return has_fpga_chip(system)
 
 
 def _design(

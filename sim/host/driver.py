@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from hccl_compiler._chip_streams import with_streams_of
 from hccl_compiler.errors import HcclError
 from hccl_compiler.image import image
 from hccl_compiler.program import Program
@@ -105,7 +106,8 @@ class Driver:
         no barrier between them, each of which a rank may start up to `skew_cycles` late.
         """
         cluster, chips, old = self.cluster, self._chips, self._chips.program
-        if (program.system, program.ranks) != (cluster.system, cluster.ranks):
+        built_for = with_streams_of(program, cluster.system).system
+        if (built_for, program.ranks) != (cluster.system, cluster.ranks):
             raise HcclError(
                 f"the program is for {program.ranks} ranks of {program.system.name}, "
                 f"which is not this cluster: {cluster.ranks} ranks of {cluster.system.name}"

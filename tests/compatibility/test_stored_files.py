@@ -1,6 +1,7 @@
 """Files that users stored with the release open whole, and give the bits that they gave."""
 
 import csv
+import hashlib
 import json
 import shutil
 
@@ -21,6 +22,13 @@ def test_a_program_opens_whole_beside_its_system(name, released):
     file = FOLDER / f"{released['system']}.toml"
     system = load_system(file if file.exists() else released["system"])
     assert load_program(FOLDER / name, system=system).system == system
+
+
+def test_a_program_for_a_board_that_is_based_on_fpga_equals_its_system(tmp_path):
+    body = (FOLDER / "fpga.hccl").read_bytes()[:-32].replace(b'"name":"fpga"', b'"name":"mine"')
+    (tmp_path / "mine.hccl").write_bytes(body + hashlib.sha256(body).digest())
+    (tmp_path / "mine.toml").write_text('base = "fpga"\n')
+    assert load_program(tmp_path / "mine.hccl").system == load_system(tmp_path / "mine.toml")
 
 
 @pytest.mark.parametrize("run", RUNS)

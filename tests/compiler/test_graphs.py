@@ -81,6 +81,15 @@ def test_receives_take_sends_in_order():
     assert [result.tensor(each.name)[1][0] for each in (first, second)] == [7, 8]
 
 
+@pytest.mark.parametrize("stream", ["main", "other"])
+def test_a_send_of_nothing_still_joins_its_ranks(stream):
+    graph = Graph(SLICE, 2)
+    graph.send(graph.input("token", 0), 1, 0)
+    token = graph.recv(0, "fp32", 1, 0, stream=stream)
+    graph.compute("next", reads=token, time_us=1)
+    assert set(run(graph).program.subgraphs["rank"]) == {0, 1}
+
+
 def test_a_packet_waits_only_for_what_its_stream_has_not():
     graph = Graph(SLICE, 2)
     early = graph.compute("early", time_us=1, stream="a")

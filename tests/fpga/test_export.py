@@ -5,6 +5,7 @@ import re
 import resource
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from hccl_compiler.system import FPGA, SLICE
 from hccl_compiler.system_file import load_system, override_system
 from rtl.common.replicate import mark_used
 from rtl.export.ports import standard_ports
+from rtl.spec.config import ChipConfig
 from rtl.spec.wqe import DType
 from sim.cli.export import image, verilog
 from sim.fpga.bundle import TOPS, _design, bundle, merged_by_default
@@ -50,6 +52,12 @@ def test_a_board_that_is_based_on_fpga_keeps_the_one_port(tmp_path):
     (tmp_path / "board.toml").write_text('base = "fpga"\nchip.clock_hz = 50_000_000\n')
     assert merged_by_default(load_system(tmp_path / "board.toml"))
     assert not merged_by_default(SLICE)
+
+
+def test_a_released_script_that_spells_out_the_fpga_chip_keeps_the_one_port():
+    chip = FPGA.chip
+    spelled = ChipConfig(clock_hz=chip.clock_hz, engine=chip.engine, nmc=chip.nmc, nic=chip.nic)
+    assert merged_by_default(replace(FPGA, chip=spelled))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hccl_compiler import Collective, ProgramBuilder, compile_program
+from hccl_compiler import Collective, HcclError, ProgramBuilder, compile_program
 from hccl_compiler.graph import Graph, compile_graph
 from hccl_compiler.system import SLICE
 from hccl_compiler.system_file import override_system
@@ -44,6 +44,16 @@ def test_streams_run_side_by_side_unless_a_semaphore_joins_them(session):
         a, b, c = (spans(result, rank)[stream] for stream in range(3))
         assert b[0] < a[1] and a[0] < b[1]
         assert a[1] < c[0]
+
+
+def test_a_cluster_needs_only_the_streams_that_a_program_uses(session):
+    graph = Graph(override_system(SLICE, {"chip.streams": 5}), 2)
+    for stream in "abcd":
+        graph.barrier(stream=stream)
+    assert session.run(compile_graph(graph)).wrong == 0
+    graph.barrier(stream="e")
+    with pytest.raises(HcclError, match="not this cluster"):
+        session.run(compile_graph(graph))
 
 
 def test_ranks_may_reach_two_streams_in_opposite_orders(session):

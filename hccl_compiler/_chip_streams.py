@@ -1,0 +1,23 @@
+"""Compares systems apart from `chip.streams`, which released files and scripts do not give."""
+
+from dataclasses import replace
+
+from hccl_compiler.program import Program
+from hccl_compiler.system import FPGA, System
+
+
+def with_streams(program: Program, streams: int) -> Program:
+    chip = replace(program.system.chip, streams=streams)
+    return replace(program, system=replace(program.system, chip=chip))
+
+
+def with_streams_of(program: Program, system: System) -> Program:
+    """Unchanged if it needs more. No program depends on the streams that it leaves unused."""
+    streams = system.chip.streams
+    fits = program.packets["stream"].max(initial=0) < streams
+    return with_streams(program, streams) if fits else program
+
+
+def has_fpga_chip(system: System) -> bool:
+    """At any clock, and with any number of streams."""
+    return replace(system.chip, clock_hz=FPGA.chip.clock_hz, streams=FPGA.chip.streams) == FPGA.chip
