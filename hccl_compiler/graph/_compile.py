@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from hccl_compiler._printable import quoted
 from hccl_compiler.algorithms.flat import DIRECT
 from hccl_compiler.allocator import Tier
-from hccl_compiler.collective import Collective, Kind
+from hccl_compiler.collective import REDUCING, Collective, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.graph._graph import Graph
 from hccl_compiler.graph._nodes import Communication, Compute, Endpoint, Node, Value
@@ -85,7 +85,8 @@ class _Compilation:
     def _capacities(self) -> dict[Value, int]:
         """For each tensor that holds counts, the most that all its users have room for.
 
-        Received counts are the sent ones in another order, so their users bound those too.
+        Received counts are the sent ones in another order, so their users bound those too. So do
+        the users of counts that a collective only moves.
         """
         room: dict[Value, int] = {}
         for node in reversed(self._number):
@@ -94,6 +95,9 @@ class _Compilation:
                     sent, received = node.reads[1], node.writes[1]
                     room[sent] = min(room.get(value, each.capacity) for value in (sent, received))
                     room[sent] = min(room[sent], each.capacity)
+                elif each.kind not in REDUCING and node.writes and node.writes[0] in room:
+                    source, most = node.reads[0], room[node.writes[0]]
+                    room[source] = min(room.get(source, most), most)
         return room
 
     def _tier(self, value: Value) -> Tier:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any, NotRequired, TypedDict, Unpack
+from typing import Any, NotRequired, TypedDict, Unpack, cast
 
 from hccl_compiler._kinds import Kind, parse_dtype, parse_kind
 from hccl_compiler._printable import quoted
@@ -51,6 +51,8 @@ class Graph:
     """
 
     def __init__(self, system: System, ranks: int) -> None:
+        if not isinstance(cast(object, system), System):
+            raise HcclError(f"a graph needs a System, as load_system gives, not {quoted(system)}")
         if not (isinstance(ranks, Integral) and 1 <= ranks <= MAX_RANKS):
             raise HcclError(f"a graph has 1 to {MAX_RANKS} ranks, not {quoted(ranks)}")
         self.system, self.ranks = system, int(ranks)

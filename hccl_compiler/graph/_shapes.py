@@ -13,7 +13,7 @@ from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
 from hccl_compiler.graph._nodes import Value
 from hccl_compiler.grid import Kernel
-from hccl_compiler.program import MAX_TASK_STEPS
+from hccl_compiler.program import MAX_TASK_CYCLES, MAX_TASK_STEPS
 from rtl.spec.wqe import DType, ReduceOp
 
 _MAX_NAME_CHARACTERS = 1000
@@ -91,6 +91,8 @@ def check_task(
             f"{task} cannot make {quoted(steps)} steps: a kernel makes 1 to {MAX_TASK_STEPS:,}, "
             "and a task with no kernel makes one"
         )
+    if kernel and int(steps) * max(kernel.compute_cycles, kernel.port_cycles) > MAX_TASK_CYCLES:
+        raise HcclError(f"the kernel of {task} would take more than {MAX_TASK_CYCLES:,} cycles")
     if not (function is None or callable(function)):
         raise HcclError(f"the function of {task} must be callable, not {quoted(function)}")
     for value in reads:

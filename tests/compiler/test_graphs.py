@@ -71,6 +71,13 @@ def test_received_counts_send_the_slots_back():
         assert result.tensor("received")[rank].tolist() == [row[rank] for row in splits]
 
 
+def test_seeded_counts_fit_even_if_a_collective_moves_them_first():
+    graph = Graph(SLICE, 2)
+    counts = graph.all_to_all(graph.input("counts", 2, "int32"))
+    graph.dynamic_all_to_all_v(graph.input("x", 8), counts)
+    run(graph)
+
+
 def test_receives_take_sends_in_order():
     graph = Graph(SLICE, 2)
     first = graph.recv(1, "int32", 0, 1, stream="late")
@@ -200,6 +207,8 @@ MISTAKES = {
     "either time_us or a kernel": lambda g, x: g.compute("t"),
     "must take from 0 to": lambda g, x: g.compute("t", time_us=float("nan")),
     "cannot make 0 steps": lambda g, x: g.compute("t", kernel=vector_add(), steps=0),
+    "would take more than": lambda g, x: g.compute("t", kernel=vector_add(1 << 50)),
+    "needs a System, as load_system gives": lambda g, x: Graph("slice", 2),
     "cannot be divided evenly": lambda g, x: g.all_to_all(g.input("y", 3)),
     "has 2 elements on rank 1": lambda g, x: g.all_reduce(g.input("y", [1, 2])),
     "rank 1 needs 'y'": lambda g, x: g.all_reduce(g.input("y", 1, ranks=[0]), group=[0, 1]),
