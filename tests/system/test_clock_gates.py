@@ -94,6 +94,11 @@ def test_with_streams_that_end_and_streams_that_are_aborted(both_ways):
     both_ways([compile_graph(graph), failing.build(), compile_graph(graph)])
 
 
+def test_while_engines_wait_for_counts(both_ways):
+    asked = Collective(kind=Kind.ALL_TO_ALL_V, group=(0, 1, 2), capacity=5000)
+    both_ways([compile_program(asked, SLICE)] * 2, memory_jitter=300)
+
+
 def test_with_a_late_receiver_a_fault_and_a_recovery(both_ways):
     late = ProgramBuilder(SLICE, 2)
     data = late.buffer("data", 1 << 19, initial=b"")
