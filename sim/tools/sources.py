@@ -1,5 +1,8 @@
 """Generates Verilog, and remembers it."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from inspect import getsource
 
@@ -17,9 +20,22 @@ def _translate_once(rtlil: str) -> str:
     return (folder / "out.v").read_text()
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Elaboration keeps nearly all that it makes, so looking for garbage only slows it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def verilog_files(
     design: wiring.Component, name: str, *, clock_gates: bool = False
 ) -> dict[str, str]:
     """The text of each Verilog file of `design`, by file name."""
-    modules = verilog.convert(design, name, translate=_translate_once, clock_gates=clock_gates)
+    with _collector_paused():
+        modules = verilog.convert(design, name, translate=_translate_once, clock_gates=clock_gates)
     return {f"{module}.v": text for module, text in modules.items()}

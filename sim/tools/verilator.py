@@ -18,6 +18,8 @@ from sim.tools.process import announce, run_logged, usable_cores
 
 _OLDEST_VERSION = (5, 36)  # what cocotb 2.1 needs
 _DETECTS_INPUT_CHANGES = (5, 52)
+_JOINABLE_RUNTIME = (5, 52)
+"""The release whose library's files are known to compile as one."""
 _X86_EXTENSIONS = ("avx2", "bmi2", "popcnt", "movbe")
 _OWN_RUNTIME = "-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
 """Python may have loaded a C++ library already, and an older one than the compiler needs."""
@@ -148,6 +150,15 @@ def build_archive(top: str, files: Mapping[str, str], arguments: Sequence[str]) 
     return _verilate(top, files, [*arguments, "-MAKEFLAGS", archive], archive, f"V{top}.h")
 
 
+def _join_runtime(folder: Path) -> None:
+    """Has the makefiles in `folder` compile Verilator's own library as one file."""
+    (classes,) = folder.glob("*_classes.mk")
+    text = classes.read_text()
+    names = re.findall(r"^\s+(verilated\w*) \\$", text, re.MULTILINE)
+    (folder / "runtime.cpp").write_text("".join(f'#include "{name}.cpp"\n' for name in names))
+    classes.write_text(f"{text}\nVM_GLOBAL_FAST := runtime\nVM_GLOBAL_SLOW :=\n")
+
+
 def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *products: str) -> Path:
     verilator = find_verilator()
     if "--trace-fst" in arguments:
@@ -172,11 +183,20 @@ def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *pro
         jobs = ["-j", str(usable_cores())]
         # On few cores one big file is quicker, as each would read the same headers. But half of a
         # traced build is set-up code, which only as files of its own escapes the optimiser.
-        if usable_cores() <= 2 and "--trace-fst" not in arguments:
+        few_files = usable_cores() <= 2 and "--trace-fst" not in arguments
+        if few_files:
             jobs += ["-MAKEFLAGS", "VM_PARALLEL_BUILDS=0"]
-        run_logged(
-            [verilator.program, *jobs, *command], log=folder / "build.log", env=verilator.env
-        )
+
+        def run(*step: str) -> None:
+            run_logged(
+                [verilator.program, *jobs, *step], log=folder / "build.log", env=verilator.env
+            )
+
+        # In one step, a parallel make would translate each hierarchical block twice over, at once.
+        run(*(argument for argument in command if argument != "--build"))
+        if few_files and _release(verilator.version) == _JOINABLE_RUNTIME:
+            _join_runtime(folder / "obj_dir")
+        run("--no-verilate", *command)
         for product in products:
             (folder / "obj_dir" / product).rename(folder / product)
         shutil.rmtree(folder / "obj_dir")
