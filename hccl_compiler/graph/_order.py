@@ -29,8 +29,9 @@ def pair_endpoints(nodes: Sequence[Node]) -> dict[Endpoint, Endpoint]:
         its_sends, its_receives = sends[sender, receiver], receives[sender, receiver]
         for send, receive in zip_longest(its_sends, its_receives):
             if send is None or receive is None:
+                lone = max(its_sends, its_receives, key=len)[min(len(its_sends), len(its_receives))]
                 raise HcclError(
-                    f"{quoted((send or receive).name)} has no partner: from rank {sender} to rank "
+                    f"{quoted(lone.name)} has no partner: from rank {sender} to rank "
                     f"{receiver}, sends number {len(its_sends)} and receives {len(its_receives)}"
                 )
             sent, room = _contents(send), _contents(receive)
