@@ -119,11 +119,15 @@ def simulate(
     steps = int(m.pes["steps"].sum()) if kernel else 0
     last_start = ((interrupts[-2] if len(delays) > 1 else 0) + delays[-1]).min()
     packet_cycles, task_cycles = _spans(streams, int(last_start))
+    busy = _busy_cycles(program, m)
+    if program.tasks:  # the last launch stands for all, as each has the same tasks
+        rank, _, start, end = task_cycles.T
+        busy["grid"] = min(cycles, len(delays) * np.bincount(rank, end - start, 1).max().item())
     result = Result(
         program=program,
         engine="model",
         cycles=cycles,
-        utilisation={name: busy / cycles for name, busy in _busy_cycles(program, m).items()},
+        utilisation={name: its_cycles / cycles for name, its_cycles in busy.items()},
         timeline=(m.timeline[ISSUE], m.timeline[COMPLETION]) if trace else None,
         warnings=warnings_of(program, m, cycles),
         task_cycles=task_cycles if program.tasks else None,

@@ -40,6 +40,7 @@ def test_a_task_beside_a_collective_takes_the_longer_and_before_it_the_sum():
     ):
         found = all_reduce_and_task(stream=stream, time_us=time_us).result
         assert found.time_us == pytest.approx(wanted, rel=0.01)
+        assert found.utilisation["grid"] == pytest.approx(time_us / wanted, rel=0.01)
 
 
 def test_a_slow_rank_delays_the_others_packets():
