@@ -1,5 +1,6 @@
 """The benchmarks of communication beside compute, which `make bench` runs."""
 
+import math
 import runpy
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,8 @@ _MOE_EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "moe_layer.py"
 _MIB = 1 << 20
 _RACK = 16
 _RANDOM_GRAPHS = 200
+_LONE_SLOT = "one full slot"
+"""The dynamic AllToAllv's worst case, which is recorded although it misses the others' target."""
 
 # Each kernel runs for about 15 us, once the collective has filled its links.
 _KERNELS = ((gemm(), 8), (vector_add(16 << 10), 20))
@@ -91,6 +94,7 @@ def dynamic() -> Iterator[Figure]:
         "skewed over each sender's peers": random.permuted(zipf, axis=1),
         "nearly empty": 512 * (random.random((_RACK, _RACK)) < 1 / 8),
     }
+    cases[_LONE_SLOT] = np.eye(_RACK, k=_RACK - 1, dtype=np.int64) * capacity
     program = _dynamic_program(_RACK, capacity, "bf16")
     for name, splits in cases.items():
         fixed = Collective(
@@ -98,12 +102,8 @@ def dynamic() -> Iterator[Figure]:
         )
         static_us = _time_us(compile_program(fixed, MTIA300, algorithm="direct"))
         yield Figure(f"static all_to_all_v, {name}", static_us, "us")
-        yield Figure(
-            f"dynamic all_to_all_v, {name}",
-            _time_us(program, splits),
-            "us",
-            at_most=1.1 * static_us + 1,
-        )
+        most = math.inf if name == _LONE_SLOT else 1.1 * static_us + 1
+        yield Figure(f"dynamic all_to_all_v, {name}", _time_us(program, splits), "us", at_most=most)
 
 
 def tokens() -> Iterator[Figure]:
