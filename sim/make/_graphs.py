@@ -31,7 +31,7 @@ def random_graph(system: System, seed: int) -> Graph:
     maker = _Maker(system, seed)
     if seed % 2 and system.chip.streams > 2:
         maker.opposite_orders()
-    steps: list[Callable[[], object]] = [maker.collective] * 3 + [maker.task] * 2
+    steps = [maker.collective] * 3 + [maker.task] * 2
     steps += [maker.exchange, maker.dynamic_exchange, maker.send, maker.barrier]
     for _ in range(maker.random.integers(4, 10)):
         maker.choose(steps)()
