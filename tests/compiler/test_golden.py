@@ -21,18 +21,18 @@ SETTINGS = [
     (racks_of(3), random.Random(1).sample(range(9), 7), 30_001, {"in_place": True}, {}),
 ]
 DIGESTS = {
-    "all_reduce": "7f4724758abeb668",
-    "reduce_scatter": "84dc511a4dc4ad26",
-    "all_gather": "0ccf0b701fb82b9a",
-    "all_to_all": "cd0c144078c7cc21",
-    "all_to_all_v": "5f4e36af75eee0d6",
-    "broadcast": "2bfab5c978d7a7a8",
-    "reduce": "a34de6b2de9ca329",
-    "gather": "1b208784861a51ab",
-    "scatter": "a5c4941e9f3621e1",
-    "send_recv": "94bf6f5443129087",
-    "barrier": "9d5178e01129621c",
-    "stream": "5c51469fdb2dad6e",
+    "all_reduce": "50f8b59752c5510a",
+    "reduce_scatter": "8a893a84cbaae696",
+    "all_gather": "9f0ceb7d20b13a23",
+    "all_to_all": "50337b92d151ef4b",
+    "all_to_all_v": "9a241f6277ce923f",
+    "broadcast": "8f9c5bb8d57e99f7",
+    "reduce": "ee9f704cf075f71d",
+    "gather": "f7e4ed4c0f10c552",
+    "scatter": "9a4cd7b32e39c699",
+    "send_recv": "fdba42368b2506ed",
+    "barrier": "eee06bf5656c5a3b",
+    "stream": "33869f42e0cc1b36",
 }
 
 
