@@ -1,8 +1,10 @@
 """Runs encoded WQEs by the rules of docs/programs.md, with no notion of time."""
 
 import operator
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,9 +53,9 @@ class Machine:
         self._program = program
         self._chip = program.system.chip
         self._schedule = schedule
-        self._control = Control(
-            program, memories, schedule, self._admit, self._wake_watchers, on_end
-        )
+        machine = weakref.proxy(self)  # in a cycle, the memories would wait for the collector
+        admit, on_store = partial(Machine._admit, machine), partial(Machine._wake_watchers, machine)
+        self._control = Control(program, memories, schedule, admit, on_store, on_end)
         self._ranks = self._control.ranks
         self._regions = {region.rkey: region for region in program.regions}
         self._qps = _connect(program)
