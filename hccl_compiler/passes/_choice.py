@@ -25,7 +25,8 @@ class Chooser:
         self, problem: Problem, algorithm: Algorithm | None, chunk_bytes: int | None
     ) -> Tuning:
         room = self._assembly.allocator.spare("hbm") + self._assembly.scratch.free_bytes("hbm")
-        alike = problem.collective, algorithm, chunk_bytes, f"{room:.2g}"
+        # A user's algorithm may not be hashable. Its tuning keeps it alive, and so its id unique.
+        alike = problem.collective, id(algorithm), chunk_bytes, f"{room:.2g}"
         if alike not in self._tunings:
             self._tunings[alike] = choose_tuning(problem, algorithm, chunk_bytes, room)
         return self._tunings[alike]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hccl_compiler import Algorithm, HcclError, Kind, compile_program
+from hccl_compiler import Algorithm, Collective, HcclError, Kind, compile_program
 from hccl_compiler.system import MTIA300, SLICE
 from hccl_compiler.verifier import VerificationError
 from tests.compiler.support import assert_right, collective, examples, racks_of
@@ -100,3 +100,12 @@ def test_a_wrong_algorithm_is_caught_by_default(algorithm):
 def test_a_slip_in_an_algorithm_is_named(algorithm, message):
     with pytest.raises(HcclError, match=message):
         compile_program(collective(Kind.ALL_GATHER, 3, 10), SLICE, algorithm=algorithm)
+
+
+def test_an_algorithm_need_not_be_hashable():
+    def route(plan):
+        plan.copy(plan.owner, plan.rank)
+
+    algorithm = Algorithm("fan out", route, kinds={Kind.BROADCAST})
+    request = Collective(kind=Kind.BROADCAST, group=(0, 1), count=8)
+    assert compile_program(request, SLICE, algorithm=algorithm).operations[0].algorithm == "fan out"
