@@ -25,6 +25,8 @@ class Kind(enum.StrEnum):
 ROOTED = (Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER)
 UNDIVIDED = frozenset({Kind.ALL_REDUCE, Kind.BROADCAST, Kind.REDUCE, Kind.SEND_RECV})
 """The kinds whose buffer is one block. The others have a block for each member."""
+DIVIDED_INPUT = (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL, Kind.SCATTER)
+"""The kinds whose input is an equal block for each member."""
 
 SHARE_ALIGNMENT = 16  # nccl-tests rounds a member's share down to a multiple of these bytes
 

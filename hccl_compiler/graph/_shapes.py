@@ -7,7 +7,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any, cast
 
-from hccl_compiler._kinds import Kind
+from hccl_compiler._kinds import DIVIDED_INPUT, Kind
 from hccl_compiler._printable import quoted
 from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
@@ -19,7 +19,6 @@ from rtl.spec.wqe import DType, ReduceOp
 _MAX_NAME_CHARACTERS = 1000
 _MAX_LISTED = 1 << 17  # more than a graph has ranks or nodes
 _MAX_ELEMENTS = 1 << 48
-_DIVIDED_INPUT = frozenset({Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL, Kind.SCATTER})
 
 
 def listed(items: Any) -> list[Any]:
@@ -136,7 +135,7 @@ def collective_of(
     members = [found.root] if kind in (Kind.BROADCAST, Kind.SCATTER) else range(len(group))
     require_whole_on(source, [group[member] for member in members])
     if kind != Kind.ALL_TO_ALL_V:
-        blocks = len(group) if kind in _DIVIDED_INPUT else 1
+        blocks = len(group) if kind in DIVIDED_INPUT else 1
         found = replace(found, count=_block(source, group[members[0]], blocks))
     _require_lengths(source, {group[member]: found.input_count(member) for member in members}, kind)
     return found

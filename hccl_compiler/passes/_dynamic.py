@@ -23,10 +23,10 @@ from hccl_compiler.passes._dynamic_parts import Part, Way, cut_slots
 from hccl_compiler.passes._dynamic_subgraphs import Fields, Subgraphs
 from hccl_compiler.passes._hardware import Costs
 from hccl_compiler.passes.assembly import Assembly
+from hccl_compiler.passes.lowering import LANDING_ALIGNMENT
 from hccl_compiler.program import MAX_WQES
 from hccl_compiler.system import System
 from rtl.spec.wqe import (
-    ALTERNATE_ALIGNMENT,
     GRANULE_BYTES,
     LAUNCH_FLAG_BYTES,
     SLICES,
@@ -37,7 +37,6 @@ from rtl.spec.wqe import (
     ReduceOp,
 )
 
-_LANDING_ALIGNMENT = 2 * ALTERNATE_ALIGNMENT  # the widest beat, so that all launches take as long
 _SMALLEST_COPY_BYTES = 1 << 15
 _SHARE_OF_MEMORY = 8  # landing space takes one part in so many of what is free
 _COPY: Fields = {"opcode": Opcode.REDUCE, "op": ReduceOp.COPY, "dtype": DType.UINT8}
@@ -229,7 +228,7 @@ class _Exchange:
 
     def _landing(self, name: str, size: int) -> range:
         """The half of a new buffer that odd launches use."""
-        half, assembly = -(-size // _LANDING_ALIGNMENT) * _LANDING_ALIGNMENT, self._assembly
+        half, assembly = -(-size // LANDING_ALIGNMENT) * LANDING_ALIGNMENT, self._assembly
         tier = assembly.flag_tier(2 * half * _SHARE_OF_MEMORY)
         start = assembly.shared_buffer(self._prefix + name, 2 * half, tier).address
         return range(start, start + half)
@@ -379,4 +378,4 @@ class _Exchange:
 
 
 def _stride(part: Part) -> int:
-    return -(-part.length // _LANDING_ALIGNMENT) * _LANDING_ALIGNMENT
+    return -(-part.length // LANDING_ALIGNMENT) * LANDING_ALIGNMENT

@@ -16,20 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.columns import Ints, joined, offsets_in_runs, run_starts, stable_order
-from hccl_compiler.passes.assembly import Assembly
+from hccl_compiler.passes.assembly import RAW_WQE, Assembly
 from rtl.spec.wqe import (
     LAUNCH_FLAG_BYTES,
     MAX_AWAITED_FLAGS,
     SIZING_FIELDS,
-    WQE_BYTES,
     WQE_DTYPE,
     Mode,
     Opcode,
 )
 
 Fields = dict[str, Ints | int]
-
-_RAW_WQE = np.dtype((np.void, WQE_BYTES))  # copies whole, where WQE_DTYPE copies field by field
 
 
 class Subgraphs:
@@ -47,7 +44,7 @@ class Subgraphs:
                 wqes[SIZING_FIELDS.get(name, name)][:, column] = value
         for each in np.unique(engine).tolist():
             rows = engine == each
-            step = np.repeat(member[rows], len(kinds)), wqes.view(_RAW_WQE)[rows].ravel()
+            step = np.repeat(member[rows], len(kinds)), wqes.view(RAW_WQE)[rows].ravel()
             self._steps[each].append(step)
 
     def wait(self, member: Ints, engine: Ints, start: Ints, end: Ints) -> None:

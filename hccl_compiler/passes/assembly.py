@@ -37,7 +37,7 @@ from hccl_compiler.system import System
 from rtl.spec.config import MAX_WINDOW
 from rtl.spec.wqe import LAUNCH_FLAG_BYTES, WQE_BYTES, WQE_DTYPE, Mode, Opcode
 
-_RAW_WQE = np.dtype((np.void, WQE_BYTES))  # copies whole, where WQE_DTYPE copies field by field
+RAW_WQE = np.dtype((np.void, WQE_BYTES))  # copies whole, where WQE_DTYPE copies field by field
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Assembly:
         uncounted = has_work & ~self._is_counted[ranks]
         if uncounted.any() and wqes["mode"].any():
             firsts = (np.cumsum(counts) - counts)[uncounted]
-            wqes = np.insert(wqes.view(_RAW_WQE), firsts, self._count_launch()).view(WQE_DTYPE)
+            wqes = np.insert(wqes.view(RAW_WQE), firsts, self._count_launch()).view(WQE_DTYPE)
             counts = counts + uncounted
             self._is_counted[ranks[uncounted]] = True
         if has_work.any():
@@ -161,7 +161,7 @@ class Assembly:
         """The SET that raises the launch counter."""
         wqe = np.zeros(1, WQE_DTYPE)
         wqe["opcode"], wqe["mode"], wqe["target"] = Opcode.SET, Mode.SIGNAL, self._launch_counter
-        return wqe.view(_RAW_WQE)
+        return wqe.view(RAW_WQE)
 
     def end_packet(self) -> None:
         if not self._is_packet_empty:
@@ -185,12 +185,12 @@ class Assembly:
         for name in ("engine", "window"):
             subgraphs[name] = np.repeat([getattr(section, name) for section in sections], sizes)
 
-        wqes = np.zeros(count.sum(), _RAW_WQE)
+        wqes = np.zeros(count.sum(), RAW_WQE)
         for section, firsts in zip(sections, np.split(first, np.cumsum(sizes)), strict=False):
             # How far each subgraph moves, from its place in the section to that in the program.
             shift = firsts - (np.cumsum(section.counts) - section.counts)
             rows = np.repeat(shift, section.counts) + np.arange(int(section.counts.sum()))
-            wqes[rows] = self._wqes.popleft().view(_RAW_WQE)  # frees as it goes
+            wqes[rows] = self._wqes.popleft().view(RAW_WQE)  # frees as it goes
         for start, end in self._open.values():
             self.allocator.region(start, end - start)
         return Program(

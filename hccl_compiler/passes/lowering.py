@@ -27,7 +27,7 @@ from hccl_compiler.program import MAX_WQES
 from rtl.spec.wqe import ALTERNATE_ALIGNMENT, WQE_DTYPE, DType, Opcode, ReduceOp
 
 _EXCHANGES = frozenset({Kind.ALL_TO_ALL, Kind.ALL_TO_ALL_V, Kind.SEND_RECV})
-_LANDING_ALIGNMENT = 2 * ALTERNATE_ALIGNMENT  # the widest beat, so that all launches take as long
+LANDING_ALIGNMENT = 2 * ALTERNATE_ALIGNMENT  # the widest beat, so that all launches take as long
 _LEAST_PACKETS_TO_ROUND = 2.5
 _SMALLEST_COPY_BYTES = 1 << 15
 _LARGEST_COPY_BYTES = MAX_CHUNK_BYTES // 64
@@ -133,7 +133,7 @@ class Lowering:
 
     def _landing(self, name: str, size: int) -> range:
         """The half of a new buffer that odd launches use."""
-        half = -(-size // _LANDING_ALIGNMENT) * _LANDING_ALIGNMENT
+        half = -(-size // LANDING_ALIGNMENT) * LANDING_ALIGNMENT
         buffer = self.assembly.shared_buffer(self.prefix + name, 2 * half, self._tier(2 * half))
         return range(buffer.address, buffer.address + half)
 

@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from hccl_compiler import verifier
+from hccl_compiler._kinds import DIVIDED_INPUT
 from hccl_compiler._matrix import Splits, read_splits
 from hccl_compiler._names import choose_name
 from hccl_compiler.allocator import Tier
@@ -33,7 +34,6 @@ from sim.timing import load_any_system, names_baseline, time_collective
 _MAX_BYTES = 1 << 48  # beyond any memory, which is the limit in practice
 _DEFAULT_SIZE = "1M"
 _TIERS: dict[str, Tier] = {"hbm": "hbm", "sram": "sram"}
-_DIVIDED_INPUT = (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL, Kind.SCATTER)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -295,7 +295,7 @@ def only_collective(program: Program, option: str) -> Collective:
 
 def _count_of(kind: Kind, rows: NDArray[Any]) -> int:
     members, length = rows.shape
-    if kind not in _DIVIDED_INPUT:
+    if kind not in DIVIDED_INPUT:
         return length
     if length % members:
         raise HcclError(f"{kind} cannot share rows of {length} elements among {members} ranks")

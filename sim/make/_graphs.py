@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hccl_compiler._kinds import Kind
+from hccl_compiler._kinds import DIVIDED_INPUT, Kind
 from hccl_compiler.collective import REDUCING
 from hccl_compiler.graph import Graph, Node, Value
 from hccl_compiler.grid import vector_add
@@ -18,7 +18,6 @@ from sim.reference.dtypes import NUMPY_DTYPE
 
 _DTYPES = (DType.FP32, DType.BF16, DType.FP16, DType.INT32)
 _KINDS = [kind for kind in Kind if kind not in (Kind.BARRIER, Kind.ALL_TO_ALL_V)]
-_DIVIDING = (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL, Kind.SCATTER)
 _MOST_ELEMENTS = 1 << 15
 _SKEWING_US = 6  # longer than a small collective takes
 
@@ -63,7 +62,7 @@ class _Maker:
 
     def collective(self) -> None:
         kind, group = self.choose(_KINDS), self._group()
-        source = self._source(group, blocks=len(group) if kind in _DIVIDING else 1)
+        source = self._source(group, blocks=len(group) if kind in DIVIDED_INPUT else 1)
         self.graph.collective(
             kind,
             source,
