@@ -135,7 +135,8 @@ def make(monkeypatch, tmp_path, capfd):
     monkeypatch.chdir(tmp_path)
 
     def run(variables):
-        dry = ["make", "--dry-run", "--old-file=.venv/.ready", "sim", *variables.split()]
+        dry = ["make", "--dry-run", "--no-print-directory", "--old-file=.venv/.ready", "sim"]
+        dry += variables.split()
         words = shlex.split(subprocess.check_output(dry, cwd=ROOT, text=True).replace("\\\n", ""))
         arguments = words[words.index("sim.make.sim") + 1 :]
         assert make_sim.app(arguments, standalone_mode=False) == 0, capfd.readouterr().out
