@@ -1,4 +1,4 @@
-"""Compares systems apart from `chip.streams`, which released files and scripts do not give."""
+"""Compares systems apart from their streams and spines, which released files do not give."""
 
 from dataclasses import replace
 
@@ -16,6 +16,15 @@ def with_streams_of(program: Program, system: System) -> Program:
     streams = system.chip.streams
     fits = program.packets["stream"].max(initial=0) < streams
     return with_streams(program, streams) if fits else program
+
+
+def as_released(system: System, program: Program) -> System:
+    """`system` without the spines that it has only from its preset, if `program` has none."""
+    if program.system.network.spines or system.network.has_own_uplinks:
+        return system
+    if system.network.failed_uplinks:
+        return system
+    return replace(system, network=replace(system.network, spines=0))
 
 
 def has_fpga_chip(system: System) -> bool:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from hccl_compiler import verifier
-from hccl_compiler._chip_streams import has_fpga_chip, with_streams, with_streams_of
+from hccl_compiler._chip_streams import as_released, has_fpga_chip, with_streams, with_streams_of
 from hccl_compiler._files import write_whole
 from hccl_compiler._printable import printable
 from hccl_compiler.errors import HcclError
@@ -95,10 +95,11 @@ def load_program(
         if not stat.S_ISREG(Path(path).stat().st_mode):
             raise HcclError("it is not a regular file")
         with Path(path).open("rb") as file:
-            program = _read(file)
+            program, version = _read(file)
         if system is not None:
             program = with_streams_of(program, system)
-            _require_same_system(program.system, system)
+            wanted = as_released(system, program) if version == 1 else system
+            _require_same_system(program.system, wanted)
     except OSError as error:
         raise HcclError(f"cannot read {path}: {error.strerror}") from None
     except HcclError as error:
@@ -133,7 +134,8 @@ def _check_sizes(header_bytes: int, rows: list[int]) -> None:
             raise HcclError(f"{count:,} {name} are over the limit of {MAX_WQES:,}")
 
 
-def _read(file: BinaryIO) -> Program:
+def _read(file: BinaryIO) -> tuple[Program, int]:
+    """Gives the version of the file too."""
     preamble = file.read(_PREAMBLE.size)
     if not preamble or not _MAGIC.startswith(preamble[: len(_MAGIC)]):
         raise HcclError("it is not a .hccl program" if preamble else "the file is empty")
@@ -163,8 +165,8 @@ def _read(file: BinaryIO) -> Program:
     if version == 1:  # it needs one stream, and runs on the chip that its preset has today
         system = program.system
         preset = FPGA if has_fpga_chip(system) else PRESETS.get(system.name, SLICE)
-        return with_streams(program, preset.chip.streams)
-    return program
+        program = with_streams(program, preset.chip.streams)
+    return program, version
 
 
 def _at_least(start: bytes, size: int) -> bytes:

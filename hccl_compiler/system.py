@@ -1,7 +1,11 @@
 """A system: the chip, its memory and the network between chips. docs/systems.md is its manual."""
 
+import operator
 from dataclasses import dataclass, field
+from typing import Any
 
+from hccl_compiler._names import suggestion
+from hccl_compiler._printable import quoted
 from rtl.spec import config
 from rtl.spec.config import ChipConfig
 from rtl.spec.wire import PACKET_OVERHEAD_BYTES
@@ -16,6 +20,9 @@ _MAX_ADDRESS = 1 << 63
 _MAX_SWITCH_BUFFER_BYTES = 1 << 50
 _MAX_RACK_SIZE = 10**9
 _MAX_NAME_CHARACTERS = 1000
+_MAX_SPINES = 512
+_MAX_QPS_PER_CONNECTION = 64
+_ROUTINGS = ("spray", "ecmp")
 
 
 def _require_range(name: str, value: float, least: float, most: float) -> None:
@@ -23,6 +30,23 @@ def _require_range(name: str, value: float, least: float, most: float) -> None:
         raise ValueError(f"{name} must be positive, not {value}")
     if not least <= value <= most:
         raise ValueError(f"{name} must be from {least} to {int(most):,}, not {value}")
+
+
+def _failures(name: str, rows: Any, limits: dict[str, int]) -> tuple[tuple[int, ...], ...]:
+    """`rows` in order, and each once. `limits` has the bound of each column, by its name."""
+    form = f"a list of [{', '.join(limits)}], such as [{[0] * len(limits)}]"
+    try:
+        table = {tuple(map(operator.index, row)) for row in rows}
+    except TypeError:
+        raise ValueError(f"{name} must be {form}, not {quoted(rows)}") from None
+    for row in sorted(table):
+        if len(row) != len(limits):
+            raise ValueError(f"{name} must be {form}, but it has {quoted(list(row))}")
+        for (column, limit), value in zip(limits.items(), row, strict=True):
+            if not 0 <= value < limit:
+                known = f"they count from 0 to {limit - 1}" if limit else "there are none"
+                raise ValueError(f"{name} names {column} {quoted(value)}, but {known}")
+    return tuple(sorted(table))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +87,7 @@ class Memory:
 @dataclass(frozen=True, kw_only=True)
 class Network:
     """NIC k of every chip joins switch plane k. The scale-up NICs come first, then the scale-out
-    ones; any others are spare. A scale-up plane ends at the rack."""
+    ones; any others are spare. A scale-up plane ends at the rack, and so does a spare's."""
 
     link_gbit_per_s: float = 800
     scale_up_nics: int = 1
@@ -73,6 +97,21 @@ class Network:
     switch_buffer_bytes: int = 1_000_000
     rack_size: int = MAX_RANKS
     """Ranks fill racks in order, so the last rack may be smaller."""
+    spines: int = field(default=0, repr=False)
+    """Of each scale-out plane. A rack's leaf has an uplink to each. 0 is one ideal switch."""
+    uplink_gbit_per_s: float = field(default=400, repr=False)
+    routing: str = field(default="spray", repr=False)
+    hash_seed: int = field(default=1, repr=False)
+    qps_per_connection: int = field(default=1, repr=False)
+    """In a collective that spans racks, over how many QPs the compiler spreads each transfer."""
+    failed_uplinks: tuple[tuple[int, int, int], ...] = field(default=(), repr=False)
+    """Rack, scale-out plane and spine."""
+    failed_nics: tuple[tuple[int, int], ...] = field(default=(), repr=False)
+    """Rank and NIC."""
+    has_own_uplinks: bool = field(
+        default=False, repr=False, compare=False, metadata={"is_derived": True}
+    )
+    """Whether an override has set `spines` or their rate, where others inherit their preset's."""
 
     def __post_init__(self) -> None:
         _require_range("network.link_gbit_per_s", self.link_gbit_per_s, *_RATE)
@@ -84,6 +123,30 @@ class Network:
         _require_range("network.rack_size", self.rack_size, 1, _MAX_RACK_SIZE)
         if min(self.scale_up_nics, self.scale_out_nics) < 0 or self.nics == 0:
             raise ValueError("network needs at least one scale-up or scale-out NIC")
+        self._check_fabric()
+
+    def _check_fabric(self) -> None:
+        if not 0 <= self.spines <= _MAX_SPINES:
+            raise ValueError(f"network.spines must be from 0 to {_MAX_SPINES}, not {self.spines}")
+        _require_range("network.uplink_gbit_per_s", self.uplink_gbit_per_s, *_RATE)
+        _require_range(
+            "network.qps_per_connection", self.qps_per_connection, 1, _MAX_QPS_PER_CONNECTION
+        )
+        if not 0 <= self.hash_seed < _MAX_ADDRESS:
+            raise ValueError(f"network.hash_seed must be from 0 to 2^63 - 1, not {self.hash_seed}")
+        if (routing := self.routing.lower()) not in _ROUTINGS:
+            raise ValueError(
+                f"network.routing must be {' or '.join(_ROUTINGS)}, "
+                f"not {quoted(self.routing)}{suggestion(routing, _ROUTINGS)}"
+            )
+        uplink = {"rack": MAX_RANKS, "plane": self.scale_out_nics, "spine": self.spines}
+        nic = {"rank": MAX_RANKS, "nic": _MAX_ADDRESS}  # `System` knows the chip's NICs
+        for name, value in (
+            ("routing", routing),
+            ("failed_uplinks", _failures("network.failed_uplinks", self.failed_uplinks, uplink)),
+            ("failed_nics", _failures("network.failed_nics", self.failed_nics, nic)),
+        ):
+            object.__setattr__(self, name, value)
 
     @property
     def nics(self) -> int:
@@ -91,7 +154,7 @@ class Network:
         return self.scale_up_nics + self.scale_out_nics
 
     def is_scale_up(self, nic: int) -> bool:
-        return nic < self.scale_up_nics
+        return not self.scale_up_nics <= nic < self.nics
 
     def latency_ns(self, nic: int) -> float:
         """One way, from NIC to NIC through the switch."""
@@ -114,6 +177,16 @@ class System:
             )
         if self.network.switch_buffer_bytes < (least := 2 * self.chip.nic.mtu):
             raise ValueError(f"network.switch_buffer_bytes must be at least {least}, twice the MTU")
+        if (last := max((nic for _, nic in self.network.failed_nics), default=0)) >= self.chip.nics:
+            raise ValueError(
+                f"network.failed_nics names nic {last}, "
+                f"but they count from 0 to {self.chip.nics - 1}"
+            )
+
+    @property
+    def cabled_nics(self) -> int:
+        """The NICs of a chip that a program may use. Spares join them once any NIC has failed."""
+        return self.chip.nics if self.network.failed_nics else self.network.nics
 
     def cycles(self, nanoseconds: float) -> int:
         return round(nanoseconds * self.chip.clock_hz / 1e9)
@@ -130,7 +203,7 @@ SLICE = System(name="slice", chip=config.SLICE)
 MTIA300 = System(
     name="mtia300",
     chip=config.MTIA300,
-    network=Network(scale_up_nics=8, scale_out_nics=2, rack_size=16),
+    network=Network(scale_up_nics=8, scale_out_nics=2, rack_size=16, spines=40),
 )
 
 FPGA = System(

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar, get_origin, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model
 from pydantic_core import ErrorDetails
@@ -70,7 +70,18 @@ def override_system(system: System, overrides: Mapping[str, Any]) -> System:
         changes = _model_of(System).model_validate(_nested(overrides))
     except ValidationError as error:
         raise _explained(error.errors()[0]) from None
-    return _changed(system, changes, ())
+    changed = _changed(system, changes, ())
+    if {("network", "spines"), ("network", "uplink_gbit_per_s")} & dict(leaves(overrides)).keys():
+        network = dataclasses.replace(changed.network, has_own_uplinks=True)
+        return dataclasses.replace(changed, network=network)
+    return changed
+
+
+def _settable(section: type) -> dict[str, Any]:
+    """The type of each field that a file may set."""
+    kinds = get_type_hints(section)
+    fields = dataclasses.fields(section)
+    return {each.name: kinds[each.name] for each in fields if not each.metadata.get("is_derived")}
 
 
 @functools.cache
@@ -80,9 +91,11 @@ def _model_of(section: type) -> type[BaseModel]:
     It is derived from the dataclass, so a new field of a system needs no change here.
     """
     fields: dict[str, Any] = {}
-    for name, kind in get_type_hints(section).items():
+    for name, kind in _settable(section).items():
         if dataclasses.is_dataclass(kind):
             fields[name] = (_model_of(kind), None)
+        elif get_origin(kind) is tuple:  # the dataclass says best what its rows should be
+            fields[name] = (Any, None)
         elif kind is int:  # pydantic runs the last of these first
             fields[name] = (Annotated[int, BeforeValidator(_sane), BeforeValidator(_whole)], None)
         else:
@@ -160,7 +173,7 @@ def _hint(key: Key, value: object) -> str:
 
 
 def _keys(section: type, prefix: str) -> Iterator[str]:
-    for name, kind in get_type_hints(section).items():
+    for name, kind in _settable(section).items():
         yield prefix + name
         if dataclasses.is_dataclass(kind):
             yield from _keys(kind, f"{prefix}{name}.")  # pyright: ignore[reportArgumentType]

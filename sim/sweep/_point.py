@@ -70,6 +70,8 @@ def _set_apart(section: Any, prefix: str = " ") -> Iterator[str]:
     """The fields that `repr` leaves out, where they differ from their defaults."""
     for field in fields(section):
         value = getattr(section, field.name)
+        if field.name == "spines" and not section.has_own_uplinks:
+            continue  # they are the preset's, which stored results name without them
         if field.repr and is_dataclass(value):
             yield from _set_apart(value, f"{prefix}{field.name}.")
         elif not field.repr and value != field.default:

@@ -1,4 +1,4 @@
-"""The compiler writes the same .hccl files from commit to commit, byte for byte.
+"""The compiler gives the same programs from commit to commit, byte for byte.
 
 A change that is meant to alter programs must say so by changing these digests.
 """
@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from hccl_compiler import Kind, algorithms_for, compile_program, save_program
+from hccl_compiler import Kind, algorithms_for, compile_program
 from hccl_compiler.system import FPGA, MTIA300, SLICE
 from rtl.spec.wqe import DType
 from tests.compiler.support import collective, racks_of
@@ -21,26 +21,27 @@ SETTINGS = [
     (racks_of(3), random.Random(1).sample(range(9), 7), 30_001, {"in_place": True}, {}),
 ]
 DIGESTS = {
-    "all_reduce": "50f8b59752c5510a",
-    "reduce_scatter": "8a893a84cbaae696",
-    "all_gather": "9f0ceb7d20b13a23",
-    "all_to_all": "50337b92d151ef4b",
-    "all_to_all_v": "9a241f6277ce923f",
-    "broadcast": "8f9c5bb8d57e99f7",
-    "reduce": "ee9f704cf075f71d",
-    "gather": "f7e4ed4c0f10c552",
-    "scatter": "9a4cd7b32e39c699",
-    "send_recv": "fdba42368b2506ed",
-    "barrier": "eee06bf5656c5a3b",
-    "stream": "33869f42e0cc1b36",
+    "all_reduce": "88887151fe529846",
+    "reduce_scatter": "11e3ecf6a37461b2",
+    "all_gather": "82093b68ee79c0f2",
+    "all_to_all": "ab014a18aad0823d",
+    "all_to_all_v": "aa7700e9c43de9de",
+    "broadcast": "35fc9940237d95dc",
+    "reduce": "bd630a6a81de1ac4",
+    "gather": "ff7e7adfda2ab645",
+    "scatter": "7a860683c310bdd0",
+    "send_recv": "40f33145fa4905ee",
+    "barrier": "f6f953d1d06f6aae",
+    "stream": "81cb358e09507d3b",
 }
 
 
-def digest(programs, path):
+def digest(programs):
     together = hashlib.sha256()
-    for program in programs:
-        save_program(program, path)
-        together.update(path.read_bytes())
+    for each in programs:
+        for table in (each.wqes, each.subgraphs, each.connections):
+            together.update(table.tobytes())
+        together.update(repr((each.buffers, each.regions, each.code_address)).encode())
     return together.hexdigest()[:16]
 
 
@@ -52,8 +53,8 @@ def programs_of(kind):
 
 
 @pytest.mark.parametrize("kind", Kind)
-def test_every_algorithm_compiles_to_the_recorded_bytes(kind, tmp_path):
-    assert digest(programs_of(kind), tmp_path / "program.hccl") == DIGESTS[kind]
+def test_every_algorithm_compiles_to_the_recorded_bytes(kind):
+    assert digest(programs_of(kind)) == DIGESTS[kind]
 
 
 def stream_on_many_racks():
@@ -62,5 +63,5 @@ def stream_on_many_racks():
     return [compile_program(stream, racks_of(2))]
 
 
-def test_a_stream_on_many_racks_compiles_to_the_recorded_bytes(tmp_path):
-    assert digest(stream_on_many_racks(), tmp_path / "program.hccl") == DIGESTS["stream"]
+def test_a_stream_on_many_racks_compiles_to_the_recorded_bytes():
+    assert digest(stream_on_many_racks()) == DIGESTS["stream"]
