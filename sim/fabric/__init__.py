@@ -17,6 +17,7 @@ class SwitchPort:
     nic: int
     mac_address: int
     switch_id: int
+    """A port reaches only those with the same number. A whole scale-out plane has one."""
     buffer_bytes: int
     pause_above: int
     resume_below: int
@@ -43,26 +44,44 @@ def link_bytes_per_cycle(system: System) -> float:
     return system.network.link_gbit_per_s * 1e9 / 8 / system.chip.clock_hz
 
 
+def _uplink_bytes_per_cycle(system: System) -> float:
+    return system.network.uplink_gbit_per_s * 1e9 / 8 / system.chip.clock_hz
+
+
 def switch_ports(system: System, ranks: int) -> list[SwitchPort]:
-    """One for each NIC in use, by rank and then NIC."""
-    return [_port(system, rank, nic) for rank in range(ranks) for nic in range(system.network.nics)]
+    """One for each NIC that is cabled, by rank and then NIC."""
+    return [_port(system, rank, nic) for rank in range(ranks) for nic in range(system.cabled_nics)]
 
 
 def _port(system: System, rank: int, nic: int) -> SwitchPort:
     network = system.network
     rack = rank // network.rack_size if network.is_scale_up(nic) else 0
     round_trip_bytes = round(network.latency_ns(nic) * network.link_gbit_per_s / 8)
-    frame_bytes = system.chip.nic.mtu + _HEADER_BYTES
-    headroom = round_trip_bytes + _SPARE_FRAMES * frame_bytes
+    headroom = round_trip_bytes + _SPARE_FRAMES * _frame_bytes(system)
     # A buffer too small for its headroom still works, but overflows under incast.
     pause_above = max(network.switch_buffer_bytes - headroom, network.switch_buffer_bytes // 4)
     return SwitchPort(
         rank=rank,
         nic=nic,
         mac_address=mac_address(rank, nic),
-        switch_id=rack * network.nics + nic,
+        switch_id=rack * system.cabled_nics + nic,
         buffer_bytes=network.switch_buffer_bytes,
         pause_above=pause_above,
         resume_below=pause_above * 7 // 8,
         cable_cycles=network.latency_ns(nic) / 2 * system.chip.clock_hz / 1e9,
     )
+
+
+def _frame_bytes(system: System) -> int:
+    return system.chip.nic.mtu + _HEADER_BYTES
+
+
+def _credit_bytes(system: System) -> int:
+    """Under spraying, the most that may be on its way through the fabric to one NIC.
+
+    It covers the latency, and some frames on each of the uplinks that it takes to fill a link.
+    """
+    network = system.network
+    uplinks = max(1, min(network.link_gbit_per_s / network.uplink_gbit_per_s, network.spines))
+    in_flight = network.scale_out_latency_ns * network.link_gbit_per_s / 8
+    return round(in_flight + _SPARE_FRAMES * _frame_bytes(system) * uplinks)

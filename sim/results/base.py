@@ -10,6 +10,7 @@ from hccl_compiler._printable import printable
 from hccl_compiler.collective import Collective
 from sim.inputs._launches import Launches
 from sim.inputs.sizes import bus_factor, format_size, size_of
+from sim.results._network_use import NetworkUse
 
 _BYTES_PER_US = 1000  # at 1 GB/s
 
@@ -27,6 +28,7 @@ class BaseResult(ABC):
     repeat: int = 1
     warmup: int = 0
     skew_us: float = 0
+    network: NetworkUse | None = None
 
     @property
     @abstractmethod
@@ -78,7 +80,7 @@ class BaseResult(ABC):
 
     def with_warnings(self, warnings: Iterable[str]) -> Self:
         """A copy that has `warnings` ahead of its own. Every kind of result is a dataclass."""
-        return replace(cast(Any, self), warnings=(*warnings, *self.warnings))
+        return replace(cast(Any, self), warnings=tuple(dict.fromkeys((*warnings, *self.warnings))))
 
     def as_json(self) -> dict[str, Any]:
         def joined(names: Iterable[str]) -> str | None:
@@ -106,6 +108,7 @@ class BaseResult(ABC):
             "wall_s": round(self.wall_s, 3),
             "bottleneck": self.bottleneck,
             "utilisation": dict(self.utilisation) or None,
+            "network": self.network.as_json() if self.network else None,
             "counters": dict(self.counters) or None,
             "warnings": list(self.warnings),
         }
@@ -130,6 +133,8 @@ class BaseResult(ABC):
         if self.utilisation:
             shares = ", ".join(f"{name} {share:.0%}" for name, share in self.utilisation.items())
             rows += [("in use", shares), ("bottleneck", str(self.bottleneck))]
+        if self.network:
+            rows += self.network._rows()
         if self.retransmits:
             rows.append(("retransmits", f"{self.retransmits:,} packets"))
         if self.wall_s:

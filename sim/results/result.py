@@ -17,6 +17,7 @@ from sim.inputs._launches import Launches
 from sim.inputs.sizes import size_of
 from sim.reference.dtypes import NUMPY_DTYPE, Tensors
 from sim.results._graph_report import shortened, task_rows, tasks_as_json
+from sim.results._network_use import NetworkUse
 from sim.results.base import BaseResult
 from sim.results.trace import Timeline
 
@@ -56,6 +57,8 @@ class Result(BaseResult):
     launch. Rows are sorted by rank and start. None if the program has no task."""
     splits: Mapping[int, NDArray[np.int64]] = field(default_factory=dict[int, NDArray[np.int64]])
     """By the index of each dynamic AllToAllv, the splits that it had in the last launch."""
+    network: NetworkUse | None = None
+    """The load, the deepest queue and the time paused of every link, over all launches."""
     _tensors: Tensors | None = field(default=None, repr=False)
     """Where `outputs` are packed, as they were in device memory."""
     _mean_bytes: int | None = field(default=None, repr=False)
