@@ -1,16 +1,20 @@
 """Replays one workload on several systems and with several seeds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 
 from hccl_compiler.errors import HcclError
+from hccl_compiler.passes._choice import AlgorithmLike
 from hccl_compiler.system import System
 from sim.results.plots import plot_times
-from sim.timing import AnySystem, require_engine
+from sim.timing import AnySystem
+from sim.workloads._conditions import Conditions
+from sim.workloads._iteration import RECORDED
 from sim.workloads._limits import MAX_STEPS, MAX_SYSTEMS
-from sim.workloads._replay import Replay, TimedStep, timed_steps
+from sim.workloads._replay import Replay, TimedStep, checked_engine, replay, timed_steps
 from sim.workloads._workload import Workload
 from sim.workloads.report import label
 
@@ -19,51 +23,80 @@ Progress = Callable[[str], AbstractContextManager[Callable[[int, int], object]]]
 
 
 class Comparison:
-    """`runs` has what is finished so far at any moment, so an interruption loses none of it."""
+    """`runs` has what is finished so far at any moment, so an interruption loses none of it.
 
-    def __init__(self, systems: Sequence[AnySystem], engine: str) -> None:
+    The options are those of `replay`.
+    """
+
+    def __init__(
+        self,
+        systems: Sequence[AnySystem],
+        engine: str,
+        *,
+        slow: Mapping[int, float] = MappingProxyType({}),
+        jitter: float = 0.0,
+        compute_scale: float = 1.0,
+        algorithm: AlgorithmLike | None = None,
+    ) -> None:
         if len(systems) > MAX_SYSTEMS:
             raise HcclError(f"that is more than the limit of {MAX_SYSTEMS} systems to compare")
         # Beside a chip on the RTL, the baseline takes the only engine that it has.
         has_chip = any(isinstance(system, System) for system in systems)
+        of_baseline = "model" if has_chip and engine != RECORDED else engine
         self._targets = [
-            (system, "model" if has_chip and not isinstance(system, System) else engine)
+            (system, checked_engine(system, engine if isinstance(system, System) else of_baseline))
             for system in systems
         ]
-        for target in self._targets:
-            require_engine(*target)
-        self._workload: Workload | None = None
-        self._timed: list[list[list[TimedStep]]] = []  # by seed, and then by system
+        self._conditions = Conditions(slow=slow, jitter=jitter, compute_scale=compute_scale)
+        self._algorithm = algorithm
+        self._runs: list[list[tuple[Replay, list[TimedStep]]]] = []
+        """By seed and then by system: a replay, and the steps that have been timed alone for it."""
 
     @property
     def runs(self) -> list[list[Replay]]:
-        """For each seed that has a step timed, a replay on each system."""
-        if (workload := self._workload) is None:
-            return []
-        return [
-            [
-                Replay(workload=workload, system=system, engine=engine, ops=tuple(ops))
-                for (system, engine), ops in zip(self._targets, by_system, strict=True)
-            ]
-            for by_system in self._timed
-            if any(by_system)
-        ]
+        """For each seed that has anything timed, a replay on each system."""
+        runs = (
+            [replace(each, ops=tuple(ops)) if ops else each for each, ops in run]
+            for run in self._runs
+        )
+        return [run for run in runs if any(each.ops or each.is_complete for each in run)]
 
     def run(self, load: Callable[[int], Workload], seeds: range, progress: Progress) -> None:
+        """Each seed draws the workload's splits, and its jitter."""
+        first: Workload | None = None
         for seed in seeds:
             workload = load(seed)
-            if len(workload.steps) * len(seeds) > MAX_STEPS:
-                raise HcclError(
-                    f"{len(seeds):,} seeds of {len(workload.steps):,} steps are more than the "
-                    f"limit of {MAX_STEPS:,} steps in all"
-                )
+            _require_few(workload, len(seeds))
             # Seeds differ only in their splits, and only the times of later seeds are shown. So
             # they keep the steps of the first, and memory does not grow by a matrix for each.
-            first = self._workload = self._workload or workload
-            self._timed.append([[] for _ in self._targets])
-            for (system, engine), ops in zip(self._targets, self._timed[-1], strict=True):
-                timed = timed_steps(workload, system, engine)
+            first = first or workload
+            warnings = self._conditions.check(workload)
+            run = [
+                (
+                    Replay(
+                        workload=first, system=system, engine=engine, ops=(), _warnings=warnings
+                    ),
+                    [],
+                )
+                for system, engine in self._targets
+            ]
+            self._runs.append(run)
+            for index, (system, engine) in enumerate(self._targets):
                 with progress(f"collectives on {system.name}, seed {seed}") as show:
+                    if workload.nodes:
+                        options = vars(self._conditions) | {
+                            "seed": seed,
+                            "algorithm": self._algorithm,
+                        }
+                        run[index] = (
+                            replay(workload, system, engine=engine, progress=show, **options),
+                            [],
+                        )
+                        continue
+                    timed, ops = (
+                        timed_steps(workload, system, engine, self._algorithm),
+                        run[index][1],
+                    )
                     for op, step in zip(timed, first.steps, strict=True):
                         ops.append(replace(op, step=step))
                         show(len(ops), len(first.steps))
@@ -78,3 +111,11 @@ class Comparison:
         }
         steps = [f"{step.name} {step.collective.kind}" for step in workload.steps]
         plot_times(path, f"{workload.name} on {workload.ranks} ranks", steps, series)
+
+
+def _require_few(workload: Workload, seeds: int) -> None:
+    if (steps := len(workload.nodes or workload.steps)) * seeds > MAX_STEPS:
+        raise HcclError(
+            f"{seeds:,} seeds of {steps:,} steps are more than the limit of {MAX_STEPS:,} steps "
+            "in all"
+        )

@@ -12,6 +12,10 @@ MAX_PAIRS = 1 << 26
 """An uneven exchange keeps a count for each pair of its ranks, at about 40 bytes each."""
 MAX_MEMBERS = 1 << 26
 """The ranks of all steps' groups together, where steps that are alike count once."""
+MAX_PARTS = 1 << 24
+"""The ranks of all nodes of a graph together, and also their dependencies."""
+MAX_FACTOR = 10**6
+"""By which compute may be slowed."""
 
 
 def require_few_pairs(pairs: int) -> None:

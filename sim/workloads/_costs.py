@@ -1,0 +1,110 @@
+"""What tasks and collectives take as flows, as recorded in a trace and on the GPU baseline."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+from hccl_compiler._printable import printable, quoted
+from hccl_compiler.collective import REDUCING, Collective
+from hccl_compiler.errors import HcclError
+from sim.baseline.collectives import estimate
+from sim.baseline.system import GpuSystem
+from sim.errors import SimulationError
+from sim.timing import AnySystem
+from sim.workloads._conditions import Tasks
+from sim.workloads._flows import Work
+from sim.workloads._parts import Parts
+from sim.workloads._roofline import hbm_bytes_per_us
+from sim.workloads._schedule import Outcome
+from sim.workloads._sharing import Need
+from sim.workloads._workload import Communication
+
+_FIRST = 1e6  # the weight of one who is served before a task
+
+
+@contextmanager
+def naming(name: str, system: AnySystem) -> Iterator[None]:
+    """Says in an error which row it was that failed."""
+    try:
+        yield
+    except (HcclError, SimulationError) as error:
+        kind = HcclError if isinstance(error, HcclError) else SimulationError
+        raise kind(f"{printable(f'{name} on {system.name}')}: {error}") from error
+
+
+class RecordedCosts:
+    """Everything takes the time that it is given, whatever runs beside it."""
+
+    held: Need | None = None
+
+    def __init__(self, parts: Parts, tasks: Tasks) -> None:
+        self._parts, self._tasks = parts, tasks
+        self.outcomes: dict[int, Outcome] = {}
+        self.warnings: dict[str, None] = {}
+        self.notes: dict[str, None] = {}
+
+    def of_task(self, part: int) -> Work | float:
+        return self._tasks.time_us.item(part)
+
+    def of_meeting(self, meeting: int, early_us: Sequence[float]) -> Work:
+        node = self._node(meeting)
+        if node.recorded_us is None:
+            raise HcclError(
+                f"{quoted(node.name)} has no recorded time, so the recorded engine cannot replay "
+                "it; use a profiler's trace, or the model engine"
+            )
+        self.outcomes[meeting] = _RECORDED
+        return Work(ends_us=[node.recorded_us * node.step.repeat] * len(early_us))
+
+    def _node(self, meeting: int) -> Communication:
+        node = self._parts.nodes[self._parts.node_of_meeting[meeting]]
+        assert isinstance(node, Communication)
+        return node
+
+
+_RECORDED = Outcome(algorithm="recorded")
+
+
+class GpuCosts(RecordedCosts):
+    """Collectives share links evenly, and take compute units and memory ahead of tasks."""
+
+    def __init__(self, parts: Parts, tasks: Tasks, system: GpuSystem) -> None:
+        super().__init__(parts, tasks)
+        self._system = system
+        self._alone = cache(self._estimate)
+        if tasks.arithmetic.any():
+            self.held = Need({"units": (system.collective_units / system.compute_units, _FIRST)})
+
+    def of_task(self, part: int) -> Work | float:
+        tasks = self._tasks
+        time_us, shares = tasks.time_us.item(part), (tasks.arithmetic[part], tasks.memory[part])
+        if not any(shares):
+            return time_us
+        needs = {self._parts.rank.item(part): _task_need(*shares)}
+        return Work(ends_us=[time_us], busy_us=time_us, needs=needs)
+
+    def of_meeting(self, meeting: int, early_us: Sequence[float]) -> Work:
+        node = self._node(meeting)
+        with naming(node.name, self._system):
+            work, self.outcomes[meeting] = self._alone(
+                self._parts.collectives[meeting], node.step.repeat
+            )
+        return work
+
+    def _estimate(self, collective: Collective, repeat: int) -> tuple[Work, Outcome]:
+        found = estimate(collective, self._system)
+        self.warnings.update(dict.fromkeys(found.warnings))
+        outcome = Outcome(algorithm=found.algorithm, bottleneck=found.bottleneck)
+        ends_us = [found.time_us * repeat] * collective.members
+        if not (busy_us := max(found.nvlink_us, found.nic_us)):
+            return Work(ends_us=ends_us), outcome
+        accesses = 3 if collective.kind in REDUCING else 2
+        moved = accesses * (found.busbw or 0) * 1e3 * found.time_us
+        memory = min(moved / busy_us / hbm_bytes_per_us(self._system), 0.99)
+        links = {"nvlink": (found.nvlink_us / busy_us, 1), "nic": (found.nic_us / busy_us, 1)}
+        needs = dict.fromkeys(collective.group, Need({**links, "hbm": (memory, _FIRST)}))
+        return Work(ends_us=ends_us, busy_us=busy_us * repeat, needs=needs), outcome
+
+
+def _task_need(arithmetic: float, memory: float) -> Need:
+    return Need({"units": (arithmetic, 1), "hbm": (memory, 1)})
