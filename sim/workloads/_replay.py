@@ -289,13 +289,17 @@ def timed_steps(
 
 def _time(step: Step, system: AnySystem, engine: str) -> TimedStep:
     with naming(step.name, system):
-        if isinstance(system, System):
+        if not isinstance(system, System):
+            result = time_collective(step.collective, system)
+        elif step.chunk_bytes is None:
+            result = time_collective(
+                step.collective, system, engine=engine, algorithm=step.algorithm
+            )
+        else:
             program = compile_program(
                 step.collective, system, algorithm=step.algorithm, chunk_bytes=step.chunk_bytes
             )
             result = run_program(program, engine=engine)
-        else:
-            result = time_collective(step.collective, system)
     assert result.time_us is not None  # `require_engine` admits only engines that keep time
     return TimedStep(
         step=step,
