@@ -1,7 +1,19 @@
-"""Workloads: lists of collectives, written by hand or recorded. docs/workloads.md is the manual."""
+"""Workloads: graphs of compute and communication, written or recorded. See docs/workloads.md."""
 
+from sim.workloads._builder import WorkloadBuilder
 from sim.workloads._load import load_workload
 from sim.workloads._replay import Replay, TimedStep, replay
+from sim.workloads._save import save_workload
 from sim.workloads._workload import Skipped, Step, Workload
 
-__all__ = ["Replay", "Skipped", "Step", "TimedStep", "Workload", "load_workload", "replay"]
+__all__ = [
+    "Replay",
+    "Skipped",
+    "Step",
+    "TimedStep",
+    "Workload",
+    "WorkloadBuilder",
+    "load_workload",
+    "replay",
+    "save_workload",
+]

@@ -1,12 +1,13 @@
 """Reads a table by the names in its header."""
 
+import difflib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from hccl_compiler._names import plain, suggestion
+from hccl_compiler._names import did_you_mean, plain, suggestion
 from hccl_compiler._printable import quoted
 from hccl_compiler._table import Line, LineError, names_a_total, split_cells, split_lines
 from hccl_compiler.errors import HcclError
@@ -16,6 +17,7 @@ MAX_COLUMNS = 1000
 
 _DELIMITERS = ",;\t| "
 _HEADERS_TRIED = 100
+_NEARLY = 0.72
 _REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "description")
 _INDEX = re.compile(r"|#|index|level0|unnamed:\d+")  # as `plain` spells pandas' names for one
 _NOTHING = ("", "-")
@@ -43,12 +45,25 @@ class Table:
     """The rows under the header, which is a line with a cell that reads `key`.
 
     The header's delimiter is the table's. Case, spaces and underscores in it do not matter. The
-    column `label` holds free text. Errors name the line.
+    cells of `free_text` may have several words, and the first of those columns labels the row.
+    Errors name the line.
+
+    A title that is nearly one of `columns` is refused. Tables that are older than the columns
+    `later` may have titles like theirs, so those are refused only by `refuse_near_misses`.
     """
 
-    def __init__(self, text: str, columns: Sequence[str], *, key: str, label: str) -> None:
-        self._columns = {plain(name): name for name in columns}
-        self._key, self._label = key, label
+    def __init__(
+        self,
+        text: str,
+        columns: Sequence[str],
+        *,
+        later: Sequence[str],
+        key: str,
+        free_text: Sequence[str],
+    ) -> None:
+        self._columns = {plain(name): name for name in (*columns, *later)}
+        self._key, self._label = key, free_text[0]
+        self._later, self._free_text = later, free_text
         self._lines = list(split_lines(text))
         self._header = self._find_header()
         self.delimiter = self._header.delimiter
@@ -78,6 +93,25 @@ class Table:
             cells = split_cells(line, self.delimiter)
             if len(cells) > max(column, 1):
                 yield line.number, cells[column]
+
+    def hint(self, title: str) -> str:
+        """Suggests the column of `later` that an ignored title is nearly, if there is one."""
+        absent = [name for name in self._later if name not in self._names]
+        # Their names are short, so a looser match would take "layer" for "after".
+        close = difflib.get_close_matches(title[:60].lower(), absent, n=1, cutoff=_NEARLY)
+        return did_you_mean(
+            close or [name for name in absent if name == _first_word(title).lower()]
+        )
+
+    def refuse_near_misses(self) -> None:
+        for title in self.ignored:
+            if hint := self.hint(title):
+                raise self._unknown(title, hint)
+
+    def _unknown(self, title: str, hint: str) -> LineError:
+        choices = ", ".join(self._columns.values())
+        message = f"unknown column {quoted(title)}{hint}; choose from {choices}"
+        return LineError(self._header.line.number, message)
 
     def _find_header(self) -> _Header:
         """A title may mention the key too, so the line that names most columns is the header."""
@@ -122,22 +156,18 @@ class Table:
             raise LineError(number, f"there are two columns named {twice[0]}")
         if self._key not in names:
             raise LineError(number, f"there is no column {self._key}; check the quotation marks")
-        absent = [name for name in self._columns.values() if name not in names]
+        absent = [name for name in self._columns.values() if name not in (*names, *self._later)]
         for title, name in zip(self._titles, names, strict=True):
             if name is None and not _is_aside(plain(title)):
                 # A column that is nearly one of ours, or one with a unit, was meant to be read.
-                first_word = re.split(r"[\W_]", title)[0]
-                if hint := suggestion(title, absent) or suggestion(first_word, absent):
-                    choices = ", ".join(self._columns.values())
-                    raise LineError(
-                        number, f"unknown column {quoted(title)}{hint}; choose from {choices}"
-                    )
+                if hint := suggestion(title, absent) or suggestion(_first_word(title), absent):
+                    raise self._unknown(title, hint)
                 self.ignored.append(title)
         return names
 
     def _cells(self, lines: list[Line]) -> Iterator[list[str]]:
         texts = [line.text for line in lines]
-        free_text = [name in (None, self._label) for name in self._names]
+        free_text = [name in (None, *self._free_text) for name in self._names]
         if self.delimiter == " " and (
             rows := aligned_cells(self._header.line.text, texts, free_text)
         ):
@@ -159,7 +189,7 @@ class Table:
         """A row that is labelled as one, and has nothing but that label in the key's column."""
         column = self._names.index(self._key)
         key = cells[column] if column < len(cells) else ""
-        if key in _NOTHING or key.lower() in _PANDAS_NOTHING:
+        if reads_as_empty(key):
             words = (cell for cell in cells if cell not in _NOTHING and not cell.isdigit())
             return _is_only_total(next(words, ""))
         return _is_only_total(key)
@@ -184,6 +214,14 @@ class Table:
     def _index_column(self) -> int:
         """pandas leaves the title of its index empty. In Markdown, a bar comes before it."""
         return 1 if self.delimiter == "|" and self._names[:2] == ["", ""] else 0
+
+
+def reads_as_empty(cell: str) -> bool:
+    return cell in _NOTHING or cell.lower() in _PANDAS_NOTHING
+
+
+def _first_word(title: str) -> str:
+    return re.split(r"[\W_]", title)[0]
 
 
 def _is_aside(title: str) -> bool:

@@ -1,4 +1,4 @@
-"""Pairwise sizes for an AllToAllv of which only the ranks' totals are known."""
+"""Pairwise sizes for an AllToAllv of which only the ranks' totals, or their skew, are known."""
 
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from hccl_compiler.errors import HcclError
 
 _BISECTIONS = 60
 _LOG_POWER_RANGE = 40.0
+_WEIGHT_SCALE = 1 << 52
 
 
 class Spread(NamedTuple):
@@ -29,7 +30,17 @@ def draw_splits(
     if sent.mean != received.mean:
         raise HcclError("the mean input and the mean output differ, but all that is sent arrives")
     senders = _draw_totals("input", sent, members, rng)
-    room = _draw_totals("output", received, members, rng)
+    return _divide(senders, _draw_totals("output", received, members, rng))
+
+
+def zipf_splits(sent: int, members: int, exponent: float) -> tuple[tuple[int, ...], ...]:
+    """Each member sends `sent` elements, of which the k-th gets a share of 1 / k ** exponent."""
+    weights = [round(_WEIGHT_SCALE * place**-exponent) for place in range(1, members + 1)]
+    # Rounding the totals first keeps them in proportion, even where a pair has few elements.
+    return _divide([sent] * members, list(_apportion(sent * members, weights)))
+
+
+def _divide(senders: list[int], room: list[int]) -> tuple[tuple[int, ...], ...]:
     rows: list[tuple[int, ...]] = []
     for total in senders:
         rows.append(_apportion(total, room))

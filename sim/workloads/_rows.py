@@ -1,33 +1,24 @@
-"""Turns the rows of a workload table into steps."""
+"""Turns the rows of a workload table into calls of a `WorkloadBuilder`."""
 
-import functools
-import re
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from decimal import Decimal
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from hccl_compiler._matrix import Splits, read_splits
-from hccl_compiler._numbers import Notation, rounding_doubt
 from hccl_compiler._printable import quoted
 from hccl_compiler._table import LineError
-from hccl_compiler.collective import REDUCING, Collective, Kind
+from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
 from hccl_compiler.text import read_text
 from rtl.spec.wqe import ELEMENT_BYTES
-from sim.inputs.names import (
-    DEFAULT_RANKS,
-    ROOTED,
-    parse_algorithm,
-    parse_dtype,
-    parse_kind,
-    parse_op,
-)
-from sim.inputs.sizes import count_for_size, parse_size
+from sim.inputs.names import DEFAULT_RANKS, parse_dtype, parse_op
+from sim.workloads import _builder
+from sim.workloads._builder import WorkloadBuilder
+from sim.workloads._cells import LATER_COLUMNS, LIST_COLUMNS, TOTALS, WORK_COLUMNS, Numbers
 from sim.workloads._columns import Cells, Row, Table
 from sim.workloads._limits import (
     MAX_MEMBERS,
@@ -37,263 +28,290 @@ from sim.workloads._limits import (
     MAX_TABLE_BYTES,
     require_few_pairs,
 )
+from sim.workloads._mesh import ALL_RANKS, Groups, Mesh, names_axes
+from sim.workloads._order import UnknownNameError, UnmatchedReceiveError
 from sim.workloads._pairwise import Spread, draw_splits
-from sim.workloads._workload import Step, Workload, sentence
+from sim.workloads._row_kinds import (
+    RECV,
+    SEND,
+    UNITS,
+    kind_of,
+    needs_a_graph,
+    parse_row_kind,
+    require_suitable,
+)
+from sim.workloads._workload import Workload, sentence
 
-_TOTALS = tuple(
-    f"{side}_{which}_kB" for side in ("input", "output") for which in ("min", "mean", "max")
-)
-_COLUMNS = (
-    *("name", "collective", "size", "dtype", "op", "root", "ranks", "group", "splits"),
-    *("repeat", "algorithm", *_TOTALS),
-)
-_WHOLE_COLUMNS = ("size", "root", "ranks", "repeat")
 _KB = 1000
-_RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4})(?::([1-9][0-9]{0,3}))?)?")
-_GROUPED_WITH_UNIT = re.compile(r"([0-9]+[,' ][0-9][0-9,.' ]*+)([KMGTB][IB]{0,2})", re.IGNORECASE)
-
-_RANKS = tuple(range(MAX_RANKS))
-"""Groups are cut from this one, so that they share its numbers."""
+_PLACING = ("ranks", "group", "where", "splits")
+"""The columns that can say which ranks a row is for."""
 
 
-def load_table(path: Path, ranks: int | None, seed: int) -> Workload:
+def load_table(path: Path, ranks: int | None, seed: int, mesh: Mesh | None = None) -> Workload:
     text = read_text(path, max_bytes=MAX_TABLE_BYTES)
     try:
-        table = Table(text, _COLUMNS, key="collective", label="name")
-        reader = _Reader(table, path.parent, ranks)
-        steps = reader.steps(seed)
+        table = Table(
+            text,
+            LIST_COLUMNS,
+            later=LATER_COLUMNS,
+            key="collective",
+            free_text=("name", "stream", "after"),
+        )
+        reader = _Reader(table, path.parent, ranks, mesh or Mesh())
+        workload = reader.workload(path.stem, seed) if reader.rows else None
     except HcclError as error:
         raise HcclError(f"{path}{',' if isinstance(error, LineError) else ':'} {error}") from None
-    if not steps:
+    if workload is None:
         raise HcclError(f"{path} lists no collective")
 
-    columns = [row.cells.keys() for row in reader.rows]
-    drawn = any(
-        step.collective.kind is Kind.ALL_TO_ALL_V and "splits" not in given
-        for step, given in zip(steps, columns, strict=True)
-    )
-    notes = [f"pairwise sizes are drawn with seed {seed}"] if drawn else []
-    warnings = [*_dropped(table), *reader.warnings]
-    used = Workload(name=path.stem, steps=steps).ranks
+    notes = list(workload.notes)
+    warnings = [*_dropped(table), *reader.warnings, *workload.warnings]
+    used = reader.used_ranks
     # A group such as 0-15:4 leaves out the job's last ranks, so it does not give their number.
-    has_groups = any("group" in given for given in columns)
+    has_groups = any(row.cells.keys() & {"group", "where"} for row in reader.rows)
     if ranks is not None and (ranks < used or (ranks > used and not has_groups)):
         raise HcclError(f"{path} is for {used} ranks, not {ranks}")
     if ranks is not None and ranks > used:
         notes.append(f"no collective uses a rank above {used - 1}")
-    takes_ranks = any(not given & {"ranks", "group", "splits"} for given in columns)
-    if takes_ranks and ranks is None and used > DEFAULT_RANKS:
+    if ranks is None and used > DEFAULT_RANKS and reader.has_unplaced_collective:
         notes.append(
             f"rows that name no ranks run on {DEFAULT_RANKS}; for all, give --ranks {used}"
         )
         warnings.append(sentence(notes[-1]))
-    workload = Workload(name=path.stem, steps=steps, notes=tuple(notes), warnings=tuple(warnings))
-    return replace(workload, min_ranks=ranks) if ranks and ranks > used else workload
+    workload = replace(workload, notes=tuple(notes), warnings=tuple(warnings))
+    if reader.is_graph:
+        return workload
+    return replace(workload, nodes=(), min_ranks=ranks if ranks and ranks > used else 0)
 
 
 def _dropped(table: Table) -> Iterator[str]:
     for title in table.ignored:
-        yield f"The column {quoted(title)} is unknown, so it was ignored."
+        yield f"The column {quoted(title)} is unknown{table.hint(title)}, so it was ignored."
     if table.totals:
         lines = ", ".join(map(str, table.totals[:10])) + ", ..." * (len(table.totals) > 10)
         yield f"Rows of totals were left out, at line {lines}."
     for line, key in table.keys_above():
         with suppress(HcclError):
-            kind = parse_kind(key)
+            kind = parse_row_kind(key)
             yield f"Line {line} names {kind}, but it is above the header, so it was ignored."
             return
 
 
 class _Reader:
-    def __init__(self, table: Table, folder: Path, ranks: int | None) -> None:
-        self._folder, self._ranks, self._ignored = folder, ranks, table.ignored
+    def __init__(self, table: Table, folder: Path, ranks: int | None, mesh: Mesh) -> None:
+        self._table, self._folder, self._ranks, self._mesh = table, folder, ranks, mesh
         self._matrices: dict[str, Splits] = {}
+        self._placements: dict[object, Groups] = {}
+        self._left_out: set[str] = set()
+        self.used_ranks = 0
+        self.is_graph = False
         self.rows: list[Row] = []
         for row in table.rows():
-            if len(self.rows) == MAX_STEPS:
-                raise LineError(row.line, f"there are more than the limit of {MAX_STEPS:,} steps")
+            with self._at(row.line):
+                if len(self.rows) == MAX_STEPS:
+                    raise HcclError(f"there are more than the limit of {MAX_STEPS:,} steps")
+                self.is_graph |= needs_a_graph(row.cells)
             self.rows.append(row)
-        whole, totals = (
-            {row.cells[name] for row in self.rows for name in names if name in row.cells}
-            for names in (_WHOLE_COLUMNS, _TOTALS)
-        )
-        between_commas = whole if table.delimiter == "," else ()
-        self._notation = Notation(whole | totals, whole_between_commas=between_commas)
+        if self.is_graph:
+            table.refuse_near_misses()
+        else:  # a plain list could always have such columns, as of the times that a user measured
+            for row in self.rows:
+                self._left_out.update(name for name in WORK_COLUMNS if row.cells.pop(name, None))
+        self._numbers = Numbers(self.rows, table.delimiter)
 
     @property
-    def warnings(self) -> list[str]:
-        found = [warning for matrix in self._matrices.values() for warning in matrix.warnings]
-        cells = (row.cells.get(name) for row in self.rows for name in _WHOLE_COLUMNS)
-        if doubt := rounding_doubt(cells):
-            found.append(f"The number {doubt}.")
-        return found
+    def warnings(self) -> Iterator[str]:
+        for column in sorted(self._left_out):
+            yield f"The column {quoted(column)} is only for compute, so it was ignored."
+        for matrix in self._matrices.values():
+            yield from matrix.warnings
+        yield from self._numbers.warnings()
+        by_axis = (
+            names_axes(cells.get("group")) or "=" in cells.get("where", "") + cells.get("to", "")
+            for _, cells in self.rows
+        )
+        if self._mesh.ranks and not any(by_axis):
+            yield "No row names an axis of the mesh, so it gives only the number of ranks."
 
-    def steps(self, seed: int) -> tuple[Step, ...]:
-        self._require_within_limits()
-        known: dict[object, Collective] = {}
-        steps: list[Step] = []
-        for place, (line, cells) in enumerate(self.rows):
+    @property
+    def has_unplaced_collective(self) -> bool:
+        return any(kind_of(cells) not in UNITS and _is_unplaced(cells) for _, cells in self.rows)
+
+    def workload(self, name: str, seed: int) -> Workload:
+        self._survey()
+        ranks = self._mesh.ranks or max(self.used_ranks, self._ranks or 0)
+        builder = WorkloadBuilder(name, ranks=ranks, mesh=self._mesh.sizes, seed=seed)
+        steps, drawn = 0, False
+        for line, cells in self.rows:
+            kind = kind_of(cells)
             with self._at(line):
-                collective = known.get(key := _identity(cells))
-                if collective is None:
-                    # Each row has a random stream of its own, so editing one leaves the others.
-                    collective = self._collective(cells, seed=[seed, place])
-                    if collective.splits is None or "splits" in cells:
-                        known[key] = collective
-                step = Step(
-                    name=cells.get("name", f"step {place + 1}"),
-                    collective=collective,
-                    repeat=self._whole(cells, "repeat", 1, MAX_REPEAT) if "repeat" in cells else 1,
-                    algorithm=parse_algorithm(cells.get("algorithm", "auto")),
-                )
-            steps.append(step)
-        return tuple(steps)
+                self._add(builder, kind, cells, seed, steps)
+            steps += kind not in (RECV, *UNITS)
+            drawn |= kind is Kind.ALL_TO_ALL_V and TOTALS[0] in cells
+        try:
+            workload = builder.build()
+        except UnmatchedReceiveError as error:
+            raise LineError(self.rows[error.place].line, error) from None
+        return replace(workload, notes=(_builder.drawn_note(seed),)) if drawn else workload
 
-    def _require_within_limits(self) -> None:
-        """Counts the memory that the steps will take, before any is built."""
+    def _survey(self) -> None:
+        """Counts the ranks, and the memory that the steps will take, before any is built."""
         pairs = members = 0
         seen: dict[object, int] = {}
+        computes_everywhere = False
         for line, cells in self.rows:
             with self._at(line):
+                require_suitable(cells)
+                if kind_of(cells) in UNITS and _is_unplaced(cells):
+                    computes_everywhere = True
+                    continue
                 if (key := _identity(cells)) not in seen:
-                    exchanges, size = _kind(cells) is Kind.ALL_TO_ALL_V, len(self._group(cells))
-                    seen[key] = size**2 if exchanges else 0
-                    members += size
+                    groups = self._groups(cells)
+                    exchanges = kind_of(cells) is Kind.ALL_TO_ALL_V
+                    seen[key] = sum(len(group) ** 2 for group in groups) if exchanges else 0
+                    members += sum(map(len, groups))
+                    if "to" in cells:
+                        groups += (self._mesh.receivers(sum(groups, ()), cells["to"]),)
+                    self.used_ranks = max(self.used_ranks, 1 + max(map(max, groups)))
                 pairs += seen[key]
                 require_few_pairs(pairs)
                 if members > MAX_MEMBERS:
                     raise HcclError(
                         f"the steps have more than the limit of {MAX_MEMBERS:,} members in all"
                     )
+        if computes_everywhere:
+            self.used_ranks = max(self.used_ranks, self._ranks or 0) or DEFAULT_RANKS
 
     @contextmanager
     def _at(self, line: int) -> Iterator[None]:
         try:
             yield
         except HcclError as error:
-            unknown = (
-                f" (the column {quoted(self._ignored[0])} is unknown)" if self._ignored else ""
-            )
-            raise LineError(line, f"{error}{unknown}") from None
+            ignored, message = self._table.ignored, str(error)
+            if isinstance(error, UnknownNameError):
+                later = (row.line for row in self.rows if row.cells.get("name") == error.name)
+                if found := next(later, None):
+                    message = f"after names {quoted(error.name)}, which is on line {found}; "
+                    message += "a row can wait only for earlier ones"
+            unknown = f" (the column {quoted(ignored[0])} is unknown)" if ignored else ""
+            raise LineError(line, f"{message}{unknown}") from None
 
-    def _collective(self, cells: Cells, seed: list[int]) -> Collective:
-        kind, dtype = _kind(cells), parse_dtype(cells.get("dtype", "fp32"))
-        element_bytes, group = ELEMENT_BYTES[dtype], self._group(cells)
-        splits = self._matrix(cells).counts if "splits" in cells else None
-        rng = np.random.default_rng(seed) if kind is Kind.ALL_TO_ALL_V else 0
-
-        size = 0
-        if "size" in cells:
-            size = self._size(cells)
-        elif _TOTALS[0] in cells:
-            sent, received = (self._spread(cells, s, element_bytes) for s in ("input", "output"))
-            size = max(sent.greatest, received.greatest) * element_bytes
-            if kind is Kind.ALL_TO_ALL_V:
-                splits = draw_splits(sent, received, len(group), np.random.default_rng(rng))
-        if size and kind is Kind.BARRIER:
-            raise HcclError("a barrier has no size; leave it empty, or write -")
-        if size and splits is None and not count_for_size(kind, len(group), size, element_bytes):
-            raise HcclError(f"{size} bytes round down to nothing for {kind} on {len(group)} ranks")
-
-        op = parse_op(cells.get("op", "sum"))
-        root = self._whole(cells, "root", 0, len(group) - 1) if "root" in cells else 0
-        if splits is None:
-            made = Collective.of_size(kind, group, size, dtype=dtype, op=op, root=root, seed=rng)
+    def _add(
+        self, builder: WorkloadBuilder, kind: str, cells: Cells, seed: int, steps: int
+    ) -> None:
+        options = self._options(cells)
+        if isinstance(kind, Kind):
+            groups = self._groups(cells)
+            members = len(groups[0])
+            if "root" in cells:
+                options["root"] = self._numbers.whole(cells, "root", 0, members - 1)
+            options |= self._amount(kind, cells, members, seed, steps)
+            builder.collective(kind, group=groups, **options)
+            return
+        if not _is_unplaced(cells):
+            options["where"] = sum(self._groups(cells), ())
+        if kind == SEND:
+            builder.send(**options)
+        elif kind == RECV:
+            builder.recv(**options)
         else:
-            made = Collective(kind=kind, group=group, dtype=dtype, splits=splits)
-        made.validate()
-        return made
+            builder.compute(unit=UNITS[kind], **options)
 
-    def _matrix(self, cells: Cells) -> Splits:
-        if (name := cells["splits"]) not in self._matrices:
-            self._matrices[name] = read_splits(self._folder / name)
-        return self._matrices[name]
+    def _options(self, cells: Cells) -> dict[str, Any]:
+        """The cells that the builder takes under their own names."""
+        numbers = self._numbers
+        options: dict[str, Any] = {}
+        for column, text in cells.items():
+            match column:
+                case "name" | "stream" | "after" | "to" | "dtype" | "algorithm":
+                    options[column] = text
+                case "op":
+                    options[column] = parse_op(text)
+                case "repeat":
+                    options[column] = numbers.whole(cells, column, 1, MAX_REPEAT)
+                case "size" | "chunk_bytes":
+                    options[column] = numbers.size(cells, column)
+                case "memory_bytes":
+                    options[column] = numbers.size(cells, column, _builder.MAX_MEMORY_BYTES)
+                case "flops":
+                    options[column] = float(numbers.flops(cells, _builder.MAX_FLOPS))
+                case "time_us" | "recorded_us":
+                    options[column] = float(numbers.number(cells, column, 0, _builder.MAX_TIME_US))
+                case "skew":
+                    options[column] = float(numbers.number(cells, column, 0, _builder.MAX_SKEW))
+                case _:
+                    pass
+        return options
 
-    def _group(self, cells: Cells) -> tuple[int, ...]:
-        count = self._whole(cells, "ranks", 1, MAX_RANKS) if "ranks" in cells else None
-        if "group" in cells:
-            group = _parse_group(cells["group"])
-            if count not in (None, len(group)):
-                raise HcclError(f"the group has {len(group)} ranks, but ranks is {cells['ranks']}")
-            return group
-        if count is None:
-            count = len(self._matrix(cells).counts) if "splits" in cells else self._ranks
-        if count is None and _TOTALS[0] in cells:
-            raise HcclError("totals need the number of ranks; give --ranks, or a ranks column")
-        return _RANKS[: count or DEFAULT_RANKS]
-
-    def _size(self, cells: Cells) -> int:
-        text = cells["size"]
-        if not text.startswith("-") and self._read("size", text) is not None:
-            return self._whole(cells, "size", 0, MAX_STEP_BYTES)
-        match = _GROUPED_WITH_UNIT.fullmatch(text)  # such as "1,024 KiB" or "1,5M"
-        if match and (number := self._read("size", match[1].strip())) is not None:
-            text = f"{number:f}{match[2]}"
-        return parse_size(text)
+    def _amount(
+        self, kind: Kind, cells: Cells, members: int, seed: int, steps: int
+    ) -> dict[str, Any]:
+        """How much a collective moves, if its row says so by other means than `size`."""
+        element_bytes = ELEMENT_BYTES[parse_dtype(cells.get("dtype", "fp32"))]
+        if "splits" in cells:
+            return {"splits": self._matrix(cells).counts}
+        if "block_bytes" in cells:
+            count, rest = divmod(self._numbers.size(cells, "block_bytes"), element_bytes)
+            if rest:
+                raise HcclError(f"block_bytes must be a multiple of {element_bytes}")
+            return {"count": count}
+        if TOTALS[0] not in cells:
+            return {}
+        sent, received = (self._spread(cells, s, element_bytes) for s in ("input", "output"))
+        if kind is Kind.ALL_TO_ALL_V:
+            return {"splits": draw_splits(sent, received, members, _builder.generator(seed, steps))}
+        return {"size": max(sent.greatest, received.greatest) * element_bytes}
 
     def _spread(self, cells: Cells, side: str, element_bytes: int) -> Spread:
-        names = [name for name in _TOTALS if name.startswith(side)]
-        sizes = [self._number(cells, name, 0, MAX_STEP_BYTES // _KB) for name in names]
+        names = [name for name in TOTALS if name.startswith(side)]
+        sizes = [self._numbers.number(cells, name, 0, MAX_STEP_BYTES // _KB) for name in names]
         if sizes != sorted(sizes):
             raise HcclError(f"the {side}'s min, mean and max are out of order")
         return Spread(*(int(size * _KB) // element_bytes for size in sizes))
 
-    def _whole(self, cells: Cells, column: str, least: int, most: int) -> int:
-        if (number := self._number(cells, column, least, most)) != int(number):
-            raise HcclError(f"{column} must be a whole number, not {cells[column]!r}")
-        return int(number)
+    def _matrix(self, cells: Cells) -> Splits:
+        if (text := cells["splits"]) not in self._matrices:
+            inline = text.startswith("[[")
+            self._matrices[text] = _inline(text) if inline else read_splits(self._folder / text)
+        return self._matrices[text]
 
-    def _number(self, cells: Cells, column: str, least: int, most: int) -> Decimal:
-        number = self._read(column, cells[column])
-        if number is None or not least <= number <= most:
-            raise HcclError(
-                f"{column} must be a number from {least} to {most:,}, not {quoted(cells[column])}"
-            )
-        return number
+    def _groups(self, cells: Cells) -> Groups:
+        key = (TOTALS[0] in cells, *map(cells.get, _PLACING))
+        if key not in self._placements:
+            self._placements[key] = self._find_groups(cells)
+        return self._placements[key]
 
-    def _read(self, column: str, text: str) -> Decimal | None:
-        try:
-            return self._notation.read(text)
-        except HcclError as error:
-            raise HcclError(f"{column} {error}") from None
+    def _find_groups(self, cells: Cells) -> Groups:
+        count = self._numbers.whole(cells, "ranks", 1, MAX_RANKS) if "ranks" in cells else None
+        group, where = cells.get("group"), cells.get("where")
+        if group or where:
+            groups = self._mesh.groups(group, where, ())
+            if count not in (None, len(groups[0])):
+                raise HcclError(
+                    f"the group has {len(groups[0])} ranks, but ranks is {cells['ranks']}"
+                )
+            return groups
+        if count is None:
+            count = len(self._matrix(cells).counts) if "splits" in cells else self._ranks
+        if count is None and TOTALS[0] in cells:
+            raise HcclError("totals need the number of ranks; give --ranks, or a ranks column")
+        return (ALL_RANKS[: count or DEFAULT_RANKS],)
+
+
+def _is_unplaced(cells: Cells) -> bool:
+    return not any(column in cells for column in _PLACING)
 
 
 def _identity(cells: Cells) -> object:
-    """What makes two rows the same collective."""
-    return tuple(item for item in cells.items() if item[0] not in ("name", "repeat", "algorithm"))
+    """What makes two rows the same work on the same ranks."""
+    apart = ("name", "repeat", "algorithm", "stream", "after", "recorded_us", "time_us")
+    return tuple(item for item in cells.items() if item[0] not in apart)
 
 
-def _kind(cells: Cells) -> Kind:
-    """The row's collective, once it is known to suit the other cells."""
-    if "collective" not in cells:
-        raise HcclError("the collective is missing")
-    kind = parse_kind(cells["collective"])
-    meant = {"op": kind in REDUCING, "root": kind in ROOTED, "splits": kind is Kind.ALL_TO_ALL_V}
-    for column, applies in meant.items():
-        if column in cells and not applies:
-            raise HcclError(f"{column} has no meaning with {kind}; leave it empty, or write -")
-    if cells.keys() & _TOTALS and (missing := [name for name in _TOTALS if name not in cells]):
-        raise HcclError(f"{missing[0]} is missing")
-    amounts = [column for column in ("size", "splits", _TOTALS[0]) if column in cells]
-    if len(amounts) > 1:
-        raise HcclError(f"give {amounts[0]} or {amounts[1]}, not both")
-    if kind is not Kind.BARRIER and not amounts:
-        raise HcclError(f"{kind} needs a size")
-    return kind
-
-
-@functools.lru_cache(maxsize=256)
-def _parse_group(text: str) -> tuple[int, ...]:
-    if text.isdigit():  # more likely meant as a count
-        raise HcclError(f"group {quoted(text)} is one rank; put a number of ranks under ranks")
-    group: list[int] = []
-    listed = text.strip("[]() ")  # pandas saves a list as "[0, 3, 5]"
-    for part in re.split(r"[,+\s]+", listed, maxsplit=MAX_RANKS):
-        match = _RANGE.fullmatch(part)
-        if not match or int(match[1]) > int(match[2] or match[1]) or len(group) >= MAX_RANKS:
-            raise HcclError(f"{quoted(text)} is not a group; write 8-15, 0-63:8 or 0+3+5")
-        ranks = range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
-        if ranks[-1] >= MAX_RANKS:
-            raise HcclError(f"a rank must be from 0 to {MAX_RANKS - 1:,}, not {ranks[-1]}")
-        group += _RANKS[ranks.start : ranks.stop : ranks.step]
-    return tuple(group)
+def _inline(text: str) -> Splits:
+    """A matrix that stands in its cell. `Collective.validate` checks the counts."""
+    with suppress(ValueError, TypeError, RecursionError):
+        counts = tuple(map(tuple, json.loads(text)))
+        if all(isinstance(count, int) for row in counts for count in row):
+            return Splits(counts, ())
+    raise HcclError(f"{quoted(text)} is not a matrix of counts; write it as [[0, 5], [7, 0]]")

@@ -118,7 +118,7 @@ def _total(replay: Replay) -> float | None:
 
 def _published(replays: Sequence[Replay]) -> list[float]:
     workload = replays[0].workload
-    if not workload.built_in or workload.ranks != _DLRM_PUBLISHED_RANKS:
+    if not workload.built_in or (workload.name, workload.ranks) != ("dlrm", _DLRM_PUBLISHED_RANKS):
         return []
     if any(each.system not in (MTIA300, H100) for each in replays):
         return []
