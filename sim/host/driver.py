@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from hccl_compiler._chip_streams import with_streams_of
+from hccl_compiler._chip_streams import as_released, with_streams_of
 from hccl_compiler.errors import HcclError
 from hccl_compiler.image import image
 from hccl_compiler.program import Program
@@ -107,7 +107,7 @@ class Driver:
         """
         cluster, chips, old = self.cluster, self._chips, self._chips.program
         built_for = with_streams_of(program, cluster.system).system
-        if (built_for, program.ranks) != (cluster.system, cluster.ranks):
+        if (built_for, program.ranks) != (as_released(cluster.system, program), cluster.ranks):
             raise HcclError(
                 f"the program is for {program.ranks} ranks of {program.system.name}, "
                 f"which is not this cluster: {cluster.ranks} ranks of {cluster.system.name}"
@@ -200,7 +200,7 @@ class Driver:
                 found[rank, "engine", n] = Counter(
                     await engine.read_counters(Block(bus, engine_base(n)))
                 )
-            for n in range(system.network.nics):
+            for n in range(system.cabled_nics):
                 found[rank, "nic", n] = Counter(await nic.read_counters(Block(bus, nic_base(n))))
 
         await self.cluster.together(read(rank) for rank in self._ranks)

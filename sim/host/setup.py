@@ -106,7 +106,7 @@ def connections_of(program: Program, rank: int) -> NDArray[np.void]:
 
 def port_writes(system: System, rank: int) -> list[RegisterWrite]:
     writes: list[RegisterWrite] = []
-    for nic in range(system.network.nics):
+    for nic in range(system.cabled_nics):
         try:
             port = nic_driver.configure_port(
                 system.chip.nic,
@@ -125,7 +125,7 @@ def port_writes(system: System, rank: int) -> list[RegisterWrite]:
 def region_writes(program: Program, *, withdraw: bool = False) -> list[RegisterWrite]:
     return [
         write
-        for nic in range(program.system.network.nics)
+        for nic in range(program.system.cabled_nics)
         for region in program.regions
         for write in relocate(
             nic_base(nic),
