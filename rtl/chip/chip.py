@@ -30,26 +30,34 @@ def engine_ports(config: ChipConfig) -> wiring.Signature:
     return wiring.Signature({name: members[name] for name in shown})
 
 
-def chip_ports(config: ChipConfig, *, grid: bool = False) -> wiring.Signature:
+def chip_ports(
+    config: ChipConfig, *, grid: bool = False, pause_input: bool = False
+) -> wiring.Signature:
     return wiring.Signature(
         {
             "host": In(AxiLite()),
             "irq": Out(1),
             "control": Out(AxiRead(CONTROL_WIDTH)),
             "engine": Out(engine_ports(config)).array(config.engines),
-            "nic": Out(nic_ports(config)).array(config.nics),
+            "nic": Out(nic_ports(config, pause_input=pause_input)).array(config.nics),
         }
         | ({"grid": Out(GridPort())} if grid else {})
     )
 
 
 class Chip(wiring.Component):
-    """With `grid`, it has a port of that name, through which it hands out compute tasks."""
+    """With `grid`, it has a port of that name, through which it hands out compute tasks.
 
-    def __init__(self, config: ChipConfig, *, grid: bool = False) -> None:
+    With `pause_input`, each NIC has an input `rx_pause`, which makes it pause its link.
+    """
+
+    def __init__(
+        self, config: ChipConfig, *, grid: bool = False, pause_input: bool = False
+    ) -> None:
         self._config = config
         self._has_grid = grid
-        super().__init__(chip_ports(config, grid=grid))
+        self._pause_input = pause_input
+        super().__init__(chip_ports(config, grid=grid, pause_input=pause_input))
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
@@ -85,7 +93,8 @@ class Chip(wiring.Component):
             expose(m, engine, self.engine[index])
 
         for index, numbers in enumerate(nics):
-            m.submodules[f"chiplet{index}"] = chiplet = Chiplet(config, index=index)
+            chiplet = Chiplet(config, index=index, pause_input=self._pause_input)
+            m.submodules[f"chiplet{index}"] = chiplet
             wiring.connect(m, next(buses), chiplet.registers)
             _chain_unless(m, control.isolate, network.to_chiplets[index], chiplet.requests)
             chain(m, chiplet.completions, network.from_chiplets[index])

@@ -18,7 +18,7 @@ from rtl.spec.work import ExtendedRoutedRequest, Outcome
 NIC_MODULE = "mtia_nic"
 
 
-def nic_ports(config: ChipConfig) -> wiring.Signature:
+def nic_ports(config: ChipConfig, *, pause_input: bool = False) -> wiring.Signature:
     """What one NIC shows outside the chip."""
     width = config.nic.width
     return wiring.Signature(
@@ -28,6 +28,7 @@ def nic_ports(config: ChipConfig) -> wiring.Signature:
             "tx": Out(Frames(width)),
             "rx": In(Frames(width, back_pressure=False)),
         }
+        | ({"rx_pause": In(1)} if pause_input else {})
     )
 
 
@@ -36,20 +37,24 @@ def expose(m: Module, block: object, outside: wiring.PureInterface) -> None:
     for name, member in outside.signature.members.items():
         if member.is_signature:
             wiring.connect(m, getattr(block, name), wiring.flipped(getattr(outside, name)))
+        elif member.flow == In:
+            m.d.comb += getattr(block, name).eq(getattr(outside, name))
         else:
             m.d.comb += getattr(outside, name).eq(getattr(block, name))
 
 
 class Chiplet(wiring.Component):
-    def __init__(self, config: ChipConfig, *, index: int) -> None:
+    def __init__(self, config: ChipConfig, *, index: int, pause_input: bool = False) -> None:
         self._config = config
+        self._pause_input = pause_input
         self._numbers = chiplet_nics(config, index)
+        ports = nic_ports(config, pause_input=pause_input)
         super().__init__(
             {
                 "registers": In(RegisterBus()),
                 "requests": In(stream.Signature(ExtendedRoutedRequest)),
                 "completions": Out(stream.Signature(Outcome)),
-                "nic": Out(nic_ports(config)).array(config.nics_per_chiplet),
+                "nic": Out(ports).array(config.nics_per_chiplet),
                 "health": Out(Health()).array(config.nics_per_chiplet),
             }
         )
@@ -65,7 +70,12 @@ class Chiplet(wiring.Component):
 
         outcomes = []
         for index, number in enumerate(self._numbers):
-            nic = Nic(self._config.nic, clock_hz=self._config.clock_hz, extended=True)
+            nic = Nic(
+                self._config.nic,
+                clock_hz=self._config.clock_hz,
+                extended=True,
+                pause_input=self._pause_input,
+            )
             m.submodules[f"nic{number}"] = replicated(platform, NIC_MODULE, nic)
             wiring.connect(m, router.o[index], nic.registers)
             wiring.connect(m, nic.health, wiring.flipped(self.health[index]))

@@ -15,14 +15,18 @@ from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 class MergedChip(wiring.Component):
     """`memory` is as wide as the wider of the NMC and the NIC, and at least 16 bytes."""
 
-    def __init__(self, config: ChipConfig, *, grid: bool = False) -> None:
+    def __init__(
+        self, config: ChipConfig, *, grid: bool = False, pause_input: bool = False
+    ) -> None:
         self._config = config
         self._has_grid = grid
+        self._pause_input = pause_input
         width = config.nic.width
         # The control ports do not reserve room before they read, so they must be widened.
         self._width = max(width, config.nmc.width, 2 * CONTROL_WIDTH)
         link = wiring.Signature(
             {"tx": Out(Frames(width)), "rx": In(Frames(width, back_pressure=False))}
+            | ({"rx_pause": In(1)} if pause_input else {})
         )
         super().__init__(
             {
@@ -36,7 +40,8 @@ class MergedChip(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.chip = chip = Chip(self._config, grid=self._has_grid)
+        chip = Chip(self._config, grid=self._has_grid, pause_input=self._pause_input)
+        m.submodules.chip = chip
         wiring.connect(m, wiring.flipped(self.host), chip.host)
         m.d.comb += self.irq.eq(chip.irq)
         if self._has_grid:

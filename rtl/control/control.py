@@ -13,6 +13,7 @@ from rtl.common.streams import Arbiter, chain
 from rtl.control._grid import GridPort
 from rtl.control._streams import Streams
 from rtl.engine.link import EngineLink
+from rtl.spec._identity import CHIP_MAGIC, config_hash
 from rtl.spec.config import CONTROL_WIDTH, ChipConfig
 from rtl.spec.control_registers import (
     ABORT_WAIT_CYCLES,
@@ -49,6 +50,7 @@ class Control(wiring.Component):
     def __init__(self, config: ChipConfig, *, extended: bool = False, grid: bool = False) -> None:
         if grid and not extended:
             raise ValueError("only an extended control block can have a grid port")
+        self._config = config
         self._has_grid = grid
         self._extended = extended
         self._file = RegisterFile(ControlRegisters)
@@ -80,8 +82,6 @@ class Control(wiring.Component):
             streams.length.eq(file[ControlRegisters.RUN_BYTES]),
             streams.finished.eq(Cat(link.finished for link in self.engines)),
             file[ControlRegisters.LAUNCH_NUMBER].eq(streams.launch.number),
-            file[ControlRegisters.STREAMS].eq(len(streams.reports)),
-            file[ControlRegisters.HAS_GRID].eq(self._has_grid),
         ]
         for register, report in zip(STREAM_REGISTERS, streams.reports, strict=False):
             m.d.comb += file[register].eq(report)
@@ -90,9 +90,22 @@ class Control(wiring.Component):
             if self._extended:
                 m.d.comb += link.launch.eq(streams.launch)
                 m.d.comb += streams.finished_streams[number].eq(link.finished_stream)
+        self._identify(m)
         self._run(m)
         self._abort(m)
         return m
+
+    def _identify(self, m: Module) -> None:
+        file, config = self._file, self._config
+        m.d.comb += [
+            file[ControlRegisters.IDENTITY].magic.eq(CHIP_MAGIC),
+            file[ControlRegisters.IDENTITY].config_hash.eq(config_hash(config)),
+            file[ControlRegisters.CLOCK_HZ].eq(config.clock_hz),
+            file[ControlRegisters.ENGINES].eq(config.engines),
+            file[ControlRegisters.NICS].eq(config.nics),
+            file[ControlRegisters.STREAMS].eq(len(self._streams.reports)),
+            file[ControlRegisters.HAS_GRID].eq(self._has_grid),
+        ]
 
     def _run(self, m: Module) -> None:
         file, streams = self._file, self._streams

@@ -22,7 +22,8 @@ _GROUPS = {
     "finisher": (6, "effects effects_head finisher completions"),
 }
 _SCAN_UNITS = "completer responder pool requests extracts responses responses_head"
-_UNGATED = "pfc timebase control"  # the first two keep time, and the third has gates of its own
+# The first two keep time, the third has gates of its own, and the fourth follows a register.
+_UNGATED = "pfc timebase control loopback"
 
 _SCAN_LINGER = 24
 """Enough for a register write to become a QP command, and for the scans to fall into step."""

@@ -103,6 +103,7 @@ class Completer(wiring.Component):
                 "idle": Out(1),  # between visits
                 "skipped_scans": In(records.qp),
                 "now": In(TIME_BITS),
+                "retry_forever": In(1),
                 "response": In(stream.Signature(records.response)),
                 "command": In(stream.Signature(records.command)),
                 "progress": Out(Lookup(records.progress, qps)),
@@ -186,7 +187,8 @@ class Completer(wiring.Component):
             facts.has_sent.eq(sent.epoch == progress.epoch),
             facts.awaits_ack.eq(sent.asked & ~psn_distance(sent.asked_psn, unacked)[-1]),
             facts.expired.eq(~(self.now - progress.deadline)[TIME_BITS - 1]),
-            facts.may_retry.eq(progress.retries != policy.retries),
+            # The count wraps meanwhile, so it meets its limit soon after `retry_forever` falls.
+            facts.may_retry.eq((progress.retries != policy.retries) | self.retry_forever),
             facts.may_back_off.eq(
                 (progress.rnr_retries != policy.rnr_retries)
                 | (policy.rnr_retries == ENDLESS_RNR_RETRIES)

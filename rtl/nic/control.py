@@ -10,6 +10,7 @@ from rtl.common._clock_gate import ClockGate
 from rtl.common.buses import RegisterBus
 from rtl.common.register_file import RegisterFile
 from rtl.nic._released import alias
+from rtl.nic.egress import Neighbour
 from rtl.nic.pfc import PfcSettings
 from rtl.nic.records import Connection, Failure, Port, Records, Region, Sent, counts
 from rtl.nic.table import Lookup, look_up, update
@@ -35,6 +36,9 @@ class Control(wiring.Component):
                 "run": In(1),
                 "port": Out(Port),
                 "pfc": Out(PfcSettings),
+                "loopback": Out(1),
+                "retry_forever": Out(1),
+                "arp_sender": In(Neighbour),
                 "requester_command": Out(stream.Signature(records.command)),
                 "responder_command": Out(stream.Signature(records.command)),
                 "drained": In(1),
@@ -67,6 +71,10 @@ class Control(wiring.Component):
             file[NicRegisters.WORK_REQUESTS].eq(config.work_requests),
             file[NicRegisters.REGIONS].eq(config.regions),
             file[NicRegisters.MAX_MTU].eq(config.mtu),
+            file[NicRegisters.ARP_SENDER_MAC].eq(self.arp_sender.mac),
+            file[NicRegisters.ARP_SENDER_IPV4].eq(self.arp_sender.ip),
+            self.loopback.eq(file[NicRegisters.LOOPBACK]),
+            self.retry_forever.eq(file[NicRegisters.RETRY_FOREVER]),
             self.port.mac.eq(file[NicRegisters.MAC]),
             self.port.ip.eq(file[NicRegisters.IPV4]),
             self.port.qpn_base.eq(file[NicRegisters.QPN_BASE]),

@@ -19,6 +19,7 @@ from rtl.common.axi_writer import AxiWriter
 from rtl.common.buses import AxiRead, AxiWrite, Frames, RegisterBus
 from rtl.common.streams import Arbiter, Fifo, Stage, chain, fires
 from rtl.nic._clocks import NicClocks
+from rtl.nic._loopback import Loopback
 from rtl.nic._monitor import report_health
 from rtl.nic.completer import Completer
 from rtl.nic.control import Control
@@ -49,9 +50,12 @@ class Nic(wiring.Component):
 
     Every work request gets exactly one completion. No output is combinational from an input.
     If it is `extended`, its doorbell takes an `ExtendedWorkRequest`, so a WRITE may signal.
+    With `pause_input`, a FIFO in front of it can raise `rx_pause` to have it pause the link.
     """
 
-    def __init__(self, config: NicConfig, *, clock_hz: int, extended: bool = False) -> None:
+    def __init__(
+        self, config: NicConfig, *, clock_hz: int, extended: bool = False, pause_input: bool = False
+    ) -> None:
         if clock_hz < 1_000_000:
             raise ValueError(f"clock_hz must be at least 1,000,000, not {clock_hz}")
         self._records = Records(config, extended=extended)
@@ -67,6 +71,7 @@ class Nic(wiring.Component):
                 "rx": In(Frames(config.width, back_pressure=False)),
                 "health": Out(Health()),
             }
+            | ({"rx_pause": In(1)} if pause_input else {})
         )
 
     def elaborate(self, platform: object) -> Module:
@@ -77,8 +82,9 @@ class Nic(wiring.Component):
         connect(m, flipped(self.completions), units.completions.o)
         connect(m, flipped(self.read), units.reader.axi)
         connect(m, flipped(self.write), units.writer.axi)
-        connect(m, flipped(self.tx), units.egress.tx)
-        connect(m, flipped(self.rx), units.ingress.rx)
+        connect(m, flipped(self.tx), units.loopback.tx)
+        connect(m, flipped(self.rx), units.loopback.rx)
+        m.d.comb += units.pfc.congested.eq(getattr(self, "rx_pause", 0))
         report_health(m, self.health, units)
         return m
 
@@ -111,6 +117,7 @@ class _Units:
         self.serializer = Serializer(records)
         self.egress = Egress(records)
         self.ingress = Ingress(records)
+        self.loopback = Loopback(config.width)
         self.receive_buffer = ReceiveBuffer(records)
         self.parser = Parser(records)
         self.pfc = Pfc()
@@ -218,6 +225,7 @@ class _Units:
         m.d.comb += [
             self.control.drained.eq(self.finisher.drained),
             completer.now.eq(self.timebase.now),
+            completer.retry_forever.eq(self.control.retry_forever),
         ]
 
     def _join_transmit_path(self) -> None:
@@ -260,11 +268,15 @@ class _Units:
     def _join_port(self) -> None:
         m, pfc, egress, ingress = self._m, self.pfc, self.egress, self.ingress
         port, settings = self.control.port, self.control.pfc
+        connect(m, egress.tx, self.loopback.sent)
+        connect(m, self.loopback.received, ingress.rx)
         connect(m, ingress.pause, pfc.heard)
         connect(m, ingress.arp, egress.arp)
         connect(m, pfc.request, egress.pause)
         m.d.comb += [unit.port.eq(port) for unit in (ingress, self.parser, self.builder, egress)]
         m.d.comb += [
+            self.loopback.wanted.eq(self.control.loopback),
+            self.control.arp_sender.eq(ingress.arp.p),
             pfc.settings.eq(settings),
             pfc.buffered_bytes.eq(self.receive_buffer.buffered_bytes),
             ingress.priority.eq(settings.control.priority),

@@ -22,10 +22,12 @@ class Pfc(wiring.Component):
     `heard` carries the time of each PFC frame that arrives. `request` carries the time for one to
     send: a pause, which is renewed at half its length, or 0, which releases the link. Times are in
     quanta of 512 bit times. `paused` says that the link has paused us, and `pausing` the reverse.
+    `congested` asks for a pause whatever the buffer holds.
     """
 
     settings: In(PfcSettings)
     buffered_bytes: In(NicRegisters.PFC_XOFF.width)
+    congested: In(1)
     heard: In(stream.Signature(16, always_ready=True))
     request: Out(stream.Signature(16))
     paused: Out(1)
@@ -55,9 +57,11 @@ class Pfc(wiring.Component):
         above_xoff = Signal()
         below_xon = Signal()
         until_renewal = Signal(15)
+        full = (self.buffered_bytes >= settings.xoff) | self.congested
+        drained = (self.buffered_bytes <= settings.xon) & ~self.congested
         m.d.sync += [
-            above_xoff.eq(settings.control.send & (self.buffered_bytes >= settings.xoff)),
-            below_xon.eq(~settings.control.send | (self.buffered_bytes <= settings.xon)),
+            above_xoff.eq(settings.control.send & full),
+            below_xon.eq(~settings.control.send | drained),
         ]
         with m.If(quantum_ends & until_renewal.any()):
             m.d.sync += until_renewal.eq(until_renewal - 1)

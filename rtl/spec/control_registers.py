@@ -2,6 +2,7 @@
 
 from amaranth.lib import data, enum
 
+from rtl.spec._identity import Identity
 from rtl.spec.config import MAX_STREAMS, NicConfig
 from rtl.spec.registers import Access, Register, RegisterMap
 from rtl.spec.work import Status
@@ -38,20 +39,20 @@ class RunState(enum.IntEnum, shape=2):
 class FaultReport(data.Struct):
     """What went wrong, and where. Each `has_` bit says that the fields it names are valid."""
 
-    status: Status
-    has_engine: 1
-    has_subgraph: 1
-    has_wqe: 1
-    has_qp: 1  # and the NIC
-    has_pc: 1
-    has_stream: 1  # only in a run that has started a second stream
-    stream: 4
+    status: Status  # the cause
+    has_engine: 1  # `engine` is valid
+    has_subgraph: 1  # `subgraph` is valid
+    has_wqe: 1  # `wqe_or_pc` is a WQE
+    has_qp: 1  # `nic` and `qp` are valid
+    has_pc: 1  # `wqe_or_pc` is a program counter
+    has_stream: 1  # `stream` is valid, which it is only in a run that has started a second one
+    stream: 4  # the stream of the packet that faulted
     spare: 14
-    engine: 8
-    nic: 8
-    qp: 16
+    engine: 8  # the engine that reported the fault
+    nic: 8  # the NIC of the QP
+    qp: 16  # the QP that failed
     subgraph: 32  # its place among the packet's subgraphs
-    wqe_or_pc: 32
+    wqe_or_pc: 32  # the WQE's place in its subgraph, or the address of the core's instruction
 
 
 class StreamState(enum.IntEnum, shape=8):
@@ -65,10 +66,10 @@ class StreamState(enum.IntEnum, shape=8):
 class StreamReport(data.Struct):
     """How a stream stands. A fault freezes it, and a launch or an abort clears it."""
 
-    state: StreamState
+    state: StreamState  # what the stream is doing
     awaited: 8  # while AWAITING: the stream whose semaphore must reach `count`
     spare: 16
-    count: 32
+    count: 32  # while AWAITING: what that semaphore must reach
     semaphore: 32  # the packets that it has completed, and so the place of the one that it is in
 
 
@@ -109,6 +110,11 @@ class ControlRegisters(RegisterMap):
     STREAMS = Register(0x38, Access.READ, 4, "How many streams the chip has.")
     HAS_GRID = Register(0x3C, Access.READ, 1, "Whether the chip has a grid port.")
     FAULT = Register(0x40, Access.READ, FaultReport, "The run's first fault.")
+    IDENTITY = Register(0x60, Access.READ, Identity, "Which chip this is.")
+    CLOCK_HZ = Register(0x68, Access.READ, 32, "The clock that the NICs' timers were built for.")
+    SCRATCH = Register(0x6C, Access.READ_WRITE, 32, "Keeps a word for the host, until a reset.")
+    ENGINES = Register(0x70, Access.READ, 8, "How many message engines the chip has.")
+    NICS = Register(0x74, Access.READ, 8, "How many NICs the chip has.")
     STREAM0 = _stream(0)
     STREAM1 = _stream(1)
     STREAM2 = _stream(2)

@@ -15,13 +15,13 @@ class CoreCommand(enum.IntEnum, shape=2):
 
 
 class RamWrite(data.Struct):
-    address: 32
-    word: 32
+    address: 32  # in the core's address space
+    word: 32  # what to store there
 
 
 class QueuedSubgraph(data.Struct):
-    number: 32
-    valid: 1
+    number: 32  # its place in its packet, with its stream in the top four bits
+    valid: 1  # a subgraph is waiting
 
 
 def _counter(index: int, doc: str) -> Register:

@@ -64,14 +64,14 @@ class Entry(data.Struct):
 class Event(data.Struct):
     """An element of the completion queue."""
 
-    entry: Entry
-    kind: EventKind
-    status: Status
+    entry: Entry  # the slot that it concerns, and the WQE if one has completed
+    kind: EventKind  # what has happened
+    status: Status  # how it ended
 
 
 class Fetch(data.Struct):
-    index: 16  # of the first WQE, of which the ring uses the low bits
-    count: 8
+    index: 16  # the index of the first WQE, of which the ring uses the low bits
+    count: 8  # how many WQEs to fetch
 
 
 class Failure(data.Struct):

@@ -40,24 +40,24 @@ class QpCommand(enum.IntEnum, shape=2):
 class QpPolicy(data.Struct):
     """The codes are those of the verbs API."""
 
-    mtu: 3  # 128 << mtu bytes, from 1 to 5; 0 for the largest that the NIC has
-    timeout: 5  # of an ACK: 4.096 us << timeout; 0 for none
-    retries: 3  # after timeouts and sequence NAKs
-    rnr_retries: 3  # after RNR NAKs; 7 is endless
-    rnr_timer: 5  # the wait that this end's RNR NAKs ask for
+    mtu: 3  # the MTU is 128 << `mtu` bytes, from 1 to 5; 0 chooses the NIC's largest
+    timeout: 5  # the ACK timeout is 4.096 us << `timeout`; 0 turns it off
+    retries: 3  # retries after timeouts and sequence NAKs
+    rnr_retries: 3  # retries after RNR NAKs; 7 sets no limit
+    rnr_timer: 5  # the verbs API's code for the wait that this QP's RNR NAKs ask for
     report_write_imm: 1  # a RECV that a WRITE with immediate takes completes as RECV_WRITE_IMM
 
 
 class QpStatus(data.Struct):
-    state: QpState
+    state: QpState  # the QP's state
     spare: 6
     cause: Status  # why it is in ERROR; FLUSHED if the host put it there
 
 
 class PfcControl(data.Struct):
-    priority: 3
-    obey: 1
-    send: 1
+    priority: 3  # the lossless priority
+    obey: 1  # obey the link's pauses
+    send: 1  # pause the link when the receive buffer fills
 
 
 def _setting(offset: int, shape: object, doc: str, reset: int = 0) -> Register:
@@ -73,11 +73,15 @@ class NicRegisters(RegisterMap):
     WORK_REQUESTS = _reading(0x004, 32, "Work requests that may be outstanding")
     REGIONS = _reading(0x008, 32, "Memory regions that the NIC has")
     MAX_MTU = _reading(0x00C, 32, "The largest MTU, in bytes")
+    ARP_SENDER_MAC = _reading(0x010, 48, "The MAC address in the last ARP request that it answered")
+    ARP_SENDER_IPV4 = _reading(0x018, 32, "The IPv4 address in that request; 0 if there was none")
 
     MAC = _setting(0x020, 48, "The port's MAC address")
     IPV4 = _setting(0x028, 32, "The port's IPv4 address")
     QPN_BASE = _setting(0x02C, 24, "The number that QP 0 has on the wire")
     TRAFFIC_CLASS = _setting(0x030, 8, "The DSCP and ECN byte of every packet sent")
+    LOOPBACK = _setting(0x034, 1, "The port receives its own frames, and leaves the link alone")
+    RETRY_FOREVER = _setting(0x038, 1, "No QP runs out of retries after timeouts and sequence NAKs")
 
     PFC_XOFF = _setting(0x040, 23, "Pause the link when the receive buffer holds this many bytes")
     PFC_XON = _setting(0x044, 23, "Release the link when the buffer holds no more than this")

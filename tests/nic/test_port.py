@@ -1,5 +1,6 @@
 """What the port does besides RoCE: ARP, PFC, and dropping the rest."""
 
+from ipaddress import IPv4Address
 from itertools import pairwise
 
 import cocotb
@@ -29,6 +30,7 @@ from tests.nic.rig import (
 )
 
 PFC_MAC = "01:80:c2:00:00:01"
+ANOTHERS_ARP = {"hwsrc": "02:00:00:00:00:08", "psrc": "192.0.2.8", "pdst": "192.0.2.9"}
 WRITE = reth(REGION, 4) + b"data"
 # RC's responses to requests that the NIC never makes, and opcodes of UC, RD, UD and XRC.
 OTHER_OPCODES = (0x0D, 0x0E, 0x0F, 0x10, 0x12, 0x2A, 0x2C, 0x4C, 0x64, 0xAC)
@@ -66,6 +68,45 @@ async def arp_requests_are_answered_even_under_a_pause(dut):
     answer = ARP(op="is-at", hwsrc=nic.mac, psrc=nic.ipv4, hwdst=PEER_MAC, pdst=PEER_IP)
     expected = bytes(Ether(src=nic.mac, dst=PEER_MAC) / answer).ljust(60, b"\0")
     assert await Peer(nic).frames(1, timeout=50) == [expected]
+
+
+@cocotb.test
+async def the_host_can_read_who_asked_for_its_address(dut):
+    nic = await rig.start(dut)
+    assert await nic.registers.read(NicRegisters.ARP_SENDER_IPV4) == 0
+    nic.rx.send(bytes(arp_request(nic.ipv4)))
+    await Peer(nic).frames(1)
+    nic.rx.send(bytes(Ether(dst="ff:ff:ff:ff:ff:ff", src=nic.mac) / ARP(**ANOTHERS_ARP)))
+    await Peer(nic).expect_silence(50)
+    assert await nic.registers.read(NicRegisters.ARP_SENDER_MAC) == int(
+        PEER_MAC.replace(":", ""), 16
+    )
+    assert await nic.registers.read(NicRegisters.ARP_SENDER_IPV4) == int(IPv4Address(PEER_IP))
+
+
+@cocotb.test
+async def in_loopback_it_hears_only_itself(dut):
+    nic = await rig.start(dut)
+    message = bytes(range(256)) * 20
+    await nic.registers.apply(NicRegisters.LOOPBACK.writes(1))
+    await rig.join(nic, 2, 3)
+    nic.memory.write(SOURCE, message)
+    nic.post(Verb.RECV, 3, INBOX, len(message))
+    nic.post(Verb.SEND, 2, SOURCE, len(message))
+    for _ in range(40):
+        nic.rx.send(bytes(arp_request(nic.ipv4)))
+    assert statuses(await nic.poll(2)) == [Status.SUCCESS] * 2
+    assert nic.memory.read(INBOX, len(message)) == message
+    await Peer(nic).expect_silence(600)
+
+    # This frame is under way when the link comes back, and no part of it may be seen.
+    nic.rx.send(bytes(4000))
+    await nic.registers.apply(NicRegisters.LOOPBACK.writes(0))
+    nic.rx.send(bytes(arp_request(nic.ipv4)))
+    await Peer(nic).frames(1)
+    counters = await nic.counters()
+    assert (counters["arp_replies_sent"], counters["retransmits"]) == (1, 0)
+    assert counters["rx_other_frames"] == counters["rx_bad_length"] == 0
 
 
 def junk(peer):

@@ -5,7 +5,7 @@ from scapy.contrib.roce import BTH
 from scapy.layers.l2 import Ether
 
 from rtl.nic.records import WINDOW
-from rtl.spec.nic_registers import QpState
+from rtl.spec.nic_registers import NicRegisters, QpState
 from rtl.spec.work import Status, Verb
 from tests.nic import rig
 from tests.nic.rig import (
@@ -115,6 +115,15 @@ async def a_dead_link_ends_in_an_error_after_the_retries(dut, retries):
     assert await peer.psns(1) == [900]
     peer.answer(ACK, 900)
     assert statuses(await nic.poll()) == [Status.SUCCESS]
+
+
+@cocotb.test
+async def retries_have_no_limit_while_the_host_says_so(dut):
+    nic, peer = await start(dut, [1], timeout=1, retries=1)
+    await nic.registers.apply(NicRegisters.RETRY_FOREVER.writes(1))
+    assert await peer.psns(12) == [0] * 12
+    await nic.registers.apply(NicRegisters.RETRY_FOREVER.writes(0))
+    assert statuses(await nic.poll()) == [Status.RETRY_EXCEEDED]
 
 
 @cocotb.test
