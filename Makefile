@@ -33,7 +33,11 @@ $(DEV): $(READY)
 
 # PyTorch and Dask are large, so only the targets that check their users install them.
 $(DEV)-extras: $(DEV)
-	$(INSTALL) '.[dev,dask,torch]'
+	$(INSTALL) '.[dev,board,dask,torch]'
+	@touch $@
+
+$(DEV)-board: $(DEV)
+	$(INSTALL) '.[dev,board]'
 	@touch $@
 
 sim: $(READY) ## Run a collective under cocotb: RANKS= SIZE= REPEAT= SKEW= SPLITS= WAVES=1 ...
@@ -80,6 +84,13 @@ synth: $(READY) ## Size each block for UltraScale+: SYSTEM=
 
 fpga: $(READY) ## Place and route the fpga chip on an ECP5-85F: SYSTEM= SEED=
 	$(BIN)/python -m sim.make.fpga $(call option,SYSTEM,system) $(call option,SEED,seed)
+
+.PHONY: board sim-board
+board: $(DEV)-board ## Build a bitstream into build/board: BOARD=ecpix5 SEED=
+	$(BIN)/python -m sim.make.board $(call option,BOARD,board) $(call option,SEED,seed)
+
+sim-board: $(DEV)-board ## Run the host driver against simulated boards, and against Linux
+	$(BIN)/python -m pytest --verbose --capture=no --tb=short tests/board/slow_*.py
 
 formal: $(DEV) ## Run every proof
 	$(BIN)/python -m pytest --verbose tests/formal/test_quick.py tests/formal/slow_axi.py
