@@ -107,6 +107,11 @@ class Topology:
             crosses[crosses] = between.any(axis=-1)
         return self.nic_works[rank, nic] & self.nic_works[peer, nic] & (crosses | (rack == other))
 
+    def nics_between(self, rank: int, peer: int) -> list[int]:
+        """`joins`, for one pair and every NIC."""
+        every = np.arange(self.nics)
+        return every[self.joins(np.array([rank]), np.array([peer]), every)].tolist()
+
     def ecmp_spine(self, rank: Ints, peer: Ints, nic: Ints, peer_qp: Ints) -> Ints:
         """The spine that ECMP gives a flow between racks, of those that reach both, if any does.
 
@@ -156,6 +161,8 @@ class Topology:
                 f"the cluster is cut in two: with the network.failed_uplinks of {name}, no spine "
                 f"joins rack {rack} to rack {other}, so rank {rank} cannot reach rank {peer}"
             )
+        if rack != other and not self.planes:
+            return HcclError(f"no NIC of {name} joins ranks {rank} and {peer}")
         dead = [np.flatnonzero(~self.nic_works[each]).tolist() for each in (rank, peer)]
         lost = " and ".join(
             f"rank {each} has lost NIC {', '.join(map(str, nics))}"
@@ -163,8 +170,8 @@ class Topology:
             if nics
         )
         return HcclError(
-            f"the cluster is cut in two: with the network.failed_nics of {name}, {lost}, so no "
-            f"plane joins rank {rank} to rank {peer}"
+            f"the cluster is cut between ranks {rank} and {peer}: by the network.failed_nics of "
+            f"{name}, {lost}, so no plane joins them, and the compiler relays through no third rank"
         )
 
 

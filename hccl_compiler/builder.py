@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler._kinds import parse_dtype, parse_op
+from hccl_compiler._topology import Topology
 from hccl_compiler.allocator import Allocator, Tier
 from hccl_compiler.collective import Collective
 from hccl_compiler.errors import HcclError
@@ -191,6 +192,7 @@ class ProgramBuilder:
         self._system = system
         self._ranks = ranks
         self._allocator = Allocator(system)
+        self._topology = Topology(system, ranks)
         self._operations: list[Operation] = []
         self._launch_counter: int | None = None
         self._connections: list[tuple[int, ...]] = []
@@ -236,11 +238,13 @@ class ProgramBuilder:
         network = self._system.network
         _require_range("rank", rank, 0, self._ranks - 1)
         _require_range("peer", peer, 0, self._ranks - 1)
-        _require_range("nic", nic, 0, network.nics - 1)
+        _require_range("nic", nic, 0, self._system.cabled_nics - 1)
         if rank == peer:
             raise HcclError(f"rank {rank} cannot connect to itself")
         if network.is_scale_up(nic) and rank // network.rack_size != peer // network.rack_size:
             raise HcclError(f"scale-up NIC {nic} cannot join ranks {rank} and {peer} of two racks")
+        if nic not in self._topology.nics_between(rank, peer):
+            raise HcclError(f"failures have cut rank {rank} from rank {peer} on NIC {nic}")
         qp, peer_qp = self._qps_used[rank, nic], self._qps_used[peer, nic]
         if max(qp, peer_qp) == self._system.chip.nic.qps:
             raise HcclError(f"a NIC of {self._system.name} has only {max(qp, peer_qp)} QPs")

@@ -64,14 +64,15 @@ def traffic(program: Program, splits: Splits | None = None) -> Traffic:
     rank = np.repeat(program.subgraphs["rank"], program.subgraphs["count"])[sends]
     nic, length = wqes["nic"][sends], wqes["length"][sends].astype(np.int64)
     length += FLAG_BYTES * (wqes["mode"][sends] & Mode.SIGNAL.value != 0)
-    by_nic = tuple(int(length[nic == each].sum()) for each in range(network.nics))
+    by_nic = tuple(int(length[nic == each].sum()) for each in range(program.system.cabled_nics))
     rack_size = np.uint64(network.rack_size)
     far = ends[ends["rank"] // rack_size != ends["peer"] // rack_size]
     used = (rank.astype(np.int64) << 32) + (nic.astype(np.int64) << 16) + wqes["qp"][sends]
     bridges = (far["rank"].astype(np.int64) << 32) + (far["nic"].astype(np.int64) << 16) + far["qp"]
+    scale_out = sum(by_nic[network.scale_up_nics : network.nics])
     return Traffic(
-        scale_up=sum(by_nic[: network.scale_up_nics]),
-        scale_out=sum(by_nic[network.scale_up_nics :]),
+        scale_up=sum(by_nic) - scale_out,
+        scale_out=scale_out,
         cross_rack=int(length[np.isin(used, bridges)].sum()),
         by_nic=by_nic,
         dynamic=int(most.sum()),

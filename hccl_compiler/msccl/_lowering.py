@@ -8,6 +8,7 @@ import bisect
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from hccl_compiler._topology import Topology
 from hccl_compiler.allocator import Tier
 from hccl_compiler.builder import ProgramBuilder, QueuePair, SubgraphBuilder
 from hccl_compiler.collective import Collective
@@ -30,6 +31,7 @@ class Lowering:
         builder = self._builder = ProgramBuilder(system, collective.members)
         self.layout = Layout(algorithm, collective, builder, memory)
         self.mailboxes = Mailboxes(algorithm, self.layout.chunk_bytes, builder, system, memory)
+        self._topology = Topology(system, collective.members)
         self._ends: dict[tuple[int, int, int], QueuePair] = {}
         self._load: Counter[tuple[int, int]] = Counter()
 
@@ -43,11 +45,8 @@ class Lowering:
     def end(self, rank: int, peer: int, channel: int) -> QueuePair:
         """Each channel between two ranks gets a pair of QPs, on the least used NIC that serves."""
         if (rank, peer, channel) not in self._ends:
-            network = self._system.network
-            near = rank // network.rack_size == peer // network.rack_size
-            nics = range(0 if near else network.scale_up_nics, network.nics)
-            if not nics:
-                raise HcclError(f"no NIC of {self._system.name} joins ranks {rank} and {peer}")
+            if not (nics := self._topology.nics_between(rank, peer)):
+                raise self._topology.cut_between(rank, peer)
             nic = min(nics, key=lambda nic: self._load[rank, nic] + self._load[peer, nic])
             self._load.update([(rank, nic), (peer, nic)])
             ends = self._builder.connect(rank, peer, nic=nic)

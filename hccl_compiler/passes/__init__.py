@@ -1,10 +1,10 @@
 """The compiler's passes, which are not part of the supported API.
 
 `tuning` runs once for a collective. It uses `_screening`, `survey`, `lanes` and `cost` to choose
-the algorithm, the lanes and the waves. `cost` builds on `_wave`, and that on `_hardware`. Then
-`lowering` takes each lane through `chunking`, `dataflow`, `storage`, `schedule`, `_flags` and
-`encode`, while `connections`, `_scratch` and `assembly` collect the program. A dynamic AllToAllv
-goes through `_dynamic` instead.
+the algorithm, the lanes and the waves. `cost` builds on `_wave`, and that on `_hardware` and
+`_fabric_costs`. Then `lowering` takes each lane through `chunking`, `dataflow`, `storage`,
+`schedule`, `_flags` and `encode`, while `connections`, `_routes`, `_scratch` and `assembly` collect
+the program. A dynamic AllToAllv goes through `_dynamic` instead.
 
 A pass takes tables and gives tables. A table is a dataclass of NumPy columns of equal length, and
 one table refers to another by row number. docs/compiler.md explains lanes, waves and the protocol.

@@ -132,7 +132,7 @@ class _Exchange:
         self._parts = cut_slots(system, self._group, self._slot, room=room // 2)
         self._refuse_too_large()
         self._messages = {part: self._messages_of(part, part.slices) for part in self._parts}
-        self._qps = self._connect()
+        self._nics, self._qps = self._connect()
         self._allocate_flags()
 
     def run(self) -> None:
@@ -202,17 +202,17 @@ class _Exchange:
         nic = part.nics[0] + turned % len(part.nics)
         return _Messages(sender, (sender + distance) % self._size, slices - 1 - nth, nic)
 
-    def _connect(self) -> Ints:
-        """The QP of each sender, receiver and NIC."""
+    def _connect(self) -> tuple[Ints, Ints]:
+        """The NIC and the QP of each sender, receiver and planned NIC."""
         is_used = np.zeros((self._size, self._size, self._system.network.nics), bool)
         for each in self._messages.values():
             is_used[each.sender, each.receiver, each.nic] = True
         sender, receiver, nic = np.nonzero(is_used)
-        qps = np.zeros(is_used.shape, np.int16)
-        qps[is_used] = self._assembly.connections.qps(
+        nics, qps = np.zeros(is_used.shape, np.int8), np.zeros(is_used.shape, np.int16)
+        nics[is_used], qps[is_used] = self._assembly.connections.links(
             0, self._group[sender], self._group[receiver], nic
         )
-        return qps
+        return nics, qps
 
     def _allocate_flags(self) -> None:
         others = ~np.eye(self._size, dtype=bool)
@@ -236,8 +236,8 @@ class _Exchange:
     # ---- Fields ----
 
     def _write(self, messages: _Messages, target: Ints) -> Fields:
-        qp = self._qps[messages.sender, messages.receiver, messages.nic]
-        link: Fields = {"opcode": Opcode.WRITE, "nic": messages.nic, "qp": qp}
+        pair = messages.sender, messages.receiver, messages.nic
+        link: Fields = {"opcode": Opcode.WRITE, "nic": self._nics[pair], "qp": self._qps[pair]}
         return link | {"target": target, "rkey": self._assembly.rkey(target)}
 
     def _signal(self, flag: Ints) -> Fields:

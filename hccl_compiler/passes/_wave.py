@@ -14,6 +14,7 @@ import numpy as np
 
 from hccl_compiler.collective import REDUCING
 from hccl_compiler.columns import Floats, Ints
+from hccl_compiler.passes._fabric_costs import fabric_costs
 from hccl_compiler.passes._hardware import NMC_PORTS, Costs
 from hccl_compiler.passes.chunking import Problem
 from hccl_compiler.passes.lanes import Lane, engines_used, window_of
@@ -84,6 +85,7 @@ class Wave:
         self.costs = costs = Costs(problem.system)
         self.count = waves
         self._survey, self._lanes = survey, lanes
+        self._network, self._fabric = problem.system.network, fabric_costs(problem)
         load, peak = survey.steps, survey.details.peak
         share, engine = [lane.share for lane in lanes], [lane.engine for lane in lanes]
         stripe_share = max(share) / waves
@@ -196,13 +198,29 @@ class Wave:
         starting = writes * costs.packet + flags * costs.flag
 
         local, remote = [x.nic for x in self._lanes], [x.bridge for x in self._lanes]
-        nics, total = max(local + remote) + 1, np.maximum(load.local + load.remote, _TINY)
+        nics, total = self._network.nics, np.maximum(load.local + load.remote, _TINY)
         payload, lanes = np.zeros((2, nics, len(total)))
-        for nic, size in ((local, load.local), (remote, load.remote)):
-            payload += np.outer(np.bincount(nic, share, nics), size / self.count)
-            lanes += np.outer(np.bincount(nic, minlength=nics), size / total)
+        for nic, size, peers in (
+            (local, load.local, self._survey.local_peers),
+            (remote, load.remote, self._survey.remote_peers),
+        ):
+            # Where there is no scale-out NIC, the lanes' bridge is one past the last NIC.
+            shares, count = (np.bincount(nic, each, nics)[:nics] for each in (share, None))
+            shares = self._fabric.rerouted(shares, count * peers, is_near=nic is local)
+            payload += np.outer(shares, size / self.count)
+            lanes += np.outer(count, size / total)
         on_wire = (payload + lanes * overhead) / costs.link_rate
-        return np.maximum(on_wire, lanes * starting).max(axis=0)
+        at_nic = np.maximum(on_wire, lanes * starting).max(axis=0)
+        return np.maximum(at_nic, self._uplink_time(load))
+
+    def _uplink_time(self, load: Load) -> Floats | float:
+        if not self._fabric.has_uplinks:
+            return 0
+        planes, survey = self._network.scale_out_nics, self._survey
+        plane = [lane.bridge - self._network.scale_up_nics for lane in self._lanes]
+        shares = np.bincount(plane, [lane.share for lane in self._lanes], planes)
+        flows = np.bincount(plane, None, planes) * survey.remote_peers * survey.bridging_members
+        return load.of_rack / self.count * self._fabric.uplink_time(shares, flows)
 
     def _core_time(self, load: Load, merging: Floats | float) -> Floats:
         costs = self.costs

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from hccl_compiler.columns import Ints, joined, offsets_in_runs, run_starts, stable_order
 from hccl_compiler.errors import HcclError
+from hccl_compiler.passes._routes import Routes
 from hccl_compiler.program import CONNECTION_DTYPE
 from hccl_compiler.system import System
 
@@ -30,35 +31,44 @@ class Connections:
 
     def __init__(self, system: System, ranks: int) -> None:
         self._system = system
-        self._nics = system.network.nics
+        self._routes = Routes(system, ranks)
+        self._nics = system.cabled_nics
         self._shape = (ranks, ranks, self._nics)
-        """A pair's key is its index in an array of this shape: lower rank, higher rank and NIC."""
+        """A pair's key is its index in an array of this shape: lower rank, higher rank and the
+        planned NIC. So a pair that is rerouted still shares its QPs with no other."""
         self._used = np.zeros(ranks * self._nics, np.int64)
         """The QPs taken so far on each NIC of each rank."""
         self.owner: Hashable = 0
         """Whose QPs `qps` gives. No two owners share one."""
         self._lanes: dict[tuple[Hashable, int], tuple[Ints, Ints]] = {}
-        """For each lane, the sorted keys of its pairs, and the QPs at their low and high ends."""
+        """For each lane, the sorted keys of its pairs. And for each pair, the QPs at its low and
+        high ends, and its NIC."""
 
     def qps(self, lane: int, rank: Ints, peer: Ints, nic: Ints) -> Ints:
         """The QP at `rank` of each pair, which is made if it is new."""
+        return self.links(lane, rank, peer, nic)[1]
+
+    def links(self, lane: int, rank: Ints, peer: Ints, planned: Ints) -> tuple[Ints, Ints]:
+        """The NIC of each pair, which is the planned one unless that has failed, and its QP."""
         low, high = np.minimum(rank, peer), np.maximum(rank, peer)
-        key = np.ravel_multi_index((low, high, nic), self._shape)
+        key = np.ravel_multi_index((low, high, planned), self._shape)
         wanted, row = np.unique(key, return_inverse=True)
-        none_yet = np.zeros(0, np.int64), np.zeros((0, 2), np.int64)
+        none_yet = np.zeros(0, np.int64), np.zeros((0, 3), np.int64)
         keys, ends = self._lanes.get((self.owner, lane), none_yet)
         new = wanted[~np.isin(wanted, keys, assume_unique=True)]
         if len(new):
-            keys, ends = joined(keys, new), np.concatenate([ends, self._number(new)])
+            keys, ends = joined(keys, new), np.concatenate([ends, self._number(new, lane)])
             order = stable_order(keys)
             keys, ends = self._lanes[self.owner, lane] = keys[order], ends[order]
-        return ends[np.searchsorted(keys, wanted)[row], (rank == high).astype(np.int64)]
+        row = np.searchsorted(keys, wanted)[row]
+        return ends[row, 2], ends[row, (rank == high).astype(np.int64)]
 
     def table(self) -> NDArray[np.void]:
         """Both ends of every pair, by rank, NIC and QP."""
         keys = joined(*(keys for keys, _ in self._lanes.values()))
-        ends = joined(*(ends.ravel() for _, ends in self._lanes.values())).reshape(-1, 2)
-        low, high, nic = np.unravel_index(keys, self._shape)
+        ends = joined(*(ends.ravel() for _, ends in self._lanes.values())).reshape(-1, 3)
+        low, high, _ = np.unravel_index(keys, self._shape)
+        ends, nic = ends[:, :2], ends[:, 2]
         rank, nic, qp = joined(low, high), joined(nic, nic), ends.T.ravel()
         table = np.zeros(len(rank), CONNECTION_DTYPE)
         row = (np.cumsum(self._used) - self._used)[rank * self._nics + nic] + qp
@@ -66,9 +76,10 @@ class Connections:
         table["peer"][row], table["peer_qp"][row] = joined(high, low), ends.T[::-1].ravel()
         return table
 
-    def _number(self, keys: Ints) -> Ints:
+    def _number(self, keys: Ints, lane: int) -> Ints:
         """Takes the next free QP at both ends of each new pair."""
-        low, high, nic = np.unravel_index(keys, self._shape)
+        low, high, planned = np.unravel_index(keys, self._shape)
+        nic = self._routes.nics(low, high, planned, turn=lane)
         port = (np.stack([low, high], axis=1) * self._nics + nic[:, None]).ravel()
         order = stable_order(port)
         qp = self._used[port]
@@ -81,4 +92,4 @@ class Connections:
                 f"rank {rank} needs at least {self._used.max():,} QPs on NIC {full}, "
                 f"and a NIC of {self._system.name} has {limit:,}"
             )
-        return qp.reshape(-1, 2)
+        return np.column_stack([qp.reshape(-1, 2), nic])

@@ -17,7 +17,7 @@ less than a tenth each, to make up for their longer latency:
 {0: 0.1006, 8: 0.0976}
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,42 +42,55 @@ class Lane:
 
 
 def make_lanes(
-    system: System, nics: int, *, local: float, remote: float, handicap: float
+    system: System,
+    nics: int,
+    *,
+    local: float,
+    remote: float,
+    handicap: float,
+    without: Collection[int] = (),
+    bridge_speeds: Sequence[float] = (),
 ) -> tuple[Lane, ...]:
-    """Lanes with which the first `nics` NICs finish together.
+    """Lanes with which the first `nics` NICs finish together, leaving out those in `without`.
 
     `local` and `remote` are a member's bytes within and between racks. `handicap` is the bytes
-    that a scale-up NIC sends while a scale-out NIC waits out its longer latency.
+    that a scale-up NIC sends while a scale-out NIC waits out its longer latency. `bridge_speeds`
+    has the share of its rate at which each scale-out NIC reaches other racks, if that is not all.
     """
     network = system.network
-    up = min(nics, network.scale_up_nics)
-    out = nics - up
-    crossing = min(nics, network.scale_out_nics) if remote else 0  # the NICs that join racks
+    used = [nic for nic in range(network.nics) if nic not in without][:nics]
+    up = sum(map(network.is_scale_up, used))
+    out = len(used) - up
+    speeds = np.array(bridge_speeds or [1.0] * network.scale_out_nics)
+    # The planes that join racks, quickest first.
+    planes = np.argsort(-speeds, kind="stable")[: nics if remote else 0]
+    crossing = speeds[planes].sum()
 
     # The local bytes are shared so that a scale-up NIC finishes with a scale-out one, which has
     # `extra` bytes' worth of other work:  up_share * local = out_share * local + extra.
     # The shares also add up to one:       up * up_share + out * out_share = 1.
-    out_share = 1 / nics
+    out_share = 1 / len(used)
     if up and out and local:
         extra = (remote / crossing if remote else 0) + handicap
-        out_share = max(0, (1 - up * extra / local) / nics)
+        out_share = max(0, (1 - up * extra / local) / len(used))
     up_share = (1 - out * out_share) / max(up, 1)
 
-    # The data, from 0 to 1, is cut once among the NICs for local traffic, and once, evenly, among
-    # those that join racks. Each piece between two cuts is a lane. With the two tiers interleaved,
-    # the cuts coincide if the counts divide evenly, which makes fewer lanes.
+    # The data, from 0 to 1, is cut once among the NICs for local traffic, and once among those
+    # that join racks. Each piece between two cuts is a lane. With the two tiers interleaved, the
+    # cuts coincide if the counts divide evenly, which makes fewer lanes.
     position = np.append((np.arange(up) + 0.5) / max(up, 1), (np.arange(out) + 0.5) / max(out, 1))
     nic = np.argsort(position, kind="stable")
     local_cuts = np.cumsum(np.where(nic < up, up_share, out_share))
-    remote_cuts = np.arange(1, crossing) / max(crossing, 1)
+    remote_cuts = np.cumsum(speeds[planes][:-1]) / (crossing or 1)
+    bridges = network.scale_up_nics + (planes if remote else np.zeros(1, int))
     edges = _merged_edges(np.concatenate([local_cuts, remote_cuts]))
     middles = (edges[:-1] + edges[1:]) / 2
     lanes = [
         Lane(
             share=float(share),
             engine=0,
-            nic=int(nic[np.searchsorted(local_cuts, middle)]),
-            bridge=network.scale_up_nics + int(middle * crossing),
+            nic=used[nic[np.searchsorted(local_cuts, middle)]],
+            bridge=int(bridges[np.searchsorted(remote_cuts, middle)]),
         )
         for share, middle in zip(np.diff(edges), middles, strict=True)
     ]
@@ -99,6 +112,11 @@ def on_all_engines(lanes: Sequence[Lane], engines: int) -> tuple[Lane, ...]:
     largest = by_share[: max(engines - len(lanes), 0)]
     halved = [replace(x, share=x.share / 2) if i in largest else x for i, x in enumerate(lanes)]
     return on_engines(halved + [halved[index] for index in largest], engines)
+
+
+def on_more_qps(lanes: Sequence[Lane], ways: int) -> tuple[Lane, ...]:
+    """Cuts each lane into several, as each has QPs of its own, which ECMP hashes apart."""
+    return tuple(replace(lane, share=lane.share / ways) for lane in lanes for _ in range(ways))
 
 
 def on_engines(lanes: Sequence[Lane], engines: int) -> tuple[Lane, ...]:

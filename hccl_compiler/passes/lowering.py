@@ -191,7 +191,7 @@ class _Links:
     def between(self, member: Ints, peer: Ints) -> tuple[Ints, Ints]:
         nic = np.where(self.rack[member] == self.rack[peer], self.lane.nic, self.lane.bridge)
         ranks = self.group[member], self.group[peer]
-        return nic, self.assembly.connections.qps(self.number, *ranks, nic)
+        return self.assembly.connections.links(self.number, *ranks, nic)
 
     def rkey(self, address: Ints) -> Ints:
         return self.assembly.rkey(address)

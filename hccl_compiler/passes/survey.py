@@ -44,6 +44,8 @@ class Load:
     waits: Floats
     reductions: Floats
     """REDUCEs, and the NOPs that order them."""
+    of_rack: Floats = field(default_factory=lambda: np.zeros(1))
+    """What `remote` is for a member, for the busiest rack."""
 
 
 _NO_STEPS: Floats = np.zeros(0)
@@ -83,6 +85,12 @@ class Survey:
     """About how many WQEs one stripe takes, over all members."""
     details: _Details = field(default_factory=_Details)
 
+    @property
+    def bridging_members(self) -> float:
+        """How many members of a rack share its uplinks, counted by the load of the busiest."""
+        remote = self.total.remote.item()
+        return self.total.of_rack.item() / remote if remote else 1
+
 
 class _Row(enum.IntEnum):
     """The rows of a table of loads, which has a column for each member."""
@@ -95,6 +103,8 @@ class _Row(enum.IntEnum):
     WRITES = 5
     WAITS = 6
     REDUCTIONS = 7
+    RACK_OUT = 8
+    RACK_IN = 9
 
 
 class _Shape(NamedTuple):
@@ -189,6 +199,8 @@ def _load(step: Step, shape: _Shape, size: Ints, rack: Ints, operands: int) -> F
     sizes_out, sizes_in = (np.bincount(tier + x, size, 2 * n) for x in (step.source, step.target))
     load[_Row.LOCAL_OUT], load[_Row.REMOTE_OUT] = sizes_out.reshape(2, n)
     load[_Row.LOCAL_IN], load[_Row.REMOTE_IN] = sizes_in.reshape(2, n)
+    load[_Row.RACK_OUT] = np.bincount(rack, load[_Row.REMOTE_OUT])[rack]
+    load[_Row.RACK_IN] = np.bincount(rack, load[_Row.REMOTE_IN])[rack]
     received = np.bincount(step.target, minlength=n)
     load[_Row.WRITES] = np.bincount(step.source, minlength=n)
     load[_Row.WAITS] = received
@@ -218,4 +230,5 @@ def _as_load(rows: Floats) -> Load:
         writes=rows[_Row.WRITES],
         waits=rows[_Row.WAITS],
         reductions=rows[_Row.REDUCTIONS],
+        of_rack=np.maximum(rows[_Row.RACK_OUT], rows[_Row.RACK_IN]),
     )

@@ -19,15 +19,24 @@ from dataclasses import dataclass
 from hccl_compiler.algorithms import BUILT_IN, algorithms_for
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
+from hccl_compiler.passes._fabric_costs import fabric_costs
 from hccl_compiler.passes._screening import MODEST_TRANSFERS, least_transfers, screen
 from hccl_compiler.passes._wave import sums_narrow_floats, uncontended_nmcs
 from hccl_compiler.passes.chunking import Problem, buffer_bytes, chunks_in_block
 from hccl_compiler.passes.cost import Costs, Estimate, estimate, needs_ready
-from hccl_compiler.passes.lanes import Lane, engines_used, make_lanes, on_all_engines, on_engines
+from hccl_compiler.passes.lanes import (
+    Lane,
+    engines_used,
+    make_lanes,
+    on_all_engines,
+    on_engines,
+    on_more_qps,
+)
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES
 from hccl_compiler.passes.survey import Survey, survey
 from hccl_compiler.plan import Algorithm
 from hccl_compiler.program import MAX_WQES
+from hccl_compiler.system import Network
 
 _WORTH_OF_A_MILLION_WQES = 0.015  # of the time; each further million is worth nearly as much
 _WORTH_OF_HALF_THE_ERROR = 0.04  # of the time
@@ -227,6 +236,14 @@ def _while_promising(options: Iterator[Tuning]) -> Iterator[Tuning]:
 
 def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tuple[Lane, ...]]:
     """Sets of lanes on ever more NICs. `block` is the bytes of a chunk, were there one stripe."""
+    system = problem.system
+    for lanes in _lanes_by_nics(problem, measured, block):
+        packets = block // (len(lanes) * system.chip.nic.mtu)  # a QP should get at least one
+        ways = min(system.network.qps_per_connection, packets) if problem.racks > 1 else 1
+        yield on_more_qps(lanes, max(1, ways))
+
+
+def _lanes_by_nics(problem: Problem, measured: Survey, block: int) -> Iterator[tuple[Lane, ...]]:
     system, costs = problem.system, Costs(problem.system)
     network, total = system.network, measured.total
     # A scale-out NIC takes longer over its last WRITE and over the ACK. But that ACK then hides all
@@ -234,16 +251,19 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
     handicap = 2 * (costs.hop_between_racks - costs.hop_in_rack)
     handicap -= costs.reduce / 3 * bool(measured.levels[-1])
     uncontended = uncontended_nmcs(problem, measured)
-    counts = {1, 2, 4, network.scale_up_nics, network.nics} if block else {1}
-    for nics in sorted(count for count in counts if 0 < count <= network.nics):
+    fabric = fabric_costs(problem)
+    for nics, without in _sets_of_nics(network, fabric.damaged, is_empty=not block):
         lanes = make_lanes(
             system,
             nics,
             local=total.local.item(),
             remote=total.remote.item() or float(problem.racks > 1),
             handicap=max(0, handicap) * costs.link_rate,
+            without=without,
+            bridge_speeds=fabric.bridge_speeds(measured.bridging_members).tolist(),
         )
-        is_large = block >= _ALL_ENGINES_FROM_BYTES * nics and nics >= network.scale_up_nics
+        is_large = block >= _ALL_ENGINES_FROM_BYTES * nics
+        is_large &= nics + len(without) >= network.scale_up_nics
         # Two lanes on a NIC also take twice the QPs and WQEs, which a large group cannot spare.
         if is_large and problem.members <= _ALL_ENGINES_TO_RANKS:
             yield on_all_engines(lanes, system.chip.engines)
@@ -251,6 +271,19 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
         if uncontended < min(len(lanes), system.chip.engines):
             lanes_on_each = math.ceil(len(lanes) / uncontended)
             yield on_engines(lanes, math.ceil(len(lanes) / lanes_on_each))
+
+
+def _sets_of_nics(
+    network: Network, damaged: frozenset[int], *, is_empty: bool
+) -> Iterator[tuple[int, frozenset[int]]]:
+    """How many NICs to use, and which to leave out.
+
+    A damaged plane may be left out by all members, or be rerouted for the pairs that lack it.
+    """
+    for without in dict.fromkeys([damaged, frozenset[int]()]):
+        left = [nic for nic in range(network.nics) if nic not in without]
+        counts = {1} if is_empty else {1, 2, 4, sum(map(network.is_scale_up, left)), len(left)}
+        yield from ((count, without) for count in sorted(counts) if 0 < count <= len(left))
 
 
 def _qps(problem: Problem, measured: Survey, lanes: tuple[Lane, ...], dealt: bool) -> int:

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from hccl_compiler._printable import printable
+from hccl_compiler._topology import Topology
 from hccl_compiler.collective import REDUCING, Kind
 from hccl_compiler.program import (
     CONNECTION_DTYPE,
@@ -124,12 +125,15 @@ def _check_connections(program: Program) -> None:
     qps, rack_size = program.system.chip.nic.qps, min(network.rack_size, MAX_RANKS)
     each(np.maximum(rank, peer) < program.ranks, f"the program has {program.ranks} ranks")
     each(rank != peer, "a rank cannot connect to itself")
-    each(nic < network.nics, f"the network uses {network.nics} NICs")
+    topology = Topology(program.system, program.ranks)
+    each(nic < topology.nics, f"the network uses {topology.nics} NICs")
     each(np.maximum(qp, peer_qp) < qps, f"a NIC has {qps} QPs")
+    is_scale_out = (network.scale_up_nics <= nic) & (nic < network.nics)
     each(
-        (nic >= network.scale_up_nics) | (rank // rack_size == peer // rack_size),
+        is_scale_out | (rank // rack_size == peer // rack_size),
         "a scale-up NIC cannot reach another rack",
     )
+    each(topology.joins(rank, peer, nic), "failures have cut its ranks apart on that plane")
     near, far = qp_key(rank, nic, qp), qp_key(peer, nic, peer_qp)
     order = np.argsort(near)
     each(run_starts(near[order])[np.argsort(order)], "its QP is connected twice")
