@@ -41,6 +41,7 @@ def run(
     skew: o.Skew = 0,
     dynamic: o.Dynamic = False,
     functions: o.Functions = None,
+    plot: Annotated[Path | None, o.option("F.png", "Save a plot of each link's load.")] = None,
 ) -> None:
     """Run a collective or a compiled program, and check its result."""
     from sim.cli.progress import progress_of
@@ -78,6 +79,7 @@ def run(
         threads=threads,
         output=output,
         trace=trace,
+        plot=plot,
         pcap=pcap,
         waves=waves,
         waves_rank=waves_rank,

@@ -1,7 +1,11 @@
 """How a system's NICs are cabled to switches. Both harnesses build their network from this."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
+
+from hccl_compiler._topology import Topology
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import System
 from rtl.spec.wire import MAX_PACKET_OVERHEAD_BYTES
@@ -85,3 +89,24 @@ def _credit_bytes(system: System) -> int:
     uplinks = max(1, min(network.link_gbit_per_s / network.uplink_gbit_per_s, network.spines))
     in_flight = network.scale_out_latency_ns * network.link_gbit_per_s / 8
     return round(in_flight + _SPARE_FRAMES * _frame_bytes(system) * uplinks)
+
+
+def _narrowest_gbit_per_s(system: System, ranks: int) -> float:
+    """The least that the uplinks carry from one rack to another. With none, there is no limit."""
+    topology, network = Topology(system, ranks), system.network
+    if not topology.spines:
+        return math.inf
+    if network.routing == "ecmp":  # all flows may hash to one spine
+        return network.uplink_gbit_per_s
+    lost = (~topology.uplink_works).sum(axis=2)
+    lost_by_two_racks = int(np.sort(lost, axis=0)[-2:].sum(axis=0).max())
+    return max(1, topology.spines - lost_by_two_racks) * network.uplink_gbit_per_s
+
+
+def _buffers_at_uplinks(system: System, ranks: int) -> int:
+    """The full switch buffers behind which a frame may wait on its way between racks.
+
+    They are those of its rack's NICs, and under ECMP those of a spine and of the last leaf.
+    """
+    network = system.network
+    return min(network.rack_size, ranks) + 2 * (network.routing == "ecmp")

@@ -21,7 +21,9 @@ from sim.inputs.tensors import inputs_from_rows, save_rows
 from sim.jobs.request import Request, choose_engine, only_collective
 from sim.native.cluster import Waves
 from sim.native.session import Progress, RtlOptions
+from sim.results._link_plot import plot_link_load
 from sim.results.base import BaseResult
+from sim.results.plots import require_plot_path
 from sim.results.trace import write_trace
 from sim.run import RecordingError, require_room, run_program
 from sim.tools._deferred import deferring, raise_deferred
@@ -48,6 +50,7 @@ class RunJob:
     threads: int | None = None
     output: Path | None = None
     trace: Path | None = None
+    plot: Path | None = None
     pcap: Path | None = None
     waves: Path | None = None
     waves_rank: int = 0
@@ -67,8 +70,9 @@ class RunJob:
         )
         self._check_paths()
         if request.on_baseline:
-            if self.trace:
-                raise HcclError(f"--trace has no meaning with {request.system}")
+            for name in ("trace", "plot"):
+                if self._files[name]:
+                    raise HcclError(f"--{name} has no meaning with {request.system}")
             estimate = request.estimate(engine, self.seed, **asdict(launches))
             return estimate.with_warnings(request.warnings), []
 
@@ -113,11 +117,14 @@ class RunJob:
                     task_cycles=result.task_cycles,
                     splits=result.splits,
                 )
+        if self.plot and result.network:
+            with deferring(unsaved):
+                plot_link_load(self.plot, _plot_title(result), result.network)
         return result.with_warnings(request.warnings), unsaved
 
     @property
     def _files(self) -> dict[str, Path | None]:
-        return {"output": self.output, "trace": self.trace, "pcap": self.pcap, "waves": self.waves}
+        return {name: getattr(self, name) for name in ("output", "trace", "plot", "pcap", "waves")}
 
     def _check_paths(self) -> None:
         require_distinct(written=self._files, read=self.request.sources)
@@ -125,6 +132,8 @@ class RunJob:
         require_distinct(written=records, read={"input": self.request.input})
         for path in filter(None, self._files.values()):
             require_writable(path)
+        if self.plot:
+            require_plot_path(self.plot)
 
     def _waves(self) -> Waves | None:
         if not (window := re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", self.waves_cycles)):
@@ -140,6 +149,12 @@ class RunJob:
         if self.waves_rank or self.waves_cycles != ":":
             raise HcclError("--waves-rank and --waves-cycles have no meaning without --waves")
         return None
+
+
+def _plot_title(result: BaseResult) -> str:
+    kinds = {collective.kind.value for collective in result.collectives}
+    what = f" in {kinds.pop()}" if len(kinds) == 1 else ""
+    return f"Link load{what} on {result._describe_system()}"
 
 
 def compile_request(

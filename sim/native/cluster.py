@@ -13,14 +13,17 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from hccl_compiler._topology import Topology
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from hccl_compiler.system import System
-from sim.fabric import Impairments, link_bytes_per_cycle, switch_ports
+from sim.fabric import Impairments, link_bytes_per_cycle
 from sim.host._tasks import TaskLog, load_of
 from sim.host.bus import Bus, BusError
 from sim.host.cluster import Bytes
 from sim.native import library as c
+from sim.native._fabric import fabric_spec, port_specs, uplink_specs
+from sim.results._network_use import LINK_DTYPE, NetworkUse
 from sim.tools import _fst
 from sim.tools.process import usable_cores
 
@@ -67,6 +70,7 @@ class NativeCluster:
         self.system = system
         self.ranks = ranks
         self.on_progress: Callable[[], object] = lambda: None
+        self._topology = Topology(system, ranks)
         self._cycle = ctypes.c_uint64()
         self._pcap, self._waves = pcap, waves
         self._library = c.library_for(system.chip, waves=waves is not None)
@@ -79,11 +83,11 @@ class NativeCluster:
 
         spec = _cluster_spec(system, ranks, threads or usable_cores(), seed, memory_jitter)
         spec.open_gates = open_gates or waves is not None  # waves show the chip as exported
-        ports = [c.PortSpec(**asdict(port)) for port in switch_ports(system, ranks)]
-        array = (c.PortSpec * len(ports))(*ports)
+        ports, uplinks = port_specs(self._topology), uplink_specs(self._topology)
         self._library.call(
-            "create", ctypes.byref(spec), array, len(ports), ctypes.byref(self._handle)
+            "create", ctypes.byref(spec), ports, len(ports), ctypes.byref(self._handle)
         )
+        self._call("add_uplinks", uplinks, len(uplinks))
         if pcap:
             self._call("record_frames", os.fsencode(pcap))
         if waves:
@@ -134,6 +138,19 @@ class NativeCluster:
         counters = c.PortCounters()
         self._call("port_counters", self._port(rank, nic), ctypes.byref(counters))
         return {field[0]: getattr(counters, field[0]) for field in counters._fields_}
+
+    def _take_network_use(self, cycles: int) -> NetworkUse:
+        """What the links have carried since the last call, in a run of so many cycles."""
+        topology = self._topology
+        cables = np.empty((topology.nic_works.size + topology.uplink_works.size, 2), LINK_DTYPE)
+        self._call("take_link_use", cables.ctypes.data)
+        at_nics, uplinks = np.split(cables.T, [topology.nic_works.size], axis=1)
+        return NetworkUse(
+            topology=topology,
+            cycles=cycles,
+            nic_links=at_nics.reshape(2, *topology.nic_works.shape),
+            uplinks=uplinks.reshape(2, *topology.uplink_works.shape),
+        )
 
     def memory_traffic(self, rank: int) -> dict[str, tuple[int, int]]:
         """The bytes that the chip has read from and written to each tier."""
@@ -255,9 +272,9 @@ class NativeCluster:
                 raise BusError(f"rank {rank} refused the access to register {status.refused:#x}")
 
     def _port(self, rank: int, nic: int) -> int:
-        if not (0 <= rank < self.ranks and 0 <= nic < self.system.network.nics):
+        if not (0 <= rank < self.ranks and 0 <= nic < self._topology.nics):
             raise ValueError(f"the cluster has no link at NIC {nic} of rank {rank}")
-        return rank * self.system.network.nics + nic
+        return rank * self._topology.nics + nic
 
     def _call(self, name: str, *arguments: object) -> None:
         if not self._handle:
@@ -307,4 +324,5 @@ def _cluster_spec(
         clock_hz=system.chip.clock_hz,
         link_bytes_per_cycle=link_bytes_per_cycle(system),
         tiers=(c.TierSpec * 2)(*tiers),
+        fabric=fabric_spec(system),
     )

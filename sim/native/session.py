@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from hccl_compiler.program import Buffer, Program
 from hccl_compiler.system import System
-from sim.fabric import Impairments, link_bytes_per_cycle
+from sim.fabric import Impairments
 from sim.host._relaunch import Relaunch
 from sim.host._tasks import task_cycles
 from sim.host.driver import Driver
@@ -30,7 +30,6 @@ from sim.results.result import Result
 Progress = Callable[[int, int], object]
 """Takes the cycles simulated so far, and the bytes that all NICs have put on the wire."""
 
-_SENT, _RECEIVED = "wire_bytes", "wire_bytes_received"
 _PROGRESS_CYCLES = 500  # between two reports, each of which reads every link's counters
 
 _Counters = dict[tuple[int, str, int], Counter[str]]
@@ -138,7 +137,8 @@ class RtlSession:
         # After a fault, what the counters gained in that run must not count in this one.
         before = cluster.run(driver.read_counters()) if self._counters is None else self._counters
         self._counters = None
-        wire, memory = self._wire_bytes(), self._memory_bytes()
+        memory = self._memory_bytes()
+        cluster._take_network_use(1)  # forgets what came before this run
         computed = [log.busy_cycles for log in cluster._task_logs]
         if trace:
             cluster.record_probes()
@@ -153,15 +153,18 @@ class RtlSession:
         totals: Counter[str] = Counter()
         for (_, kind, _), counters in gained.items():
             totals.update({f"{kind}.{name}": value for name, value in counters.items()})
-        busy = self._busy_cycles(gained, self._wire_bytes() - wire, self._memory_bytes() - memory)
+        busy = self._busy_cycles(gained, self._memory_bytes() - memory)
         if program.tasks:
             logs = zip(cluster._task_logs, computed, strict=True)
             busy["grid"] = max(log.busy_cycles - earlier for log, earlier in logs)
+        network = cluster._take_network_use(elapsed)
         return replace(
             result,
             wrong=result.wrong if check else None,
             counters=dict(sorted(totals.items())),
-            utilisation={name: cycles / elapsed for name, cycles in busy.items()},
+            utilisation=network.utilisation | {name: its / elapsed for name, its in busy.items()},
+            network=network,
+            warnings=network.topology.warnings,
             timeline=take_timeline(cluster, program, started) if trace else None,
             task_cycles=task_cycles(cluster._task_logs, started),
         )
@@ -201,16 +204,9 @@ class RtlSession:
         cycle = self.cluster.cycle
         if self._progress and cycle >= self._progress_due:
             self._progress_due = cycle + _PROGRESS_CYCLES
-            counts = self._wire_bytes().items()
-            self._progress(cycle, sum(count for (_, _, way), count in counts if way == _SENT))
-
-    def _wire_bytes(self) -> Counter[tuple[int, int, str]]:
-        """By rank, NIC and direction."""
-        cluster, found = self.cluster, Counter[tuple[int, int, str]]()
-        for rank, nic in product(range(cluster.ranks), range(cluster.system.network.nics)):
-            counters = cluster.link_counters(rank, nic)
-            found.update({(rank, nic, way): counters[way] for way in (_SENT, _RECEIVED)})
-        return found
+            links = product(range(self.cluster.ranks), range(self.cluster.system.cabled_nics))
+            sent = sum(self.cluster.link_counters(*link)["wire_bytes"] for link in links)
+            self._progress(cycle, sent)
 
     def _memory_bytes(self) -> Counter[tuple[int, str, int]]:
         """By rank, tier and direction."""
@@ -224,18 +220,10 @@ class RtlSession:
         )
 
     def _busy_cycles(
-        self,
-        gained: _Counters,
-        wire: Counter[tuple[int, int, str]],
-        memory: Counter[tuple[int, str, int]],
+        self, gained: _Counters, memory: Counter[tuple[int, str, int]]
     ) -> dict[str, float]:
-        """For each kind of resource, the cycles of work that its busiest one did."""
-        system, ranks = self.cluster.system, range(self.cluster.ranks)
-        network, busy = system.network, dict[str, float]()
-        for nic in range(network.nics):
-            name = "scale-up links" if network.is_scale_up(nic) else "scale-out links"
-            most = max(wire[rank, nic, way] for rank in ranks for way in (_SENT, _RECEIVED))
-            busy[name] = max(busy.get(name, 0), most / link_bytes_per_cycle(system))
+        """For each kind of resource on the chips, the cycles of work that its busiest one did."""
+        system, ranks, busy = self.cluster.system, range(self.cluster.ranks), dict[str, float]()
         for name, counter in (("NMC", "nmc_busy_cycles"), ("firmware", "core_busy_cycles")):
             busy[name] = max(counters[counter] for counters in gained.values())
         for name, tier in (("sram", system.memory.sram), ("hbm", system.memory.hbm)):

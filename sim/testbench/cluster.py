@@ -11,6 +11,8 @@ from amaranth.lib import wiring
 from amaranth.lib.wiring import Out
 from numpy.typing import NDArray
 
+from hccl_compiler._printable import printable
+from hccl_compiler._topology import Topology
 from hccl_compiler.program import Program
 from hccl_compiler.system import System
 from rtl.chip.chip import Chip, chip_ports, engine_ports
@@ -63,12 +65,22 @@ def build_cluster(system: System, ranks: int, *, waves: bool = False) -> Path:
     return build_testbench(chips, "mtia_cluster", waves=waves, hierarchical=[_CHIP_MODULE])
 
 
+def _warnings_of_one_hop(topology: Topology) -> list[str]:
+    if not topology.spines:
+        return []
+    return [
+        f"network.spines = {topology.spines} is ignored, and so are the routing and any failed "
+        "uplinks, as cocotb joins all racks by one ideal switch. Use `mtia run` to time the fabric."
+    ]
+
+
 class BenchCluster:
     """A `sim.host.cluster.Cluster` on cocotb. Make it, then `await cluster.bench.start()`.
 
     `links[rank, nic]` has every frame that a NIC has sent. `stall` and `memory_jitter` apply to
     every memory port, and `stall` also to the host's and the grid's. `grids` has each rank's
-    `Grid`, unless the chips were built without task ports.
+    `Grid`, unless the chips were built without task ports. Each plane is one switch, and `warnings`
+    says so if the system has spines.
     """
 
     def __init__(
@@ -89,13 +101,19 @@ class BenchCluster:
             if hasattr(dut, f"rank{rank}_grid_cancel")
         ]
 
+        topology = Topology(system, ranks)
         self.switch = Switch(bench, bytes_per_cycle=link_bytes_per_cycle(system))
         self.links: dict[tuple[int, int], FrameSink] = {}
         for port in switch_ports(system, ranks):
             nic = f"rank{port.rank}_nic{port.nic}"
             sink = FrameSink(bench, f"{nic}_tx", gbit_per_s=system.network.link_gbit_per_s)
             self.links[port.rank, port.nic] = sink
-            self.switch.attach(port, sink, FrameSource(bench, f"{nic}_rx"))
+            source = FrameSource(bench, f"{nic}_rx")
+            if topology.nic_works[port.rank, port.nic]:
+                self.switch.attach(port, sink, source)
+        self.warnings = (*topology.warnings, *_warnings_of_one_hop(topology))
+        for warning in self.warnings:
+            cocotb.log.warning(printable(warning))
 
         self._interrupt_pins = [dut[f"rank{rank}_irq"] for rank in range(ranks)]
         self._interrupted: dict[int, int] = {}

@@ -47,7 +47,7 @@ async def collective_is_right_and_links_are_full(dut: Any) -> None:
             cluster, program, data, launches, given["seed"]
         )
     result = replace(result, task_cycles=task_cycles(cluster._task_logs, int(starts[-1].min())))
-    result = with_splits(with_last_checked(result, data), data)
+    result = with_splits(with_last_checked(result, data), data).with_warnings(cluster.warnings)
     clock_hz = program.system.chip.clock_hz
     rates = [steady_gb_per_s(link, clock_hz) for link in cluster.links.values()]
     report = {"cycles": result.cycles, "wrong": result.wrong, "rates": rates}

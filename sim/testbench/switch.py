@@ -1,4 +1,7 @@
-"""A store-and-forward switch with finite buffers and PFC, like the native harness's."""
+"""A store-and-forward switch with finite buffers and PFC, like the native harness's.
+
+It is a whole plane: only the native harness has leaves and spines.
+"""
 
 import heapq
 import itertools

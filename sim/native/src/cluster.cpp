@@ -23,11 +23,12 @@ struct ClusterSpec {
     uint64_t ranks, threads, seed, memory_jitter, open_gates;
     double clock_hz, link_bytes_per_cycle;
     TierSpec tiers[2];
+    FabricSpec fabric;
 };
 
 struct Cluster {
     explicit Cluster(const ClusterSpec& spec)
-        : spec{spec}, fabric{spec.link_bytes_per_cycle, spec.seed} {
+        : spec{spec}, fabric{spec.fabric, spec.link_bytes_per_cycle, spec.seed} {
         for (uint64_t rank = 0; rank < spec.ranks; rank++) {
             Memory memory{spec.tiers, std::size(spec.tiers), unsigned(spec.memory_jitter),
                           spec.seed + 1 + rank};
@@ -135,6 +136,12 @@ int64_t mtia_create(const ClusterSpec* spec, const PortSpec* ports, uint64_t cou
     });
 }
 
+int64_t mtia_add_uplinks(Cluster* cluster, const UplinkSpec* uplinks, uint64_t count) {
+    return guarded([&] {
+        for (uint64_t index = 0; index < count; index++) cluster->fabric.attach(uplinks[index]);
+    });
+}
+
 // Gives the errno of the first failed write to the pcap file, or 0.
 int64_t mtia_destroy(Cluster* cluster, int64_t* pcap_errno) {
     return guarded([&] {
@@ -234,6 +241,11 @@ int64_t mtia_set_link(Cluster* cluster, uint64_t port, uint64_t up) {
 
 int64_t mtia_port_counters(Cluster* cluster, uint64_t port, PortCounters* out) {
     return guarded([&] { *out = cluster->fabric.counters(port); });
+}
+
+int64_t mtia_take_link_use(Cluster* cluster, LinkUse* out) {
+    cluster->fabric.take_use(out);
+    return 0;
 }
 
 int64_t mtia_record_frames(Cluster* cluster, const char* path) {
