@@ -1,6 +1,6 @@
-"""Compares systems apart from their streams and spines, which released files do not give."""
+"""Compares systems apart from their streams, spines and sites, which released files do not give."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from hccl_compiler.program import Program
 from hccl_compiler.system import FPGA, System
@@ -16,6 +16,16 @@ def with_streams_of(program: Program, system: System) -> Program:
     streams = system.chip.streams
     fits = program.packets["stream"].max(initial=0) < streams
     return with_streams(program, streams) if fits else program
+
+
+def with_site_of(program: Program, system: System) -> Program:
+    """With the addresses, timers and other settings of `system` that bind no program."""
+    built_for = program.system
+    if built_for.chip != system.chip:  # they may not suit it, and the caller will refuse it anyway
+        return program
+    names = [field.name for field in fields(system.network) if field.metadata.get("is_of_site")]
+    network = replace(built_for.network, **{name: getattr(system.network, name) for name in names})
+    return replace(program, system=replace(built_for, network=network))
 
 
 def as_released(system: System, program: Program) -> System:

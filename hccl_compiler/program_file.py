@@ -16,7 +16,13 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from hccl_compiler import verifier
-from hccl_compiler._chip_streams import as_released, has_fpga_chip, with_streams, with_streams_of
+from hccl_compiler._chip_streams import (
+    as_released,
+    has_fpga_chip,
+    with_site_of,
+    with_streams,
+    with_streams_of,
+)
 from hccl_compiler._files import write_whole
 from hccl_compiler._printable import printable
 from hccl_compiler.errors import HcclError
@@ -90,14 +96,15 @@ def load_program(
     functions: Mapping[str, TaskFunction] | None = None,
 ) -> Program:
     """Raises `HcclError` if the file is damaged or newer, was not built for `system` (if one is
-    given), or fails the verifier. `functions` are those that its tasks name."""
+    given), or fails the verifier. `functions` are those that its tasks name. The program takes
+    from `system` the settings of a real network, such as its addresses."""
     try:
         if not stat.S_ISREG(Path(path).stat().st_mode):
             raise HcclError("it is not a regular file")
         with Path(path).open("rb") as file:
             program, version = _read(file)
         if system is not None:
-            program = with_streams_of(program, system)
+            program = with_site_of(with_streams_of(program, system), system)
             wanted = as_released(system, program) if version == 1 else system
             _require_same_system(program.system, wanted)
     except OSError as error:

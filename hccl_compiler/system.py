@@ -1,13 +1,15 @@
 """A system: the chip, its memory and the network between chips. docs/systems.md is its manual."""
 
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hccl_compiler._addresses import NicAddresses, parse_addresses
 from hccl_compiler._names import suggestion
 from hccl_compiler._printable import quoted
 from rtl.spec import config
 from rtl.spec.config import ChipConfig
+from rtl.spec.nic_registers import MIN_MTU
 from rtl.spec.wire import PACKET_OVERHEAD_BYTES
 
 MAX_RANKS = 4096
@@ -23,6 +25,8 @@ _MAX_NAME_CHARACTERS = 1000
 _MAX_SPINES = 512
 _MAX_QPS_PER_CONNECTION = 64
 _ROUTINGS = ("spray", "ecmp")
+_MAX_ACK_TIMEOUT_US = 8_796_093_022  # 4.096 us << 31, the longest that a QP has
+_MAX_WATCHDOG_CYCLES = (1 << 32) - 1
 
 
 def _require_range(name: str, value: float, least: float, most: float) -> None:
@@ -47,6 +51,11 @@ def _failures(name: str, rows: Any, limits: dict[str, int]) -> tuple[tuple[int, 
                 known = f"they count from 0 to {limit - 1}" if limit else "there are none"
                 raise ValueError(f"{name} names {column} {quoted(value)}, but {known}")
     return tuple(sorted(table))
+
+
+def _of_site(default: Any) -> Any:
+    """A setting of a real network. It changes how a chip is set up, but binds no program."""
+    return field(default=default, repr=False, metadata={"is_of_site": True})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +122,21 @@ class Network:
     )
     """Whether an override has set `spines` or their rate, where others inherit their preset's."""
 
+    mtu: int | None = _of_site(None)
+    """The most payload that a packet carries. Unset, it is the most that the NIC can."""
+    pfc: bool = _of_site(True)
+    ack_timeout_us: float | None = _of_site(None)
+    """Unset, the driver works it out. 0 turns the timer off."""
+    retry_forever: bool = _of_site(False)
+    """For chips that are launched before their peers are set up. The watchdog still ends a run."""
+    watchdog_ms: float | None = _of_site(None)
+    """Unset, the driver works it out. 0 is no limit."""
+    direct_cable: bool = _of_site(False)
+    """Two chips are cabled to each other, with no switch."""
+    frame_fifos: bool = _of_site(False)
+    """Each NIC has frame FIFOs between it and its MAC, which delay a pause."""
+    addresses: tuple[NicAddresses, ...] = _of_site(())
+
     def __post_init__(self) -> None:
         _require_range("network.link_gbit_per_s", self.link_gbit_per_s, *_RATE)
         _require_range("network.scale_up_latency_ns", self.scale_up_latency_ns, *_LATENCY_NS)
@@ -124,6 +148,15 @@ class Network:
         if min(self.scale_up_nics, self.scale_out_nics) < 0 or self.nics == 0:
             raise ValueError("network needs at least one scale-up or scale-out NIC")
         self._check_fabric()
+        self._check_site()
+
+    def _check_site(self) -> None:
+        if self.ack_timeout_us is not None and not 0 <= self.ack_timeout_us <= _MAX_ACK_TIMEOUT_US:
+            raise ValueError(
+                f"network.ack_timeout_us must be from 0 to {_MAX_ACK_TIMEOUT_US:,}, "
+                f"not {self.ack_timeout_us}"
+            )
+        object.__setattr__(self, "addresses", parse_addresses("network.addresses", self.addresses))
 
     def _check_fabric(self) -> None:
         if not 0 <= self.spines <= _MAX_SPINES:
@@ -182,6 +215,32 @@ class System:
                 f"network.failed_nics names nic {last}, "
                 f"but they count from 0 to {self.chip.nics - 1}"
             )
+        self._check_site()
+
+    def _check_site(self) -> None:
+        network, chip = self.network, self.chip
+        if not MIN_MTU <= self.mtu <= chip.nic.mtu or self.mtu & (self.mtu - 1):
+            raise ValueError(
+                f"network.mtu must be a power of two from {MIN_MTU} to {chip.nic.mtu:,}, "
+                f"not {self.mtu}; it counts only payload, so an Ethernet MTU of 1,500 allows 1,024"
+            )
+        longest_ms = _MAX_WATCHDOG_CYCLES * 1000 // chip.clock_hz
+        if network.watchdog_ms is not None and not 0 <= network.watchdog_ms <= longest_ms:
+            raise ValueError(
+                f"network.watchdog_ms must be from 0 to {longest_ms:,}, not {network.watchdog_ms}; "
+                "the watchdog counts 32 bits of cycles"
+            )
+        for row in network.addresses:
+            if row.rank >= MAX_RANKS or row.nic >= chip.nics:
+                raise ValueError(
+                    f"network.addresses names NIC {row.nic} of rank {row.rank}, but NICs count "
+                    f"from 0 to {chip.nics - 1}, and ranks to {MAX_RANKS - 1:,}"
+                )
+
+    @property
+    def mtu(self) -> int:
+        """The payload of a full packet."""
+        return self.chip.nic.mtu if self.network.mtu is None else self.network.mtu
 
     @property
     def cabled_nics(self) -> int:
@@ -194,8 +253,7 @@ class System:
     @property
     def link_payload_gb_per_s(self) -> float:
         """The most payload that one link can carry."""
-        mtu = self.chip.nic.mtu
-        return self.network.link_gbit_per_s / 8 * mtu / (mtu + PACKET_OVERHEAD_BYTES)
+        return self.network.link_gbit_per_s / 8 * self.mtu / (self.mtu + PACKET_OVERHEAD_BYTES)
 
 
 SLICE = System(name="slice", chip=config.SLICE)
@@ -216,4 +274,14 @@ FPGA = System(
     network=Network(link_gbit_per_s=5),
 )
 
-PRESETS = {system.name: system for system in (SLICE, MTIA300, FPGA)}
+_DRAM = MemoryTier(base=0, bytes=1 << 20, latency_ns=300, gb_per_s=0.45, duplex=False)
+
+ECPIX5 = System(
+    name="ecpix5",
+    chip=replace(config.FPGA, clock_hz=75_000_000),
+    # The board has no SRAM, so the first MiB of its DRAM stands in.
+    memory=Memory(sram=_DRAM, hbm=replace(_DRAM, base=_DRAM.end, bytes=511 << 20)),
+    network=Network(link_gbit_per_s=1, watchdog_ms=30_000, direct_cable=True, frame_fifos=True),
+)
+
+PRESETS = {system.name: system for system in (SLICE, MTIA300, FPGA, ECPIX5)}

@@ -96,8 +96,8 @@ def _model_of(section: type) -> type[BaseModel]:
             fields[name] = (_model_of(kind), None)
         elif get_origin(kind) is tuple:  # the dataclass says best what its rows should be
             fields[name] = (Any, None)
-        elif kind is int:  # pydantic runs the last of these first
-            fields[name] = (Annotated[int, BeforeValidator(_sane), BeforeValidator(_whole)], None)
+        elif kind in (int, int | None):  # pydantic runs the last of these first
+            fields[name] = (Annotated[kind, BeforeValidator(_sane), BeforeValidator(_whole)], None)
         else:
             fields[name] = (Annotated[kind, BeforeValidator(_sane)], None)
     config = ConfigDict(extra="forbid", strict=True)

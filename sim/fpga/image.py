@@ -6,8 +6,10 @@ from typing import Any
 from hccl_compiler.errors import HcclError
 from hccl_compiler.image import image
 from hccl_compiler.program import Operation, Program
+from rtl.spec._identity import config_hash
 from rtl.spec.registers import CONTROL_BASE, relocate
 from rtl.spec.wqe import ELEMENT_BYTES, DType
+from sim.fabric.addresses import _AddressBook, _mac_text
 from sim.fpga._graph import describe_graph, is_graph
 from sim.host import control, setup
 
@@ -23,6 +25,7 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
     """
     if not 0 <= generation < setup._GENERATIONS:
         raise HcclError(f"a generation is from 0 to {setup._GENERATIONS - 1}, not {generation}")
+    setup._require_cabling(program.system, program.ranks)
     code = image(program, rank)
     contents = {code.address: code.data} | {
         buffer.address: buffer.initial.ljust(buffer.bytes, b"\0")
@@ -31,13 +34,16 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
     }
     names = {address: f"memory-{address:x}.bin" for address, data in contents.items() if data}
     patience = setup.patience_cycles(program.system, program.ranks)
-    run = control.prepare(code.address, code.packet_bytes, setup.watchdog_cycles(program, patience))
+    watchdog = setup.watchdog_cycles(program, patience)
+    run = control.prepare(code.address, code.packet_bytes, watchdog)
     counter, graph = program.launch_counter, is_graph(program)
     manifest = {
         "format": _GRAPH_FORMAT if graph else _FORMAT,
         "system": program.system.name,
         "ranks": program.ranks,
         "rank": rank,
+        "config_hash": config_hash(program.system.chip),
+        "network": _describe_network(program, rank, watchdog),
         **({"generation": generation} if generation else {}),
         **({} if counter is None else {"launch_counter": counter}),
         "memory": [{"address": address, "file": name} for address, name in names.items()],
@@ -59,6 +65,30 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
     }
     files = {name: contents[address] for address, name in names.items()}
     return files | {"image.json": json.dumps(manifest, indent=1).encode() + b"\n"}
+
+
+def _describe_network(program: Program, rank: int, watchdog_cycles: int) -> dict[str, Any]:
+    """For people, and for setting up a switch. The writes of `setup` carry all of it."""
+    system, book = program.system, _AddressBook(program.system)
+    network = system.network
+    gateways = {row.nic: row.gateway_mac for row in network.addresses if row.rank == rank}
+    has_timer = network.ack_timeout_us != 0
+    return {
+        "nics": [
+            {
+                "mac": _mac_text(book.mac(rank, nic)),
+                "ipv4": str(book.ipv4(rank, nic)),
+                "gateway_mac": gateways.get(nic),
+            }
+            for nic in range(system.cabled_nics)
+        ],
+        "mtu": system.mtu,
+        "pfc": network.pfc,
+        "direct_cable": network.direct_cable,
+        "ack_timeout_us": setup._ack_timeout_ns(system, program.ranks) / 1000 if has_timer else 0,
+        "retry_forever": network.retry_forever,
+        "watchdog_ms": watchdog_cycles * 1000 / system.chip.clock_hz,
+    }
 
 
 def _describe(operation: Operation, member: int) -> dict[str, Any]:

@@ -32,11 +32,11 @@ class DeviceMemory:
         for _, address in _guards(self.program):
             self.cluster.store(rank, address, _GUARD)
 
-    def store_initial(self) -> None:
+    def store_initial(self, ranks: Collection[int]) -> None:
         for buffer in self.program.buffers:
             if buffer.initial is not None:
                 contents = buffer.initial.ljust(buffer.bytes, b"\0")
-                for rank in range(self.program.ranks):
+                for rank in ranks:
                     self.cluster.store(rank, buffer.address, contents)
 
     def lower_triggers_and_signals(self, ranks: set[int]) -> None:

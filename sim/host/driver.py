@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from hccl_compiler._chip_streams import as_released, with_streams_of
+from hccl_compiler._chip_streams import as_released, with_site_of, with_streams_of
 from hccl_compiler.errors import HcclError
 from hccl_compiler.image import image
 from hccl_compiler.program import Program
@@ -77,12 +77,15 @@ class Driver:
     runs no task for `patience_cycles` is stuck; by default that is longer than the NICs retry.
     """
 
+    _has_gateways = False
+    """A simulated network has only switches."""
+
     def __init__(self, cluster: Cluster, *, patience_cycles: int | None = None) -> None:
         self.cluster = cluster
         self.patience_cycles = patience_cycles or setup.patience_cycles(
             cluster.system, cluster.ranks
         )
-        self._ranks = range(cluster.ranks)
+        self._ranks: Sequence[int] = range(cluster.ranks)
         self._chips = _CHIPS_OF.setdefault(cluster, _Chips())
         self._task_logs: Sequence[TaskLog] = (
             cluster._task_logs if isinstance(cluster, HasGrids) else ()
@@ -106,39 +109,36 @@ class Driver:
         no barrier between them, each of which a rank may start up to `skew_cycles` late.
         """
         cluster, chips, old = self.cluster, self._chips, self._chips.program
-        built_for = with_streams_of(program, cluster.system).system
-        if (built_for, program.ranks) != (as_released(cluster.system, program), cluster.ranks):
-            raise HcclError(
-                f"the program is for {program.ranks} ranks of {program.system.name}, "
-                f"which is not this cluster: {cluster.ranks} ranks of {cluster.system.name}"
-            )
+        program = self._fitted(program)
         if isinstance(cluster, HasGrids):
             require_functions(program)
         await self._abort_any_run()
         reconnect = not (
             chips.connected and old and np.array_equal(old.connections, program.connections)
         )
-        watchdog = setup.watchdog_cycles(
-            program, self.patience_cycles, launches=launches, skew_cycles=skew_cycles
-        )
-        plans = []
+        watchdog = self._watchdog_cycles(program, launches, skew_cycles)
+        memory, plans = DeviceMemory(cluster, program), dict[int, list[RegisterWrite]]()
         for rank in self._ranks:
             code = image(program, rank)
             cluster.store(rank, code.address, code.data)
-            DeviceMemory(cluster, program).store_guards(rank)
+            memory.store_guards(rank)
 
             writes = setup.region_writes(old, withdraw=True) if old else []
-            writes += [] if old else setup.port_writes(cluster.system, rank)
+            writes += [] if old else self._port_writes(rank)
             writes += setup.region_writes(program)
             if reconnect:
                 writes += setup.disconnection_writes(old, rank) if old and chips.connected else []
-                writes += setup.connection_writes(program, rank, chips.generation)
+                writes += setup.connection_writes(
+                    program, rank, chips.generation, gateways=self._has_gateways
+                )
             prepare = control.prepare(code.address, code.packet_bytes, watchdog)
-            plans.append(writes + relocate(CONTROL_BASE, prepare))
+            plans[rank] = writes + relocate(CONTROL_BASE, prepare)
         # Should this be interrupted, the next load must set everything up again.
         chips.generation += reconnect
         chips.connected = False
-        await self._apply(dict(enumerate(plans)))
+        # A peer that has been launched already may raise a flag as soon as its QP is connected.
+        memory.store_initial(self._ranks)
+        await self._apply(plans)
         # A launch that came sooner than any real host's would share the cores with their start-up.
         booted = _BOOT_CYCLES_A_SLOT * cluster.system.chip.engine.subgraph_slots
         if cluster.cycle < booted:
@@ -146,7 +146,6 @@ class Driver:
         chips.program, chips.connected = program, True
         chips.launches.clear()
         chips.raised.clear()
-        self._memory.store_initial()
         if isinstance(cluster, HasGrids):
             cluster._load_tasks(program)
 
@@ -216,6 +215,26 @@ class Driver:
     def _memory(self) -> DeviceMemory:
         return DeviceMemory(self.cluster, self._loaded)
 
+    def _fitted(self, program: Program) -> Program:
+        """With this cluster's addresses and timers. Raises if it was built for another system."""
+        system, ranks = self.cluster.system, self.cluster.ranks
+        fitted = with_site_of(with_streams_of(program, system), system)
+        if (fitted.system, program.ranks) != (as_released(system, program), ranks):
+            raise HcclError(
+                f"the program is for {program.ranks} ranks of {program.system.name}, "
+                f"which is not this cluster: {ranks} ranks of {system.name}"
+            )
+        setup._require_cabling(system, ranks)
+        return fitted
+
+    def _port_writes(self, rank: int) -> list[RegisterWrite]:
+        return setup.port_writes(self.cluster.system, rank)
+
+    def _watchdog_cycles(self, program: Program, launches: int, skew_cycles: int) -> int:
+        return setup.watchdog_cycles(
+            program, self.patience_cycles, launches=launches, skew_cycles=skew_cycles
+        )
+
     async def _start_rank(self, rank: int, inputs: Tensors) -> None:
         """With `_end_rank`, for a host that acts alone, whatever the other ranks are doing."""
         self._write_inputs([rank], inputs, trigger=True)
@@ -256,7 +275,8 @@ class Driver:
         program, chips = self._loaded, self._chips
         due = chips.raised.intersection(ranks)
         if due and program.launch_counter is None:
-            self._memory.store_initial()  # on all ranks: a peer may write to one before it starts
+            # On all ranks: a peer may write to one before it starts.
+            self._memory.store_initial(self._ranks)
             chips.raised.clear()
         else:
             self._memory.lower_triggers_and_signals(due)

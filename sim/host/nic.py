@@ -44,12 +44,14 @@ def configure_port(
     pause_round_trip_ns: float | None = 1000,
     priority: int = 3,
     dscp: int = 26,
+    fifo_bytes: int = 0,
 ) -> list[RegisterWrite]:
     """Gives the port its addresses, and sets up PFC.
 
     `pause_round_trip_ns` is the way to the device that obeys our pauses and back. With a switch
     halfway between two NICs, that is their one-way latency. None turns PFC off. The switch must
-    map `dscp` to `priority`. Raises ValueError if the receive buffer cannot be lossless.
+    map `dscp` to `priority`. `fifo_bytes` is what FIFOs on the way still deliver after a pause.
+    Raises ValueError if the receive buffer cannot be lossless.
     """
     if not 2 <= qpn_base <= (1 << 24) - config.qps:
         raise ValueError(f"qpn_base must be from 2 to {(1 << 24) - config.qps}, not {qpn_base}")
@@ -68,7 +70,8 @@ def configure_port(
 
     # Whatever the link's rate, the port moves at most a beat a cycle.
     bytes_per_cycle = min(link_gbit_per_s * 1e9 / 8 / clock_hz, config.width)
-    xoff = _pause_threshold(config, bytes_per_cycle, pause_round_trip_ns * clock_hz / 1e9)
+    round_trip_cycles = pause_round_trip_ns * clock_hz / 1e9 + fifo_bytes / bytes_per_cycle
+    xoff = _pause_threshold(config, bytes_per_cycle, round_trip_cycles)
     quantum_cycles = max(_QUANTUM_BITS * clock_hz / (link_gbit_per_s * 1e9), 1)
     return [
         *writes,

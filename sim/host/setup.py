@@ -1,16 +1,19 @@
 """The register writes that ready one chip for a program. Any host can replay them."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from hccl_compiler.system import System
+from rtl.spec._board import fifo_pause_bytes
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.registers import BLOCK_BYTES, RegisterWrite, nic_base, relocate
 from rtl.spec.wqe import FLAG_BYTES, Mode, Opcode, ReduceOp
 from sim.fabric import link_bytes_per_cycle
-from sim.fabric.addresses import ip_address, mac_address
+from sim.fabric.addresses import _AddressBook
 from sim.host import nic as nic_driver
 from sim.host._tasks import most_task_cycles
 
@@ -32,19 +35,40 @@ def _drain_gb_per_s(system: System) -> float:
     return min(system.network.link_gbit_per_s / 8, memory / system.network.nics)
 
 
+def _fifo_bytes(system: System) -> int:
+    return fifo_pause_bytes(system.chip.nic) if system.network.frame_fifos else 0
+
+
 def _timeout_code(system: System, ranks: int) -> int:
+    """The code that every QP gets. A timeout that the system sets is rounded up to the next."""
+    wanted_us = system.network.ack_timeout_us
+    if wanted_us is None:
+        return _needed_timeout_code(system, ranks)
+    codes = range(1, _TIMEOUT_CODES.stop)
+    return next(code for code in codes if wanted_us <= _code_ns(code) / 1000) if wanted_us else 0
+
+
+def _code_ns(code: int) -> int:
+    return _TIMEOUT_UNIT_NS << code
+
+
+def _needed_timeout_code(system: System, ranks: int) -> int:
     """The ACK timeout must outlast a round trip through full switch buffers, with room to spare.
 
     All the retries together must outlast a wait behind a full buffer from every other rank.
+    On a direct cable, a packet can wait only in the NICs' own buffers.
     """
     network = system.network
     latency_ns = max(network.latency_ns(nic) for nic in range(network.nics))
-    queue_ns = network.switch_buffer_bytes / _drain_gb_per_s(system)
+    nic = system.chip.nic
+    own_bytes = nic.rx_buffer_bytes + nic.tx_buffer_bytes
+    queue_bytes = own_bytes if network.direct_cable else network.switch_buffer_bytes
+    queue_ns = (queue_bytes + _fifo_bytes(system)) / _drain_gb_per_s(system)
     buffers = max(2, (ranks - 1) / (RETRIES + 1))
     memory_ns = max(system.memory.sram.latency_ns, system.memory.hbm.latency_ns)
     needed_ns = 4 * (latency_ns + memory_ns) + buffers * queue_ns
     for code in _TIMEOUT_CODES:
-        if needed_ns <= _TIMEOUT_UNIT_NS << code:
+        if needed_ns <= _code_ns(code):
             return code
     raise HcclError(
         f"system {system.name} is too slow for any ACK timeout: with its latencies, bandwidths "
@@ -53,13 +77,14 @@ def _timeout_code(system: System, ranks: int) -> int:
 
 
 def _ack_timeout_ns(system: System, ranks: int) -> int:
-    """The timeout that `connection_writes` gives every QP."""
-    return _TIMEOUT_UNIT_NS << _timeout_code(system, ranks)
+    """The timeout that `connection_writes` gives every QP; with the timer off, the longest."""
+    return _code_ns(_timeout_code(system, ranks) or _TIMEOUT_CODES[-1])
 
 
 def patience_cycles(system: System, ranks: int) -> int:
     """Longer than a NIC goes on retrying, so that a dead link is reported as just that."""
-    return system.cycles(_ack_timeout_ns(system, ranks) * (RETRIES + 1) * 1.5)
+    code = max(_timeout_code(system, ranks), _needed_timeout_code(system, ranks))
+    return system.cycles(_code_ns(code) * (RETRIES + 1) * 1.5)
 
 
 def watchdog_cycles(
@@ -70,9 +95,12 @@ def watchdog_cycles(
     It may wait for every task of every rank, as a running task is no progress to the watchdog.
     It may also wait for ranks that are launches behind it, each of which they may start late. No
     rank gets two launches ahead of a peer, so a chain of peers spans fewer than two for each rank.
+    A limit that the system sets takes the place of all this.
     """
     if any(operation.trigger is not None for operation in program.operations):
         return 0  # it waits for something outside the program
+    if (wanted_ms := program.system.network.watchdog_ms) is not None:
+        return math.ceil(wanted_ms * program.system.chip.clock_hz / 1000)
     launch = 4 * patience + int(_work_bytes(program) / link_bytes_per_cycle(program.system))
     tasks = most_task_cycles(program)
     if launches == 1 and not skew_cycles and not tasks:
@@ -105,19 +133,24 @@ def connections_of(program: Program, rank: int) -> NDArray[np.void]:
 
 
 def port_writes(system: System, rank: int) -> list[RegisterWrite]:
+    network, book = system.network, _AddressBook(system)
     writes: list[RegisterWrite] = []
     for nic in range(system.cabled_nics):
+        # A switch obeys a pause halfway along; on a direct cable, only the peer can.
+        round_trip_ns = network.latency_ns(nic) * (2 if network.direct_cable else 1)
         try:
             port = nic_driver.configure_port(
                 system.chip.nic,
                 clock_hz=system.chip.clock_hz,
-                mac=mac_address(rank, nic),
-                ipv4=int(ip_address(rank, nic)),
-                link_gbit_per_s=system.network.link_gbit_per_s,
-                pause_round_trip_ns=system.network.latency_ns(nic),
+                mac=book.mac(rank, nic),
+                ipv4=int(book.ipv4(rank, nic)),
+                link_gbit_per_s=network.link_gbit_per_s,
+                pause_round_trip_ns=round_trip_ns if network.pfc else None,
+                fifo_bytes=_fifo_bytes(system),
             )
         except ValueError as error:
             raise HcclError(f"system {system.name}: {error}") from None
+        port += NicRegisters.RETRY_FOREVER.writes(1) if network.retry_forever else []
         writes += relocate(nic_base(nic), port)
     return writes
 
@@ -136,19 +169,42 @@ def region_writes(program: Program, *, withdraw: bool = False) -> list[RegisterW
     ]
 
 
-def connection_writes(program: Program, rank: int, generation: int = 0) -> list[RegisterWrite]:
-    """All ranks use one `generation`, and a new one each time, so stale packets are refused."""
-    psn = generation * _PSN_STRIDE % _GENERATIONS
+def _require_cabling(system: System, ranks: int) -> None:
+    if system.network.direct_cable and ranks > 2:
+        raise HcclError(
+            f"system {system.name} has a direct cable, which joins 2 ranks, not {ranks}; for more, "
+            "use a system file that sets network.direct_cable = false"
+        )
+    _AddressBook(system).require_distinct(ranks, system.cabled_nics)
+
+
+def _first_psn(generation: int) -> int:
+    return generation * _PSN_STRIDE % _GENERATIONS
+
+
+def connection_writes(
+    program: Program, rank: int, generation: int = 0, *, gateways: bool = True
+) -> list[RegisterWrite]:
+    """All ranks use one `generation`, and a new one each time, so stale packets are refused.
+
+    Without `gateways`, every packet is addressed to its peer, as a simulated switch needs.
+    """
+    system, psn = program.system, _first_psn(generation)
+    book, timeout = _AddressBook(system), _timeout_code(system, program.ranks)
     writes: list[RegisterWrite] = []
     for _, peer, nic, qp, peer_qp in connections_of(program, rank).tolist():
+        peer_ipv4 = book.ipv4(peer, nic)
+        is_routed = gateways and peer != rank and not system.network.direct_cable
+        gateway = book.gateway_to(rank, nic, peer_ipv4) if is_routed else None
         connect = nic_driver.connect_qp(
             qp,
-            peer_mac=mac_address(peer, nic),
-            peer_ipv4=int(ip_address(peer, nic)),
+            peer_mac=gateway or book.mac(peer, nic),
+            peer_ipv4=int(peer_ipv4),
             peer_qpn=nic_driver.DEFAULT_QPN_BASE + peer_qp,
             send_psn=psn,
             receive_psn=psn,
-            timeout=_timeout_code(program.system, program.ranks),
+            mtu=system.network.mtu,
+            timeout=timeout,
             retries=RETRIES,
         )
         writes += relocate(nic_base(nic), connect)
