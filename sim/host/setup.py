@@ -1,5 +1,6 @@
 """The register writes that ready one chip for a program. Any host can replay them."""
 
+import functools
 import math
 
 import numpy as np
@@ -12,7 +13,7 @@ from rtl.spec._board import fifo_pause_bytes
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.registers import BLOCK_BYTES, RegisterWrite, nic_base, relocate
 from rtl.spec.wqe import FLAG_BYTES, Mode, Opcode, ReduceOp
-from sim.fabric import link_bytes_per_cycle
+from sim.fabric import _buffers_at_uplinks, _narrowest_gbit_per_s, link_bytes_per_cycle
 from sim.fabric.addresses import _AddressBook
 from sim.host import nic as nic_driver
 from sim.host._tasks import most_task_cycles
@@ -52,6 +53,7 @@ def _code_ns(code: int) -> int:
     return _TIMEOUT_UNIT_NS << code
 
 
+@functools.lru_cache  # every rank asks, and the topology is slow to build
 def _needed_timeout_code(system: System, ranks: int) -> int:
     """The ACK timeout must outlast a round trip through full switch buffers, with room to spare.
 
@@ -67,6 +69,8 @@ def _needed_timeout_code(system: System, ranks: int) -> int:
     buffers = max(2, (ranks - 1) / (RETRIES + 1))
     memory_ns = max(system.memory.sram.latency_ns, system.memory.hbm.latency_ns)
     needed_ns = 4 * (latency_ns + memory_ns) + buffers * queue_ns
+    uplink_queue_ns = 8 * network.switch_buffer_bytes / _narrowest_gbit_per_s(system, ranks)
+    needed_ns += max(2 * _buffers_at_uplinks(system, ranks), buffers) * uplink_queue_ns
     for code in _TIMEOUT_CODES:
         if needed_ns <= _code_ns(code):
             return code
@@ -99,9 +103,11 @@ def watchdog_cycles(
     """
     if any(operation.trigger is not None for operation in program.operations):
         return 0  # it waits for something outside the program
-    if (wanted_ms := program.system.network.watchdog_ms) is not None:
-        return math.ceil(wanted_ms * program.system.chip.clock_hz / 1000)
-    launch = 4 * patience + int(_work_bytes(program) / link_bytes_per_cycle(program.system))
+    system = program.system
+    if system.network.watchdog_ms is not None:
+        return math.ceil(system.network.watchdog_ms * system.chip.clock_hz / 1000)
+    thinning = max(1, system.network.link_gbit_per_s / _narrowest_gbit_per_s(system, program.ranks))
+    launch = 4 * patience + int(_work_bytes(program) * thinning / link_bytes_per_cycle(system))
     tasks = most_task_cycles(program)
     if launches == 1 and not skew_cycles and not tasks:
         return min(launch, _WATCHDOG_LIMIT)
