@@ -3,6 +3,7 @@
 import runpy
 import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -32,7 +33,16 @@ def with_functions(program: Program, path: Path) -> Program:
 
 
 def load_functions(path: Path) -> dict[str, TaskFunction]:
-    """By name, all that the file has that can be called. It can import the modules beside it."""
+    """By name, all that the file has that can be called."""
+    names = run_file(path)
+    if not isinstance(table := names.get(TABLE, {}), Mapping):
+        raise HcclError(f"{TABLE} in {path} must be a dictionary of functions by name")
+    every = {**names, **cast(Mapping[Any, Any], table)}
+    return {str(name): value for name, value in every.items() if callable(value)}
+
+
+def run_file(path: Path) -> dict[str, Any]:
+    """The names that a user's Python file defines. It can import the modules beside it."""
     try:
         path.open("rb").close()
     except OSError as error:
@@ -40,12 +50,9 @@ def load_functions(path: Path) -> dict[str, TaskFunction]:
     search_path = sys.path[:]
     sys.path.insert(0, str(path.resolve().parent))
     try:
-        names = runpy.run_path(str(path))
+        with redirect_stdout(sys.stderr):  # what it prints must not spoil our JSON
+            return runpy.run_path(str(path))
     except (Exception, SystemExit) as error:
         raise HcclError(f"running {path} raised {type(error).__name__}: {error}") from error
     finally:
         sys.path[:] = search_path
-    if not isinstance(table := names.get(TABLE, {}), Mapping):
-        raise HcclError(f"{TABLE} in {path} must be a dictionary of functions by name")
-    every = {**names, **cast(Mapping[Any, Any], table)}
-    return {str(name): value for name, value in every.items() if callable(value)}
