@@ -1,30 +1,47 @@
 """The account of simulated communication that ends a job."""
 
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hccl_compiler._printable import printable
 from hccl_compiler._tabulate import render_table
-from hccl_compiler.collective import Collective
+from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.system import System
 from sim.inputs.sizes import size_of
+from sim.torch_backend._calls import SEND, Call
 
 
 class Tally:
-    """The collectives that one rank has simulated, summed by kind and group."""
+    """The calls that one rank has simulated, summed by kind and group, and by who reduced."""
 
     def __init__(self) -> None:
-        self._sums = defaultdict[tuple[str, tuple[int, ...]], Counter[str]](Counter)
+        self._sums = defaultdict[tuple[str, tuple[int, ...], bool], Counter[str]](Counter)
+        self._left_to_host: set[str] = set()
+        self._lock = threading.Lock()
 
-    def add(self, collective: Collective, cycles: int | None) -> None:
-        sums = self._sums[collective.kind.value, collective.group]
-        sums.update(calls=1, bytes=size_of(collective), cycles=cycles or 0)
+    def add(self, call: Call, collectives: Sequence[Collective], cycles: int) -> None:
+        first = collectives[0]
+        kind = first.kind.value if call.kind == Kind.ALL_TO_ALL else str(call.kind)
+        with self._lock:
+            sums = self._sums[kind, first.group, call.host_reduces]
+            sums.update(calls=1, bytes=sum(map(size_of, collectives)), cycles=cycles)
+            if call.host_reduces:
+                what = "sparse tensors" if call.sparse else call.dtype
+                self._left_to_host.add(f"{what} by {call.op}")
 
     def rows(self) -> list[dict[str, Any]]:
         return [
-            {"collective": kind, "group": group, **sums}
-            for (kind, group), sums in sorted(self._sums.items())
+            {"collective": kind, "group": group, "host_reduced": host_reduced, **sums}
+            for (kind, group, host_reduced), sums in sorted(self._sums.items())
+        ]
+
+    def warnings(self) -> list[str]:
+        return [
+            f"The chips cannot reduce {what}, so they gathered the operands and the host reduced "
+            "them. The host's time is not counted."
+            for what in sorted(self._left_to_host)
         ]
 
 
@@ -47,7 +64,7 @@ def make_report(
     if missing:
         warnings.append(
             "The report is incomplete: it has no figures from groups whose first rank is "
-            f"{_listed(missing)}."
+            f"{_listed(missing)}, nor from sends to such a rank."
         )
     return {
         "system": system.name,
@@ -65,11 +82,11 @@ def format_report(report: Mapping[str, Any]) -> str:
     rows = report["collectives"]
     cells = [
         (
-            row["collective"],
+            row["collective"] + " (host)" * row["host_reduced"],
             f"{row['calls']:,}",
             f"{row['bytes']:,}",
             "-" if row["time_us"] is None else f"{row['time_us']:,.2f}",
-            "all" if len(row["group"]) == report["ranks"] else _listed(row["group"]),
+            _members(row, report["ranks"]),
         )
         for row in rows
     ]
@@ -87,6 +104,12 @@ def format_report(report: Mapping[str, Any]) -> str:
         lines.append(f"simulated communication: {report['time_us']:,.2f} us on the busiest rank")
     lines += [f"warning: {printable(warning)}" for warning in report["warnings"]]
     return "\n".join(lines)
+
+
+def _members(row: Mapping[str, Any], ranks: int) -> str:
+    if row["collective"] == SEND:
+        return "{} to {}".format(*row["group"])
+    return "all" if len(row["group"]) == ranks else _listed(row["group"])
 
 
 def _listed(ranks: Sequence[int]) -> str:

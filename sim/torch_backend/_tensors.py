@@ -23,6 +23,15 @@ def require_blocks(tensors: Sequence[Tensor], members: int, count: int) -> None:
         raise HcclError(f"it needs {members} blocks of {count:,} elements, not tensors of {sizes}")
 
 
+def uneven_shares(tensors: Sequence[Tensor], members: int, member: int, count: int) -> list[int]:
+    """The elements of a tensor for each member, or nothing if all have `count`."""
+    sizes = [tensor.numel() for tensor in tensors]
+    if len(sizes) == members and sizes[member] == count and len(set(sizes)) > 1:
+        return sizes
+    require_blocks(tensors, members, count)
+    return []
+
+
 def split_counts(tensor: Tensor, splits: Sequence[int], members: int) -> list[int]:
     """Elements for each member, from splits of the first dimension. No splits mean even ones."""
     if tensor.dim() == 0:
@@ -43,7 +52,31 @@ def pack(tensors: Sequence[Tensor]) -> bytes:
 
 def unpack(data: bytes, tensors: Sequence[Tensor]) -> None:
     for tensor, view in _views(bytearray(data), tensors):
-        tensor.copy_(view)
+        with torch.inference_mode(tensor.is_inference()):  # the caller's mode is not this thread's
+            tensor.copy_(view)
+
+
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    """The number of its entries, their indices and their values."""
+    tensor = tensor.detach().coalesce()
+    return [torch.tensor(tensor._nnz()), tensor.indices(), tensor.values()]
+
+
+def unpack_sparse(data: bytes, like: Tensor) -> Iterator[Tensor]:
+    """The tensors whose parts follow each other in `data`."""
+    dims = like.sparse_dim()
+    while data:
+        data = _take(data, entries := torch.tensor(0))
+        data = _take(data, indices := entries.new_empty(dims, int(entries)))
+        data = _take(
+            data, values := torch.empty(int(entries), *like.shape[dims:], dtype=like.dtype)
+        )
+        yield torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False)
+
+
+def _take(data: bytes, tensor: Tensor) -> bytes:
+    unpack(data[: tensor.nbytes], [tensor])
+    return data[tensor.nbytes :]
 
 
 def _views(data: bytearray, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import traceback
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -52,5 +53,6 @@ def _rank(folder, function, rank, ranks, backend, environment):
         if dist.is_initialized():
             dist.destroy_process_group()
     except Exception as error:
+        traceback.print_exc()
         outcome = error
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(outcome))

@@ -1,6 +1,7 @@
 """Every collective gives what gloo gives, and the report accounts for it."""
 
 import json
+import math
 
 import psutil
 import pytest
@@ -31,9 +32,16 @@ def every_collective(rank):
         (torch.bfloat16, "SUM"),
         (torch.float16, "MIN"),
         (torch.int32, "MAX"),
+        (torch.float32, "PRODUCT"),
+        (torch.float64, "SUM"),
+        (torch.int64, "MAX"),
+        (torch.uint8, "SUM"),
+        (torch.int32, "BXOR"),
+        (torch.bool, "SUM"),
+        (torch.bool, "MIN"),
     ]:
         dist.all_reduce(tensor := data(37, dtype=dtype), getattr(dist.ReduceOp, op))
-        keep(f"all_reduce {dtype}", tensor)
+        keep(f"all_reduce {dtype} {op}", tensor)
     dist.all_reduce(tensor := 3 * data(37), dist.ReduceOp.AVG)
     keep("average", tensor)
     dist.all_reduce(tensor := data(), async_op=True).get_future().wait()
@@ -47,6 +55,15 @@ def every_collective(rank):
     keep("reduce_scatter", tensor)
     dist.reduce(tensor := data(9), dst=1)
     keep("reduce", *[tensor] * (rank == 1))
+    dist.reduce_scatter_single(tensor := data(5).long(), data(5 * RANKS).long())
+    keep("reduce_scatter on the host", tensor)
+    dist.reduce(tensor := data(9).double(), dst=1)
+    keep("reduce on the host", *[tensor] * (rank == 1))
+    dist.all_reduce(tensor := (data(6, 2) * (data(6, 1) < 15 * rank)).to_sparse(1))
+    keep("sparse", tensor.to_dense())
+    with torch.inference_mode():
+        dist.all_reduce(tensor := data(37))
+    keep("inference", tensor)
 
     for dtype in (torch.bool, torch.float64, torch.complex64):
         dist.broadcast(tensor := data(3, 5, dtype=dtype).t(), src=2)
@@ -78,6 +95,26 @@ def every_collective(rank):
             dist.all_reduce(tensor := data(6), group=group)
             dist.broadcast(other := data(6), src=members[-1], group=group)
             keep(f"group {members}", tensor, other)
+
+    right, left = (rank + 1) % RANKS, (rank - 1) % RANKS
+    ring = [(dist.isend, data(3, 3).long(), right), (dist.irecv, tensor := data(3, 3).long(), left)]
+    for work in dist.batch_isend_irecv([dist.P2POp(*each) for each in ring]):
+        work.wait()
+    keep("ring", tensor)
+    sends = [dist.isend(sent := data(4), right, tag=tag) for tag in (7, 8, 7)]
+    for place, tag in enumerate((8, 7, 7)):
+        dist.recv(tensor := data(4), left, tag=tag)
+        keep(f"tags {place}", tensor, sent)
+    for work in sends:
+        work.wait()
+    if rank == 1:
+        arrived = {dist.recv(tensor := data(2) * 0, tag=3): tensor for _ in range(2)}
+        keep("any source", arrived[0], arrived[2])
+        dist.send_object_list([{"a": 1}, "b"], 2)
+    else:
+        dist.send(data(2), 1, tag=3)
+    if rank == 2:
+        found["object list"] = dist.recv_object_list(objects := [None, None], 1), objects
     dist.barrier()
     return found
 
@@ -86,6 +123,55 @@ def test_collectives_on_the_rtl_match_gloo(tmp_path):
     expected = run_job(tmp_path / "gloo", every_collective, RANKS, backend="gloo")
     assert all(isinstance(found, dict) for found in expected), expected
     assert run_job(tmp_path / "mtia", every_collective, RANKS, MTIA_ENGINE="rtl") == expected
+
+
+def beyond_gloo(rank):
+    """What NCCL has and gloo lacks. Each value is (found, right)."""
+    found, shares = {}, [2, 0, 3]
+
+    def reduced(tensor, op):
+        dist.all_reduce(tensor, op)
+        return tensor.tolist()
+
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        large = torch.tensor([1, -1], dtype=dtype) * 2.0 ** int(
+            math.log2(torch.finfo(dtype).max) - 1e-6
+        )
+        found[f"average of {dtype}"] = reduced(large.clone(), dist.ReduceOp.AVG), large.tolist()
+    whole = torch.tensor([2**31 - 1, -rank * rank], dtype=torch.int32)
+    found["average of int32"] = reduced(whole, dist.ReduceOp.AVG), [2**31 - 1, -1]
+    found["premultiplied"] = reduced(torch.ones(1), dist.ReduceOp.PREMUL_SUM(rank / 2)), [1.5]
+
+    blocks = [torch.zeros(share) for share in shares]
+    dist.all_gather(blocks, torch.arange(shares[rank]) + 10.0 * rank)
+    found["uneven all_gather"] = [each.tolist() for each in blocks], [[0, 1], [], [20, 21, 22]]
+    for dtype, op, factor in [(torch.float32, "AVG", 2), (torch.int64, "SUM", 6)]:
+        whole, share = torch.arange(5).to(dtype), torch.zeros(shares[rank], dtype=dtype)
+        dist.reduce_scatter(
+            share, list((whole * (rank + 1)).split(shares)), getattr(dist.ReduceOp, op)
+        )
+        right = (whole * factor).split(shares)[rank]
+        found[f"uneven reduce_scatter of {dtype}"] = share.tolist(), right.tolist()
+    return found
+
+
+def test_uneven_shares_and_averages_that_do_not_overflow(tmp_path):
+    path = tmp_path / "report.json"
+    for found in run_job(tmp_path, beyond_gloo, RANKS, MTIA_REPORT=str(path)):
+        assert isinstance(found, dict), found
+        assert {name: pair for name, pair in found.items() if pair[0] != pair[1]} == {}
+
+    report = json.loads(path.read_text())
+    assert [(r["collective"], r["host_reduced"], r["calls"]) for r in report["collectives"]] == [
+        ("all_gather", False, 1),
+        ("all_reduce", False, 4),
+        ("all_reduce", True, 2),
+        ("reduce_scatter", False, 1),
+        ("reduce_scatter", True, 1),
+    ]
+    left_to_host = ["float64 by AVG", "int32 by AVG", "int64 by SUM"]
+    for what, warning in zip(left_to_host, report["warnings"], strict=True):
+        assert f"cannot reduce {what}, so they gathered the operands and the host" in warning
 
 
 def reduce_in_two_groups(rank):

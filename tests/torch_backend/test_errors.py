@@ -32,10 +32,10 @@ def make_mistakes(rank):
         "rank 2 called all_reduce (MAX)": error_of(
             dist.all_reduce, ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM
         ),
-        "rank 2: the hardware cannot reduce by PRODUCT": error_of(
-            dist.all_reduce, ones(4), dist.ReduceOp.PRODUCT if odd else dist.ReduceOp.SUM
+        "rank 2: torch.float32 cannot be reduced by BAND": error_of(
+            dist.all_reduce, ones(4), dist.ReduceOp.BAND if odd else dist.ReduceOp.SUM
         ),
-        "rank 2: the hardware cannot reduce int64": error_of(
+        "rank 2 called all_reduce (SUM) of 4 int64": error_of(
             dist.all_reduce, ones(4).long() if odd else ones(4)
         ),
         "member 2 sends 2 elements to member 0, which expects 1": error_of(
@@ -44,10 +44,20 @@ def make_mistakes(rank):
         "rank 2: 4 rows cannot be split": error_of(dist.all_to_all_single, ones(3), ones(3 + odd)),
         "rank 2: it needs 3 blocks of 2": error_of(dist.all_gather_single, ones(6 + odd), ones(2)),
         "rank 2: tensors must be dense": error_of(
+            dist.broadcast, ones(4).to_sparse() if odd else ones(4), 0
+        ),
+        "rank 2 called all_reduce (SUM) of sparse float32 [4]": error_of(
             dist.all_reduce, ones(4).to_sparse() if odd else ones(4)
         ),
-        "no send or recv": error_of(dist.send, ones(1), (rank + 1) % 3),
+        "of [1, 2, 3] float32, but rank 2 called all_gather of [2, 1, 3]": error_of(
+            dist.all_gather, [ones(1 + odd), ones(2 - odd), ones(3)], ones(rank + 1)
+        ),
+        "the peer must be another of the group's 3 members": error_of(dist.isend, ones(1), rank),
     }
+    if rank:
+        errors["rank 1 called send of 1 float32, but rank 2 called recv of 2"] = error_of(
+            dist.recv if odd else dist.send, ones(rank), 3 - rank
+        )
     dist.all_reduce(tensor := ones(1))
     return errors, tensor.item()
 
@@ -61,6 +71,8 @@ def test_a_refused_collective_fails_on_every_rank_and_the_job_goes_on(tmp_path):
 def lose_a_rank(victim, how, rank):
     dist.barrier()
     if rank != victim:
+        if rank == 1:
+            return error_of(dist.recv, torch.ones(4), victim), error_of(dist.barrier)
         return error_of(dist.all_reduce, torch.ones(4)), error_of(dist.barrier)
     if how == "has died":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -90,6 +102,15 @@ def test_ranks_that_wait_for_each_other_in_different_groups_are_told(tmp_path):
         assert "the ranks wait for each other" in error
 
 
+def send_before_receiving(rank):
+    return error_of(dist.send, torch.ones(1), 1 - rank)
+
+
+def test_ranks_that_both_send_first_are_told(tmp_path):
+    for error in run_job(tmp_path, send_before_receiving, 2):
+        assert "the ranks wait for each other" in error
+
+
 def stay_away(rank):
     store = dist.distributed_c10d._get_default_store()
     if rank:
@@ -102,6 +123,23 @@ def stay_away(rank):
 def test_a_rank_that_stays_away_times_out(tmp_path):
     for error in run_job(tmp_path, stay_away, 2):
         assert "timed out after 0.5 s: rank 1 has not called it" in error
+
+
+def stay_away_from_a_group_made_again(rank):
+    store, short = dist.distributed_c10d._get_default_store(), timedelta(seconds=0.3)
+    dist.barrier(first := dist.new_group([0, 1], use_local_synchronization=True))
+    dist.destroy_process_group(first)
+    again = dist.new_group([0, 1], timeout=short, use_local_synchronization=True)
+    error = store.wait(["timed out"]) if rank else error_of(dist.barrier, again)
+    store.set("timed out", "")
+    dist.all_reduce(tensor := torch.ones(1))
+    return again.group_name == first.group_name, error, tensor.item()
+
+
+def test_a_group_made_again_times_out_and_the_others_go_on(tmp_path):
+    [(same_name, error, total), _] = run_job(tmp_path, stay_away_from_a_group_made_again, 2)
+    assert (same_name, total) == (True, 2)
+    assert "timed out after 0.3 s: rank 1 has not called it" in error
 
 
 def start_again(rank):
@@ -137,6 +175,7 @@ def test_ranks_whose_systems_differ_only_in_their_operands_are_refused(tmp_path)
         ("MTIA_ENGINE", "rlt", "choose from rtl, reference, model"),
         ("MTIA_SYSTEM", "mtia30", "mtia300"),
         ("MTIA_REPORT", ".", "not a regular file"),
+        ("MTIA_WORKLOAD", "no/such/folder.csv", "cannot write"),
     ],
 )
 def test_a_bad_setting_is_refused_at_the_start(tmp_path, name, value, message):

@@ -8,14 +8,17 @@ nothing for other jobs. It stands outside our packages because users have module
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-_PACKAGES = ("rtl", "hccl_compiler", "sim")
-# The backend imports these on first use, which would look for them in the user's package.
-_IMPORTED_LATE = ("sim.model.engine", "sim.native.shell", "sim.tools.sources")
+_COMMON_NAMES = ("rtl", "sim")
+_BACKEND = "sim.torch_backend._group"
+
+_ours: dict[str, ModuleType] = {}
+"""Our modules in the packages that the user's hide."""
 
 
 def register() -> None:
@@ -44,39 +47,51 @@ class _Plugins(dict[str, Any]):
 
 
 def _create(options: Any, _: object) -> Any:
-    return _import_backend()(options)
+    hidden = [package for package in _COMMON_NAMES if _is_hidden(package)]
+    if not hidden or (options.global_ranks_in_group and _BACKEND in sys.modules):
+        return importlib.import_module(_BACKEND).create_group(options)
+    with _ours_in_view(hidden):
+        return importlib.import_module(_BACKEND).create_group(options, loads_early=True)
 
 
-@cache
-def _import_backend() -> Callable[[Any], Any]:
-    """Imports our packages even if the user's hide them, and then puts the user's back."""
-    theirs: dict[str, Any] = {}
+@contextmanager
+def _ours_in_view(packages: list[str]) -> Iterator[None]:
+    """For a while, these names mean our packages. Afterwards they mean the user's again."""
+    root = str(_root())
+    theirs = _take_modules(packages)
+    sys.modules.update(_ours)
+    sys.path.insert(0, root)
     try:
-        for package in _PACKAGES:
-            if _is_hidden(package):
-                names = [name for name in sys.modules if name.partition(".")[0] == package]
-                theirs |= {name: sys.modules.pop(name) for name in names}
-                _import_from_here(package)
-        for name in _IMPORTED_LATE if theirs else ():
-            importlib.import_module(name)
-        return importlib.import_module("sim.torch_backend._group").create_group
+        yield
     finally:
-        sys.modules.update(theirs)
+        sys.path.remove(root)
+        _ours.update(_take_modules(packages))
+        # Functions of ours still import these, and need no parent to find them.
+        deep = {name: module for name, module in _ours.items() if name.count(".") > 1}
+        sys.modules.update(deep | theirs)
+        if "sim" in packages:  # or the user's `sim.plots` would be taken for one of our old paths
+            sys.meta_path[:] = [each for each in sys.meta_path if each.__module__ != "sim._moved"]
+
+
+def _take_modules(packages: list[str]) -> dict[str, ModuleType]:
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+    return {name: sys.modules.pop(name) for name in names}
 
 
 def _is_hidden(package: str) -> bool:
+    return _source_of(package) != _root() / package / "__init__.py"
+
+
+def _root() -> Path:
+    """The folder that holds our three packages."""
+    if source := _source_of("hccl_compiler"):
+        return source.parents[1]
+    raise ImportError("the mtia backend cannot find its package hccl_compiler")
+
+
+def _source_of(package: str) -> Path | None:
     if package in sys.modules:
         origin = getattr(sys.modules[package], "__file__", None)
     else:
         origin = getattr(importlib.util.find_spec(package), "origin", None)
-    return origin is None or Path(origin).resolve() != _source(package)
-
-
-def _import_from_here(package: str) -> None:
-    spec: Any = importlib.util.spec_from_file_location(package, _source(package))
-    sys.modules[package] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-
-
-def _source(package: str) -> Path:
-    return Path(__file__).resolve().with_name(package) / "__init__.py"
+    return Path(origin).resolve() if origin else None
