@@ -33,15 +33,28 @@ def replay(
         list[int] | None, o.option("N", "Ranks in a rack: once for all, or for each --system.")
     ] = None,
     ranks: Annotated[int | None, o.option("N", "If the workload does not say.")] = None,
+    engine: Annotated[
+        str, o.option("NAME", "model, rtl, or recorded for a trace's own times. [default: model]")
+    ] = "model",
+    seed: Annotated[
+        int, o.option("S", "Seeds pairwise sizes and jitter. [default: 1]", min=0, max=2**63)
+    ] = 1,
+    seeds: Annotated[
+        int,
+        o.option("N", "Show the spread over N seeds, from S up.", "--seeds", min=1, max=_MAX_SEEDS),
+    ] = 1,
+    plot: Annotated[
+        Path | None, o.option("F.png", "Draw a timeline by stream, as PNG, SVG or PDF.")
+    ] = None,
+    json: o.Json = False,
+    trace: Annotated[Path | None, o.option("F.json", "Save the timeline for Perfetto.")] = None,
+    save: Annotated[Path | None, o.option("F.csv", "Save the workload as a table.")] = None,
     mesh: Annotated[
         str | None, o.option("AXES", "Such as tp=8,dp=8. The first axis varies fastest.")
     ] = None,
     step: Annotated[
         int | None, o.option("N", "Of a trace, replay only ProfilerStep#N. [default: all]")
     ] = None,
-    engine: Annotated[
-        str, o.option("NAME", "model, rtl, or recorded for a trace's own times. [default: model]")
-    ] = "model",
     algorithm: Annotated[
         str | None, o.option("NAME|F.py:NAME", "In place of auto, in each row that it can perform.")
     ] = None,
@@ -55,19 +68,6 @@ def replay(
     compute_scale: Annotated[
         float, o.option("FACTOR", "Multiplies the time of all compute: 0.5 is twice as fast.")
     ] = 1,
-    seed: Annotated[
-        int, o.option("S", "Seeds pairwise sizes and jitter. [default: 1]", min=0, max=2**63)
-    ] = 1,
-    seeds: Annotated[
-        int,
-        o.option("N", "Show the spread over N seeds, from S up.", "--seeds", min=1, max=_MAX_SEEDS),
-    ] = 1,
-    plot: Annotated[
-        Path | None, o.option("F.png", "Draw a timeline by stream, as PNG, SVG or PDF.")
-    ] = None,
-    trace: Annotated[Path | None, o.option("F.json", "Save the timeline for Perfetto.")] = None,
-    save: Annotated[Path | None, o.option("F.csv", "Save the workload as a table.")] = None,
-    json: o.Json = False,
 ) -> None:
     """Time a whole iteration, and find how much of its communication is exposed."""
     from hccl_compiler._names import choose_name
@@ -81,12 +81,13 @@ def replay(
     from sim.workloads._options import parse_slow
     from sim.workloads._outputs import Outputs
 
+    sources = [workload] if isinstance(workload, str) else workload  # as Python may call this
     names = system or ["mtia300"]
     racks = rack_size or [None]
     if len(racks) not in (1, len(names)):
         raise HcclError("give --rack-size once, or once for each --system")
     outputs = Outputs(plot=plot, trace=trace, save=save)
-    outputs.check(workload=workload, system=names, algorithm=[algorithm_file(algorithm)])
+    outputs.check(workload=sources, system=names, algorithm=[algorithm_file(algorithm)])
     comparison = Comparison(
         [load_any_system(name, racks[i % len(racks)]) for i, name in enumerate(names)],
         choose_name("engine", engine, (*ENGINES, "recorded")),
@@ -102,7 +103,7 @@ def replay(
 
     with reporting_if_stopped(show):
         comparison.run(
-            lambda each: load_workload(workload, ranks=ranks, seed=each, mesh=mesh, step=step),
+            lambda each: load_workload(sources, ranks=ranks, seed=each, mesh=mesh, step=step),
             range(seed, seed + seeds),
             progress_through,
         )

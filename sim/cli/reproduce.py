@@ -16,7 +16,8 @@ def reproduce(
         list[str] | None,
         typer.Argument(
             metavar="[EXPERIMENT]...",
-            help="rack, all_gather, reduction, overlap, latency, launch, iteration. [default: all]",
+            help="rack, all_gather, reduction, overlap, latency, launch, iteration, jitter. "
+            "[default: all]",
             show_default=False,
         ),
     ] = None,
@@ -24,7 +25,7 @@ def reproduce(
         str, o.option("NAME", "model, or rtl for reduction, latency and launch. [default: model]")
     ] = "model",
     seeds: Annotated[
-        int, o.option("N", "For the iteration's sizes. [default: 3]", "--seeds", min=1, max=1000)
+        int, o.option("N", "For sizes and jitter. [default: 3]", "--seeds", min=1, max=1000)
     ] = 3,
     plots: Annotated[
         Path, o.option("DIR", "Where plots go. [default: build/reproduce]", "--plots")

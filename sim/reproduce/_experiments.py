@@ -13,6 +13,7 @@ from sim.baseline.system import H100
 from sim.inputs.sizes import format_size, parse_size
 from sim.model import grid
 from sim.model.overlap import overlap
+from sim.reproduce._jitter import jitter
 from sim.reproduce._report import Row, Settings
 from sim.results import plots
 from sim.run import run_program
@@ -70,8 +71,8 @@ def _all_gather(settings: Settings) -> Iterator[Row]:
         published="838 GB/s",
         ours=curve[-1][1],
         unit="GB/s",
-        note="Each scale-out plane is one switch here, with no contention inside it. The real "
-        "fabric, and the size behind the published figure, are not known.",
+        note="The fabric has its published shape, and carries no other job. The size behind the "
+        "published figure is not known.",
         warnings=warnings,
     )
     if settings.plots:
@@ -233,6 +234,7 @@ EXPERIMENTS: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "latency": _latency,
     "launch": _launch,
     "iteration": _iteration,
+    "jitter": jitter,
 }
-PLOTTED = frozenset({"rack", "all_gather", "overlap", "iteration"})
+PLOTTED = frozenset({"rack", "all_gather", "overlap", "iteration", "jitter"})
 """Each of these saves NAME.png after its last row."""

@@ -23,7 +23,7 @@ class Bar(NamedTuple):
 
 
 Lanes = dict[str, list[Bar]]
-"""By stream, in order of time."""
+"""By stream, with those that compute first. The bars of each are in order of time."""
 
 
 def spans_by_rank(replay: Replay) -> list[NDArray[np.void]]:
@@ -48,7 +48,12 @@ def lanes_of(replay: Replay, spans: NDArray[np.void]) -> Lanes:
     received = {node.send for node in _receives(replay, spans)}
     if ARRIVALS in lanes:  # what has a recv is shown there
         lanes[ARRIVALS] = [bar for bar in lanes[ARRIVALS] if bar.node not in received]
-    return {name: sorted(bars, key=lambda bar: bar[2:]) for name, bars in lanes.items() if bars}
+
+    def place(name: str) -> tuple[bool, bool]:
+        return name == ARRIVALS, not any(bar.activity == "compute" for bar in lanes[name])
+
+    names = sorted(filter(lanes.get, lanes), key=place)
+    return {name: sorted(lanes[name], key=lambda bar: bar[2:]) for name in names}
 
 
 def critical_lane(replay: Replay) -> list[Bar]:

@@ -197,7 +197,7 @@ class WorkloadBuilder:
             steps=tuple(self._steps),
             nodes=self._order.finished(),
             notes=(drawn_note(self._seed),) if self._drawn else (),
-            warnings=tuple(dict.fromkeys(self._order.warnings)),
+            warnings=tuple(self._order.warnings),
             min_ranks=len(self._everyone),
         )
 

@@ -1,25 +1,36 @@
 """Replays one workload on several systems and with several seeds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.passes._choice import AlgorithmLike
 from hccl_compiler.system import System
-from sim.results.plots import plot_times
 from sim.timing import AnySystem
 from sim.workloads._conditions import Conditions
 from sim.workloads._iteration import RECORDED
-from sim.workloads._limits import MAX_STEPS, MAX_SYSTEMS
+from sim.workloads._limits import MAX_PARTS, MAX_STEPS, MAX_SYSTEMS
+from sim.workloads._mesh import format_ranks
 from sim.workloads._replay import Replay, TimedStep, checked_engine, replay, timed_steps
 from sim.workloads._workload import Workload
-from sim.workloads.report import label
 
-Progress = Callable[[str], AbstractContextManager[Callable[[int, int], object]]]
-"""Takes what is being counted, and gives a function that takes the steps done, and all."""
+Show = Callable[[int, int], object]
+"""Takes the steps done, and all."""
+Progress = Callable[[str], AbstractContextManager[Show]]
+"""Takes what is being counted."""
+
+
+@dataclass
+class _Begun:
+    replay: Replay
+    ops: list[TimedStep] = field(default_factory=list[TimedStep])
+    """Of a plain list, the steps that have been timed."""
+
+    @property
+    def so_far(self) -> Replay:
+        return replace(self.replay, ops=tuple(self.ops)) if self.ops else self.replay
 
 
 class Comparison:
@@ -49,16 +60,13 @@ class Comparison:
         ]
         self._conditions = Conditions(slow=slow, jitter=jitter, compute_scale=compute_scale)
         self._algorithm = algorithm
-        self._runs: list[list[tuple[Replay, list[TimedStep]]]] = []
-        """By seed and then by system: a replay, and the steps that have been timed alone for it."""
+        self._runs: list[list[_Begun]] = []
+        """By seed, and then by system."""
 
     @property
     def runs(self) -> list[list[Replay]]:
         """For each seed that has anything timed, a replay on each system."""
-        runs = (
-            [replace(each, ops=tuple(ops)) if ops else each for each, ops in run]
-            for run in self._runs
-        )
+        runs = ([begun.so_far for begun in run] for run in self._runs)
         return [run for run in runs if any(each.ops or each.is_complete for each in run)]
 
     def run(self, load: Callable[[int], Workload], seeds: range, progress: Progress) -> None:
@@ -66,56 +74,56 @@ class Comparison:
         first: Workload | None = None
         for seed in seeds:
             workload = load(seed)
-            _require_few(workload, len(seeds))
-            # Seeds differ only in their splits, and only the times of later seeds are shown. So
-            # they keep the steps of the first, and memory does not grow by a matrix for each.
+            _require_few(workload, len(seeds), len(self._targets))
             first = first or workload
             warnings = self._conditions.check(workload)
             run = [
-                (
-                    Replay(
-                        workload=first, system=system, engine=engine, ops=(), _warnings=warnings
-                    ),
-                    [],
-                )
-                for system, engine in self._targets
+                _Begun(Replay(workload=first, system=on, engine=by, ops=(), _warnings=warnings))
+                for on, by in self._targets
             ]
             self._runs.append(run)
-            for index, (system, engine) in enumerate(self._targets):
-                with progress(f"collectives on {system.name}, seed {seed}") as show:
-                    if workload.nodes:
-                        options = vars(self._conditions) | {
-                            "seed": seed,
-                            "algorithm": self._algorithm,
-                        }
-                        run[index] = (
-                            replay(workload, system, engine=engine, progress=show, **options),
-                            [],
-                        )
-                        continue
-                    timed, ops = (
-                        timed_steps(workload, system, engine, self._algorithm),
-                        run[index][1],
-                    )
-                    for op, step in zip(timed, first.steps, strict=True):
-                        ops.append(replace(op, step=step))
-                        show(len(ops), len(first.steps))
+            for begun in run:
+                with progress(f"collectives on {begun.replay.system.name}, seed {seed}") as show:
+                    self._finish(begun, workload, seed, show)
 
-    def plot(self, path: Path) -> None:
-        """The time of each step, for the first seed."""
-        replays = self.runs[0]
-        workload = replays[0].workload
-        series = {
-            f"{label(each)}: {each.total_us:,.0f} µs": [op.time_us for op in each.ops]
-            for each in replays
-        }
-        steps = [f"{step.name} {step.collective.kind}" for step in workload.steps]
-        plot_times(path, f"{workload.name} on {workload.ranks} ranks", steps, series)
+    def phrases(self) -> Iterator[str]:
+        """What the options have changed, in words."""
+        by_factor: dict[float, list[int]] = {}
+        for rank, factor in sorted(self._conditions.slow.items()):
+            by_factor.setdefault(factor, []).append(rank)
+        for factor, ranks in by_factor.items():
+            yield f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)} slowed {factor:g} times"
+        if self._conditions.jitter:
+            yield f"jitter of {self._conditions.jitter * 100:g}%"
+        if self._conditions.compute_scale != 1:
+            yield f"compute scaled by {self._conditions.compute_scale:g}"
+
+    def _finish(self, begun: _Begun, workload: Workload, seed: int, show: Show) -> None:
+        system, engine, algorithm = begun.replay.system, begun.replay.engine, self._algorithm
+        if workload.nodes:
+            options = vars(replace(self._conditions, seed=seed))
+            begun.replay = replay(
+                workload, system, engine=engine, progress=show, algorithm=algorithm, **options
+            )
+            return
+        # Seeds differ only in their splits, and only the times of later seeds are shown. So they
+        # keep the steps of the first, and memory does not grow by a matrix for each.
+        steps = begun.replay.workload.steps
+        for op, step in zip(timed_steps(workload, system, engine, algorithm), steps, strict=True):
+            begun.ops.append(replace(op, step=step))
+            show(len(begun.ops), len(steps))
 
 
-def _require_few(workload: Workload, seeds: int) -> None:
+def _require_few(workload: Workload, seeds: int, systems: int) -> None:
     if (steps := len(workload.nodes or workload.steps)) * seeds > MAX_STEPS:
         raise HcclError(
             f"{seeds:,} seeds of {steps:,} steps are more than the limit of {MAX_STEPS:,} steps "
             "in all"
+        )
+    parts = sum(len(node.ranks) for node in workload.nodes)
+    if parts <= MAX_PARTS < parts * seeds * systems:  # one replay refuses more by itself
+        raise HcclError(
+            f"the rows of this workload are on {parts:,} ranks added together, so "
+            f"{seeds * systems:,} replays pass the limit of {MAX_PARTS:,}; use fewer seeds or "
+            "systems at a time"
         )

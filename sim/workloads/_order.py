@@ -1,5 +1,6 @@
 """The nodes of a workload as it is being built, and what `after` means among them."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -42,6 +43,8 @@ class Order:
         """For each name, its last node in each stream and on each set of ranks. A stream runs in
         order, so whatever waits for those has waited for every node of the name."""
         self._sends: dict[str, list[int]] = {}
+        self._streams: dict[str, str] = {}
+        """The first spelling of each."""
 
     def add(self, node: Node, after: After, receivers: Ranks = ()) -> Node:
         """Gives the node as it is stored."""
@@ -53,6 +56,7 @@ class Order:
         ranks = self._set(node.ranks)
         if awaited := self._resolve(after, node.name, ranks):
             node = replace(node, after=awaited)
+        self._note_stream(node.stream)
         self.nodes.append(node)
         self._places[node] = place
         self._reached.append(self._set(node.ranks + receivers) if receivers else ranks)
@@ -67,6 +71,18 @@ class Order:
             replace(node, send=self._send_of(place)) if isinstance(node, Receive) else node
             for place, node in enumerate(self.nodes)
         )
+
+    def _note_stream(self, stream: str) -> None:
+        first = self._streams.setdefault(unicodedata.normalize("NFKC", stream).casefold(), stream)
+        if first != stream:
+            self._warn(
+                f"The streams {quoted(first)} and {quoted(stream)} are spelled differently, so "
+                "they run side by side."
+            )
+
+    def _warn(self, sentence: str) -> None:
+        if len(self.warnings) < _MOST_WARNINGS and sentence not in self.warnings:
+            self.warnings.append(sentence)
 
     def _send_of(self, place: int) -> int:
         receive = self.nodes[place]
@@ -88,8 +104,8 @@ class Order:
             for label, places in self._find(item):
                 near = [place for place in places if not ranks.isdisjoint(self._reached[place])]
                 awaited.update(near)
-                if not near and len(self.warnings) < _MOST_WARNINGS:
-                    self.warnings.append(
+                if not near:
+                    self._warn(
                         f"{quoted(name)} does not wait for {quoted(label)}, as they share no "
                         "rank. Join them by a send."
                     )

@@ -1,15 +1,17 @@
 """The files that `mtia replay` saves."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from hccl_compiler._files import WriteError, is_stream, require_writable
-from sim.results.plots import require_plot_path
+from sim.results.plots import plot_times, require_plot_path
 from sim.tools._deferred import deferring
 from sim.tools.files import require_distinct
 from sim.workloads._comparison import Comparison
+from sim.workloads._figures import label
 from sim.workloads._perfetto import write_perfetto
+from sim.workloads._replay import Replay
 from sim.workloads._save import save_workload
 from sim.workloads._timeline import plot_timeline
 
@@ -37,9 +39,9 @@ class Outputs:
         if self.plot:
             with deferring(unsaved):
                 if replays[0].workload.nodes:
-                    plot_timeline(self.plot, replays)
+                    plot_timeline(self.plot, replays, list(comparison.phrases()))
                 else:
-                    comparison.plot(self.plot)
+                    _plot_steps(self.plot, replays)
         if self.trace:
             with deferring(unsaved):
                 write_perfetto(self.trace, replays)
@@ -47,3 +49,13 @@ class Outputs:
             with deferring(unsaved):
                 save_workload(replays[0].workload, self.save)
         return unsaved
+
+
+def _plot_steps(path: Path, replays: Sequence[Replay]) -> None:
+    workload = replays[0].workload
+    series = {
+        f"{label(each)}: {each.total_us:,.0f} µs": [op.time_us for op in each.ops]
+        for each in replays
+    }
+    steps = [f"{step.name} {step.collective.kind}" for step in workload.steps]
+    plot_times(path, f"{workload.name} on {workload.ranks} ranks", steps, series)

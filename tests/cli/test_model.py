@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 
 from hccl_compiler import Kind
+from hccl_compiler.system import MTIA300
+from sim.baseline.system import H100
 from sim.reproduce import EXPERIMENTS, Settings, as_text
-from sim.workloads import load_workload
+from sim.workloads import load_workload, replay
 
 
 def test_the_model_times_a_run_and_traces_it(mtia):
@@ -74,6 +76,21 @@ def test_the_iteration_gives_both_times_and_the_spread_of_their_ratio(monkeypatc
     assert ours.warnings == () and "no log of all_to_all_v" in theirs.warnings[0]
     assert ratio.warnings == theirs.warnings and "warning: The h100" in as_text([ratio])
     assert "one seed" in list(EXPERIMENTS["iteration"](Settings(seeds=1)))[-1].result
+
+
+def test_jitter_adds_the_same_waiting_to_both_systems(monkeypatch, tmp_path):
+    table = tmp_path / "short.csv"
+    table.write_text("collective,size,time_us\ncompute,,100\nall_reduce,1M,\n")
+    workload = load_workload(table)
+    monkeypatch.setattr("sim.reproduce._jitter.load_workload", lambda _: workload)
+    rows = list(EXPERIMENTS["jitter"](Settings(seeds=1, plots=tmp_path)))
+    ours, theirs = (replay(workload, each).ops[0].time_us for each in (MTIA300, H100))
+    waiting = replay(workload, H100, jitter=0.5).waiting_us
+    assert rows[0].ours == pytest.approx(theirs / ours)
+    assert rows[-1].ours == pytest.approx((theirs + waiting) / (ours + waiting), rel=0.05)
+    assert [row.ours for row in rows] == sorted((row.ours for row in rows), reverse=True)
+    assert {row.published for row in rows} == {"3.9 times"}
+    assert (tmp_path / "jitter.png").stat().st_size
 
 
 def test_reproduce_gives_json_and_plots(mtia):

@@ -21,15 +21,6 @@ STEPS = (
 TOTALS = ",".join(f"{a}_{b}_kB" for a in ("input", "output") for b in ("min", "mean", "max"))
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(text, **options):
-        (tmp_path / "w.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load_workload(tmp_path / "w.csv", **options)
-
-    return load
-
-
 @saved_in_every_way
 def test_a_table_is_read_however_it_was_saved(load, save):
     assert load(save(TABLE)).steps == STEPS
