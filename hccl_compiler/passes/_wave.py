@@ -157,7 +157,7 @@ class Wave:
         self.is_in_sram = 2 * survey.received * max(share) <= SMALL_SCRATCH_BYTES
         write_bytes = (peak.local + peak.remote) * stripe_share
         write_bytes /= np.maximum(peak.writes * merging * self._stripes_in_lane, 1)
-        beyond_cable = np.minimum(write_bytes, problem.system.chip.nic.mtu) * costs.forwarding
+        beyond_cable = np.minimum(write_bytes, problem.system.mtu) * costs.forwarding
         beyond_cable -= costs.saved_by_sram * (self.is_in_sram & (survey.levels > 0))
         hop = np.where(load.remote > 0, costs.hop_between_racks, costs.hop_in_rack)
         # A scale-out NIC has its long latency even within a rack. That does not lengthen the last

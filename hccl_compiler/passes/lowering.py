@@ -103,7 +103,7 @@ class Lowering:
         )
         if expected.timeline.sizes:
             chunk = self.problem.largest_block / self.tuning.parts
-            edges = _in_whole_packets(edges, self.problem.system.chip.nic.mtu / chunk)
+            edges = _in_whole_packets(edges, self.problem.system.mtu / chunk)
         stripes = lane * (waves | 1) + np.arange(waves)  # odd, so that lanes differ in each wave
         if self.tuning.dealt:
             return deal_blocks(self.problem, edges, stripes)

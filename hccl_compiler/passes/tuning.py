@@ -238,7 +238,7 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
     """Sets of lanes on ever more NICs. `block` is the bytes of a chunk, were there one stripe."""
     system = problem.system
     for lanes in _lanes_by_nics(problem, measured, block):
-        packets = block // (len(lanes) * system.chip.nic.mtu)  # a QP should get at least one
+        packets = block // (len(lanes) * system.mtu)  # a QP should get at least one
         ways = min(system.network.qps_per_connection, packets) if problem.racks > 1 else 1
         yield on_more_qps(lanes, max(1, ways))
 

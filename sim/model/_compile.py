@@ -12,9 +12,12 @@ import numba
 import numpy as np
 from numba.core import event
 
+from hccl_compiler._topology import Topology
 from hccl_compiler.builder import ProgramBuilder
 from hccl_compiler.system import SLICE
 from sim.model._loop import run_events
+from sim.model._pace import Pace
+from sim.model._pointers import directory_of
 from sim.model._setup import build_state
 from sim.model._sizing import bind_for_timing
 from sim.model._stream_setup import streams_of
@@ -57,7 +60,8 @@ def prepare_loop(m: State) -> None:
 
 
 def _load_or_compile(m: State) -> None:
-    run_events.compile((numba.typeof(m), numba.int64, numba.int64))  # pyright: ignore[reportFunctionMemberAccess]
+    directory = numba.typeof(directory_of(m))
+    run_events.compile((numba.typeof(m), directory, numba.int64, numba.int64))  # pyright: ignore[reportFunctionMemberAccess]
 
 
 if __name__ == "__main__":
@@ -66,9 +70,10 @@ if __name__ == "__main__":
         build_state(
             bind_for_timing(idle, None),
             streams_of(idle),
+            Topology(SLICE, 1),
             measured_costs(),
             delays=np.zeros((1, 1)),
-            train=1,
+            pace=Pace(1),
             trace=False,
             kernel=None,
             until=0,

@@ -6,7 +6,7 @@ from rtl.spec.firmware import Hold
 from sim.model._events import Kind, schedule
 from sim.model._firmware import accept, retire
 from sim.model._launches import end_launch, start_stream
-from sim.model._records import NONE, compiled
+from sim.model._records import NONE, compiled, compiled_apart
 from sim.model._tables import State, Stop
 
 # These are exact, as they decide which of the streams that one packet releases gets the grid first.
@@ -95,7 +95,7 @@ def _take_entries(m: State, now: float, stream: Any) -> Stop:
     return Stop.BARRIER
 
 
-@compiled
+@compiled_apart
 def on_offer(m: State, now: float, row: int) -> None:
     """Takes a stream as far as semaphores, slots, credits and the end of its packet allow."""
     stream = m.streams[row]

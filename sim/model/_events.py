@@ -1,14 +1,14 @@
-"""The queue of events: a timing wheel with a bucket for each cycle, so both ends are quick.
+"""The queue of events: a timing wheel with a bucket for each tick, so both ends are quick.
 
-An event that is due more than a turn of the wheel ahead waits in a heap. So the time that a run
-takes does not depend on how far apart its events are.
+A tick is one cycle, or with rounds a few. An event that is due more than a turn of the wheel ahead
+waits in a heap. So the time that a run takes does not depend on how far apart its events are.
 """
 
 import enum
 from typing import Any
 
 from sim.model import _heap as heap
-from sim.model._prefetch import fetch
+from sim.model._pointers import fetch
 from sim.model._records import NONE, compiled
 from sim.model._tables import State
 
@@ -30,17 +30,22 @@ class Kind(enum.IntEnum):
     STORED = 5  # a SET or REDUCE: its result is in memory, and so it completes
     REDUCE = 6  # an engine: its NMC starts on the next piece of work
     DOORBELL = 7  # a QP: it is given a WQE
-    READ = 8  # a port: its NIC reads the next train from memory
-    SWITCHED = 9  # the sending QP: a train's first packet is in the switch
-    RELEASED = 10  # the sending port: a train that had to queue has left the switch
+    READ = 8  # a NIC: it reads the next train from memory
+    SWITCHED = 9  # the sending QP: a train's first packet is in the first switch
+    RELEASED = 10  # a link: a train that came by it, and had to queue, has left the switch
     LANDED = 11  # the receiving QP: a whole message is in memory
     RETRIED = 12  # the receiving QP: a message that had found no RECV comes again
-    ACK_SWITCHED = 13  # the sending QP: the ACK of a message is in the switch
+    CREDIT = 13  # the link to a NIC: it may have credit for the first train that waits
     LOAD = 14  # a processing element: it moves the next piece of its tile
     WRITE = 15  # the sending QP: its peer writes the next train to memory
     TASK_GIVEN = 16  # a rank: the task of one of its streams reaches the grid
     TASK_ENDED = 17  # a packet: the grid has done its task
     REDUCE_GIVEN = 18  # a REDUCE: it reaches the NMC, from a dispatcher that may have been held up
+    AT_SPINE = 19  # the sending QP: a train's first packet is in the spine
+    AT_LEAF = 20  # the sending QP: and in the last leaf
+    SENT = 21  # an uplink: a train of `offset` bytes has passed it, which came by the link `wqe`
+    ROUND = 22  # a NIC: it sends a round
+    ACKED = 23  # a WQE: the ACK from the NIC `offset` to the NIC `wqe` is due, if nothing queues
 
 
 @compiled
@@ -61,22 +66,46 @@ def allocate(m: State, time: float, kind: Kind, subject: int) -> int:
 
 
 @compiled
-def enqueue(m: State, index: int) -> None:
-    """Events of one cycle happen in the order in which they were queued."""
-    run, time = m.run[0], m.events[index].time
-    if time < run.cycle + BUCKETS:
-        _put_in_bucket(m, max(int(time), run.cycle), index)
-    elif time < MAX_CYCLES:
-        heap.push(m.distant, run.distant, int(time), run.distant_ever, index)
-        run.distant += 1
-        run.distant_ever += 1
-    else:
-        run.is_too_long = True
+def allocate_train(
+    m: State, time: float, tail_at: float, kind: Kind, qp_row: int, wqe: int, offset: int
+) -> int:
+    index = allocate(m, time, kind, qp_row)
+    event = m.events[index]
+    event.wqe, event.offset, event.tail_at = wqe, offset, tail_at
+    return index
 
 
 @compiled
-def _put_in_bucket(m: State, cycle: int, index: int) -> None:
-    place = cycle % BUCKETS
+def discard(m: State, index: int) -> None:
+    """Frees the row of an event that is in no queue."""
+    run = m.run[0]
+    m.events[index].next, run.free_first = run.free_first, index
+    run.pending -= 1
+
+
+@compiled
+def enqueue(m: State, index: int) -> None:
+    """Events of one tick happen in the order in which they were queued."""
+    run, time = m.run[0], m.events[index].time
+    tick = int(min(time, MAX_CYCLES)) >> m.config[0].tick_bits
+    if not time < MAX_CYCLES:
+        run.is_too_long = True
+    elif tick < run.tick + BUCKETS:
+        _put_in_bucket(m, max(tick, run.tick), index)
+    else:
+        heap.push(m.distant, run.distant, tick, run.distant_ever, index)
+        run.distant += 1
+        run.distant_ever += 1
+
+
+@compiled
+def bucket_of(tick: int) -> int:
+    return tick & BUCKETS - 1
+
+
+@compiled
+def _put_in_bucket(m: State, tick: int, index: int) -> None:
+    place = bucket_of(tick)
     bucket = m.buckets[place]
     m.events[index].next = NONE
     if bucket.first == NONE:
@@ -97,16 +126,23 @@ def schedule(m: State, time: float, kind: Kind, subject: int) -> Any:
 
 
 @compiled
+def schedule_train(
+    m: State, time: float, tail_at: float, kind: Kind, qp_row: int, wqe: int, offset: int
+) -> None:
+    enqueue(m, allocate_train(m, time, tail_at, kind, qp_row, wqe, offset))
+
+
+@compiled
 def _turn_wheel(m: State) -> None:
     """Moves on from an empty bucket, and brings in the distant events that are then in reach."""
     run = m.run[0]
-    place = run.cycle % BUCKETS
+    place = bucket_of(run.tick)
     if run.in_buckets:
-        run.cycle += 1 if m.occupancy[place // GROUP] else GROUP - place % GROUP
+        run.tick += 1 if m.occupancy[place // GROUP] else GROUP - place % GROUP
     else:
-        run.cycle = m.distant[0].cycle
-    while run.distant and m.distant[0].cycle < run.cycle + BUCKETS:
-        _put_in_bucket(m, m.distant[0].cycle, m.distant[0].event)
+        run.tick = m.distant[0].tick
+    while run.distant and m.distant[0].tick < run.tick + BUCKETS:
+        _put_in_bucket(m, m.distant[0].tick, m.distant[0].event)
         heap.pop(m.distant, run.distant)
         run.distant -= 1
 
@@ -115,16 +151,15 @@ def _turn_wheel(m: State) -> None:
 def take(m: State) -> Any:
     """The earliest event, of which there must be one. It is valid until the next `schedule`."""
     run = m.run[0]
-    while m.buckets[run.cycle % BUCKETS].first == NONE:
+    while m.buckets[bucket_of(run.tick)].first == NONE:
         _turn_wheel(m)
-    place = run.cycle % BUCKETS
+    place = bucket_of(run.tick)
     index = m.buckets[place].first
     event = m.events[index]
     m.buckets[place].first = event.next
     m.occupancy[place // GROUP] -= 1
     run.in_buckets -= 1
-    event.next, run.free_first = run.free_first, index
-    run.pending -= 1
+    discard(m, index)
     return event
 
 

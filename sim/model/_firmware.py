@@ -6,7 +6,8 @@ from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.firmware import AWAITED, FETCH_WQES, LAST_PLAIN_OPCODE, Hold
 from rtl.spec.wqe import WQE_BYTES, Flow, Opcode
 from sim.model._events import Kind, schedule
-from sim.model._records import NONE, compiled
+from sim.model._pointers import fetch
+from sim.model._records import NONE, compiled, compiled_apart
 from sim.model._tables import COMPLETION, State
 from sim.model._units import dispatch, queue_command
 
@@ -50,7 +51,7 @@ def _wake(m: State, index: int) -> None:
         schedule(m, engine.core_free_at, Kind.ADVANCE, s.engine)
 
 
-@compiled
+@compiled_apart
 def _fetch(m: State, now: float, index: int, most: int) -> None:
     """Asks for up to `most` WQEs of one aligned block, if any are left."""
     s, costs = m.subgraphs[index], m.costs[0]
@@ -176,6 +177,8 @@ def on_advance(m: State, now: float, row: int) -> None:
 def on_fetched(m: State, now: float, index: int, count: int) -> None:
     s, costs = m.subgraphs[index], m.costs[0]
     _take_event(m.engines[s.engine], now, max(costs.fetched - costs.request, 0.0))
+    for wqe in range(s.fetched, s.fetched + count):
+        fetch(m.wqes, wqe)
     s.fetched += count
     if s.held == Hold.FETCH:
         _wake(m, index)

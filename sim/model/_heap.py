@@ -7,23 +7,23 @@ from sim.model._records import compiled, compiled_apart
 
 @compiled
 def _key(row: Any) -> tuple[int, int]:
-    return row.cycle, row.order
+    return row.tick, row.order
 
 
 @compiled
-def _fill(row: Any, cycle: int, order: int, event: int) -> None:
-    row.cycle, row.order, row.event = cycle, order, event
+def _fill(row: Any, tick: int, order: int, event: int) -> None:
+    row.tick, row.order, row.event = tick, order, event
 
 
 @compiled_apart
-def push(rows: Any, count: int, cycle: int, order: int, event: int) -> None:
+def push(rows: Any, count: int, tick: int, order: int, event: int) -> None:
     """Adds to a heap of `count` rows."""
     hole = count
-    while hole and (cycle, order) < _key(rows[(hole - 1) // 2]):
+    while hole and (tick, order) < _key(rows[(hole - 1) // 2]):
         parent = rows[(hole - 1) // 2]
-        _fill(rows[hole], parent.cycle, parent.order, parent.event)
+        _fill(rows[hole], parent.tick, parent.order, parent.event)
         hole = (hole - 1) // 2
-    _fill(rows[hole], cycle, order, event)
+    _fill(rows[hole], tick, order, event)
 
 
 @compiled_apart
@@ -37,6 +37,6 @@ def pop(rows: Any, count: int) -> None:
             child += 1
         if _key(last) < _key(rows[child]):
             break
-        _fill(rows[hole], rows[child].cycle, rows[child].order, rows[child].event)
+        _fill(rows[hole], rows[child].tick, rows[child].order, rows[child].event)
         hole = child
-    _fill(rows[hole], last.cycle, last.order, last.event)
+    _fill(rows[hole], last.tick, last.order, last.event)

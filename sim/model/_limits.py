@@ -4,7 +4,7 @@ import numpy as np
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import NONE, Program
-from rtl.spec.wqe import SENDING_OPCODES, Opcode, ReduceOp
+from sim.model._census import Census
 from sim.model.grid import PES
 
 MAX_STEPS = 1 << 32
@@ -17,21 +17,15 @@ MAX_PENDING_EVENTS = 1 << 26
 
 
 def require_few_steps(
-    program: Program, train: int, kernel_cycles: float = 0, launches: int = 1
+    program: Program, census: Census, train: int, kernel_cycles: float = 0, launches: int = 1
 ) -> None:
     """`train` is the packets in a train, and `kernel_cycles` the time for which the grid runs.
 
     The kernels of the program's own tasks are counted too.
     """
     wqes, chip = program.wqes, program.system.chip
-
-    sends = np.isin(wqes["opcode"], SENDING_OPCODES)
-    sent = launches * int(wqes["length"].sum(where=sends, dtype=np.int64))
-    reduces = wqes["opcode"] == Opcode.REDUCE
-    passes = np.maximum(wqes["count"][reduces], 2).astype(np.int64) - 1
-    passes[wqes["op"][reduces] == ReduceOp.COPY] = 1
-    reduced = launches * int(wqes["length"][reduces] @ passes)
-    train_bytes = train * chip.nic.mtu
+    sent, reduced = launches * census.sent_bytes, launches * census.reduced_bytes
+    train_bytes = train * program.system.mtu
     kernel_cycles += launches * _task_port_cycles(program) / program.ranks
     port_cycles = reduced / chip.nmc.width + kernel_cycles * program.ranks * PES
     steps = (sent + port_cycles * chip.nic.width) / train_bytes
@@ -53,7 +47,7 @@ def require_few_steps(
 def _task_port_cycles(program: Program) -> float:
     """For one processing element of each rank, in all. A step is at least one event."""
     chip = program.system.chip
-    least = chip.nic.mtu / chip.nic.width
+    least = program.system.mtu / chip.nic.width
     each = [
         task.steps * max(task.kernel.port_cycles, least) if task.kernel else 0.0
         for task in program.tasks

@@ -7,105 +7,110 @@ its way to the head of the queue. A wrong guess costs only time.
 
 from typing import Any
 
-from sim.model._events import BUCKETS, Kind
-from sim.model._prefetch import fetch
+from sim.model._events import Kind, bucket_of
+from sim.model._links import link_from, link_to
+from sim.model._pointers import fetch
 from sim.model._records import NONE, compiled
-from sim.model._tables import HBM, State, train_row
+from sim.model._tables import HBM, READ, State, train_row
 
-
-@compiled
-def _reaches_the_peer(kind: int) -> bool:
-    return kind == Kind.SWITCHED or kind == Kind.WRITE or kind == Kind.LANDED
+_FLOWS_AHEAD = 32  # a longer ring is read in order, which the processor notices by itself
 
 
 @compiled
 def _is_of_a_qp(kind: int) -> bool:
-    return _reaches_the_peer(kind) or kind == Kind.ACK_SWITCHED or kind == Kind.DOORBELL
+    is_in_fabric = kind == Kind.SWITCHED or kind == Kind.AT_SPINE or kind == Kind.AT_LEAF
+    return is_in_fabric or kind == Kind.WRITE or kind == Kind.LANDED or kind == Kind.DOORBELL
 
 
 @compiled
-def _channels(m: State, port: int) -> None:
-    _, tiers, directions = m.channels.shape
-    fetch(m.channels, (port // m.config[0].nics * tiers + HBM) * directions)
+def _is_completion(kind: int) -> bool:
+    return kind == Kind.ACKED or kind == Kind.COMPLETED or kind == Kind.STORED
 
 
 @compiled
 def _first_rows(m: State, event: Any) -> None:
     """The rows that the event itself names."""
     kind, subject = event.kind, event.subject
-    if kind == Kind.READ or kind == Kind.RELEASED:
-        fetch(m.ports, subject)
-        _channels(m, subject)
+    if _is_completion(kind):
+        fetch(m.subgraph_of, subject)
+        fetch(m.marks, subject)
+        if kind == Kind.ACKED:
+            fetch(m.links, link_to(event.wqe))
+    elif kind == Kind.READ or kind == Kind.ROUND:
+        fetch(m.nics, subject)
+        fetch(m.links, link_from(subject))
+        fetch(m.links, link_to(subject))
+    elif kind == Kind.ADVANCE or kind == Kind.REDUCE:
+        fetch(m.engines, subject)
+    elif kind == Kind.FETCHED:
+        fetch(m.subgraphs, subject)
+    elif kind == Kind.RELEASED or kind == Kind.SENT or kind == Kind.CREDIT:
+        fetch(m.links, subject)
     elif _is_of_a_qp(kind):
         fetch(m.qps, subject)
         fetch(m.wqes, event.wqe)
-    elif kind == Kind.COMPLETED or kind == Kind.STORED:
-        fetch(m.subgraph_of, subject)
-        fetch(m.marks, subject)
-    elif kind == Kind.ADVANCE or kind == Kind.REDUCE:
-        fetch(m.engines, subject)
 
 
 @compiled
 def _second_rows(m: State, event: Any) -> None:
     """The rows that the first ones name."""
     kind, subject = event.kind, event.subject
-    if kind == Kind.READ:
-        port = m.ports[subject]
-        for number in (port.trains_sent, port.trains_read, port.trains_scheduled):
-            fetch(m.trains, train_row(subject, number))
-        fetch(m.qps, port.ready_first)
-        fetch(m.qps, port.requeued)
-    elif _is_of_a_qp(kind):
-        if _reaches_the_peer(kind):
-            fetch(m.qps, m.qps[subject].peer)
-        fetch(m.ports, m.qps[subject].port)
-        if kind == Kind.LANDED:
-            fetch(m.wqes, m.qps[subject].receive_first)
-            fetch(m.behind, m.qps[subject].receive_first)
-            fetch(m.behind, event.wqe)
-        elif kind == Kind.DOORBELL:
-            fetch(m.behind, event.wqe)
-    elif kind == Kind.COMPLETED or kind == Kind.STORED:
+    if _is_completion(kind):
         fetch(m.subgraphs, m.subgraph_of[subject])
+    elif kind == Kind.ROUND:
+        nic = m.nics[subject]
+        fetch(m.channels, (nic.rank, HBM, READ))
+        for place in range(0, min(nic.qps, _FLOWS_AHEAD), 2):
+            fetch(
+                m.flows, nic.first_flow + (place if nic.qps <= _FLOWS_AHEAD else nic.turn + place)
+            )
+    elif kind == Kind.READ:
+        nic = m.nics[subject]
+        fetch(m.channels, (nic.rank, HBM, READ))
+        for number in (nic.trains_sent, nic.trains_read, nic.trains_scheduled):
+            fetch(m.trains, train_row(subject, number))
+        fetch(m.qps, nic.ready_first)
+        fetch(m.qps, nic.requeued)
     elif kind == Kind.ADVANCE:
         fetch(m.subgraphs, m.engines[subject].ready_first)
     elif kind == Kind.REDUCE:
         fetch(m.wqes, m.engines[subject].reduce_first)
+    elif kind == Kind.FETCHED:
+        fetch(m.engines, m.subgraphs[subject].engine)
+    elif _is_of_a_qp(kind):
+        qp = m.qps[subject]
+        fetch(m.nics, qp.nic)
+        fetch(m.nics, qp.receiver)
+        fetch(m.links, link_to(qp.receiver))
+        fetch(m.behind, event.wqe)
 
 
 @compiled
 def _third_rows(m: State, event: Any) -> None:
     """The rows that the second ones name."""
     kind, subject = event.kind, event.subject
-    if kind == Kind.READ:
-        port = m.ports[subject]
-        fetch(m.wqes, m.trains[train_row(subject, port.trains_read)].wqe)
-        fetch(m.wqes, m.qps[port.ready_first].send_first)
-        fetch(m.behind, m.qps[port.ready_first].send_first)
-    elif _reaches_the_peer(kind):
-        peer = m.qps[m.qps[subject].peer]
-        fetch(m.ports, peer.port)
-        if kind == Kind.LANDED:
-            port = m.qps[subject].port
-            fetch(m.trains, train_row(port, m.ports[port].trains_read - 1))
-        else:
-            fetch(m.wqes, peer.receive_first)
-            _channels(m, peer.port)
-    elif kind == Kind.DOORBELL:
-        port = m.qps[subject].port
-        fetch(m.qps, m.ports[port].ready_last)
-        fetch(m.trains, train_row(port, m.ports[port].trains_scheduled))
-    elif kind == Kind.COMPLETED or kind == Kind.STORED:
+    if _is_completion(kind):
         fetch(m.engines, m.subgraphs[m.subgraph_of[subject]].engine)
     elif kind == Kind.ADVANCE:
-        fetch(m.wqes, m.subgraphs[m.engines[subject].ready_first].next_wqe)
+        subgraph = m.subgraphs[m.engines[subject].ready_first]
+        for wqe in range(subgraph.next_wqe, subgraph.fetched):
+            fetch(m.wqes, wqe)
+        fetch(m.marks, subgraph.next_wqe)
+        fetch(m.subgraph_of, subgraph.next_wqe)
+        fetch(m.behind, subgraph.next_wqe)
+    elif kind == Kind.READ:
+        nic = m.nics[subject]
+        fetch(m.wqes, m.trains[train_row(subject, nic.trains_read)].wqe)
+        if nic.ready_first != NONE:
+            fetch(m.wqes, m.qps[nic.ready_first].send_first)
+    elif kind == Kind.SWITCHED or kind == Kind.AT_LEAF or kind == Kind.WRITE:
+        fetch(m.channels, (m.nics[m.qps[subject].receiver].rank, HBM, READ))
 
 
 @compiled
 def look_ahead(m: State) -> None:
-    """Visits the next four events of the present cycle."""
-    index = m.buckets[m.run[0].cycle % BUCKETS].first
+    """Visits the next four events of the present tick."""
+    index = m.buckets[bucket_of(m.run[0].tick)].first
     if index == NONE:
         return
     _third_rows(m, m.events[index])

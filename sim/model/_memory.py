@@ -2,7 +2,7 @@
 
 from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES, Compare, Mode
 from sim.model._events import Kind, schedule
-from sim.model._records import NONE, compiled
+from sim.model._records import NONE, compiled, compiled_apart
 from sim.model._tables import HBM, READ, SRAM, State
 
 SIGNAL = int(Mode.SIGNAL)
@@ -71,10 +71,13 @@ def throttle(m: State, now: float, kind: int, row: int, tier: int, size: int) ->
 
 @compiled
 def _first_word_from(m: State, address: int) -> int:
-    """The place of the first followed word at or above `address`, by binary search."""
+    """The place of the first followed word at or above `address`."""
     low, high = 0, len(m.addresses)
     if high == 0 or address > m.addresses[high - 1]:
         return high
+    guess = m.guesses[address >> 2 & len(m.guesses) - 1]
+    if m.addresses[guess] == address:
+        return guess
     while low < high:
         middle = (low + high) >> 1
         if m.addresses[middle] < address:
@@ -97,6 +100,11 @@ def word_of_flag(flag: int, number: int) -> int:
 
 
 @compiled
+def place_of_flag(m: State, flag: int, number: int) -> int:
+    return _first_word_from(m, word_of_flag(flag, number))
+
+
+@compiled
 def _holds(m: State, wqe: int, value: int) -> bool:
     """Whether `value` satisfies a WAIT that compares."""
     compare, wanted = m.wqes[wqe].compare, m.wqes[wqe].value
@@ -108,23 +116,25 @@ def _holds(m: State, wqe: int, value: int) -> bool:
 
 
 @compiled
-def _missing_word(m: State, rank: int, wqe: int) -> int:
-    """The place of a word that must change before a WAIT can end, or NONE."""
+def _missing_word(m: State, rank: int, wqe: int) -> tuple[int, float]:
+    """The place of a word that must change before a WAIT can end; or NONE, and since when."""
     entry = m.wqes[wqe]
     if not entry.mode:
         index = _first_word_from(m, entry.source)
-        return NONE if _holds(m, wqe, m.words[rank, index].value) else index
+        word = m.words[rank, index]
+        return NONE if _holds(m, wqe, word.value) else index, word.changed_at + 0.0
     # Flags tend to rise in order, so to watch the last that is missing saves most looks.
-    number = m.ranks[rank].number
+    number, changed_at = m.ranks[rank].number, 0.0
     first = word_of_flag(entry.source, number)
     index = _first_word_from(m, first + (entry.count - 1) * LAUNCH_FLAG_BYTES)
     while index >= 0 and m.addresses[index] >= first:
-        value = m.words[rank, index].value
-        is_awaited = (m.addresses[index] - first) % LAUNCH_FLAG_BYTES == 0
-        if is_awaited and value != number and value != DATA:
-            return index
+        if (m.addresses[index] - first) % LAUNCH_FLAG_BYTES == 0:
+            word = m.words[rank, index]
+            if word.value != number and word.value != DATA:
+                return index, 0.0
+            changed_at = max(changed_at, word.changed_at)
         index -= 1
-    return NONE
+    return NONE, changed_at
 
 
 @compiled
@@ -147,12 +157,12 @@ def _answer(m: State, changed_at: float, wqe: int) -> None:
     schedule(m, answered, Kind.COMPLETED, wqe)
 
 
-@compiled
+@compiled_apart
 def _watch(m: State, now: float, rank: int, wqe: int) -> None:
     """Answers a WAIT, or else leaves it with one of the words that it still waits for."""
-    index = _missing_word(m, rank, wqe)
+    index, changed_at = _missing_word(m, rank, wqe)
     if index == NONE:
-        _answer(m, now, wqe)
+        _answer(m, max(now, changed_at), wqe)
     else:
         word = m.words[rank, index]
         m.behind[wqe], word.waiter = word.waiter, wqe
@@ -167,11 +177,12 @@ def start_wait(m: State, time: float, wqe: int) -> None:
 
 
 @compiled
-def _change(m: State, now: float, rank: int, index: int, value: int) -> None:
+def change_word(m: State, now: float, rank: int, index: int, value: int) -> None:
     """Gives a word a new value, and answers the WAITs that it satisfies."""
     word = m.words[rank, index]
     wqe = word.waiter
     word.value, word.waiter = value, NONE
+    word.changed_at = now if m.config[0].round_packets else 0.0
     while wqe != NONE:
         following = m.behind[wqe]
         _watch(m, now, rank, wqe)
@@ -180,7 +191,7 @@ def _change(m: State, now: float, rank: int, index: int, value: int) -> None:
 
 @compiled
 def store_word(m: State, now: float, rank: int, address: int, value: int) -> None:
-    _change(m, now, rank, _first_word_from(m, address), value)
+    change_word(m, now, rank, _first_word_from(m, address), value)
 
 
 @compiled
@@ -199,5 +210,5 @@ def store_bytes(
         found = _first_word_from(m, address)
         if origin != NONE and found < count and m.addresses[found] == address:
             value = m.words[origin, found].value
-        _change(m, now, rank, index, value)
+        change_word(m, now, rank, index, value)
         index += 1

@@ -16,9 +16,12 @@ NONE = -1
 
 Cycles = Annotated[float, "f8", 0]
 """A duration, or a time since the run began. The names of times end in `_at`."""
+Rough = Annotated[float, "f4", 0]
+"""A time to seven digits, for a table with very many rows."""
 Real = Annotated[float, "f8", 0]
 Long = Annotated[int, "i8", 0]
 Int = Annotated[int, "i4", 0]
+Byte = Annotated[int, "i1", 0]
 Bool = Annotated[bool, "i4", False]
 Row = Annotated[int, "i4", NONE]
 """The number of a row in some table. It starts as NONE, where the other types start as zero."""
@@ -32,12 +35,12 @@ _OPTIONS: dict[str, Any] = {
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For parts of the loop. They are inlined, as a call would have to pass every table."""
+    """For parts of the loop. They are inlined wherever they are called."""
     return numba.njit(forceinline=True, **_OPTIONS)(function)
 
 
 def compiled_apart(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a part that is seldom needed, and takes few arguments."""
+    """For a part that is large and has several callers, or is seldom needed."""
     return numba.njit(**_OPTIONS)(function)
 
 

@@ -1,7 +1,7 @@
 """A NIC's sending half, from its doorbell to its wire.
 
 The unit is a train: consecutive packets of one message, which cross the switch one behind the
-other. In all but very large runs a train is one packet. It passes three stages, which overlap:
+other. Most runs have trains of one packet. It passes three stages, which overlap:
 
 1. The scheduler takes it from a QP. This fixes the order in which trains will leave.
 2. The NIC reads its payload from memory, once the transmit buffer has room.
@@ -13,12 +13,19 @@ and the times on the wire are known as soon as the read starts.
 A WRITE that signals has one more train, for its launch flag.
 """
 
-from rtl.spec.wire import IMMEDIATE_BYTES, PACKET_OVERHEAD_BYTES, PAYLOAD_ALIGNMENT, RETH_BYTES
+from rtl.spec.wire import (
+    ACK_BYTES,
+    IMMEDIATE_BYTES,
+    PACKET_OVERHEAD_BYTES,
+    PAYLOAD_ALIGNMENT,
+    RETH_BYTES,
+)
 from rtl.spec.wqe import FLAG_BYTES, REMOTE_WRITE_OPCODES, SENDING_OPCODES, Opcode
-from sim.model._events import Kind, append_wqe, schedule
+from sim.model._events import Kind, append_wqe, schedule, schedule_train
+from sim.model._links import link_from
 from sim.model._memory import SIGNAL, book, throttle, tier_of
 from sim.model._records import NONE, compiled
-from sim.model._tables import FLAG_TRAIN, NIC_READER, READ, State, train_row
+from sim.model._tables import ACK_TRAIN, FLAG_TRAIN, NIC_READER, READ, State, train_row
 
 
 @compiled
@@ -51,8 +58,11 @@ def is_last_train(m: State, wqe: int, offset: int, size: int) -> bool:
 
 
 @compiled
-def wire_bytes(m: State, wqe: int, offset: int, size: int) -> int:
+def wire_bytes(m: State, wqe: int, offset: int) -> int:
     """What a train takes on a link."""
+    if offset == ACK_TRAIN:
+        return ACK_BYTES
+    size = train_length(m, wqe, offset)
     entry, is_first = m.wqes[wqe], offset == 0 or offset == FLAG_TRAIN
     headers = packets_of(m, size) * PACKET_OVERHEAD_BYTES
     headers += RETH_BYTES if is_first and entry.opcode in REMOTE_WRITE_OPCODES else 0
@@ -65,11 +75,11 @@ def wire_bytes(m: State, wqe: int, offset: int, size: int) -> int:
 def on_doorbell(m: State, now: float, qp_row: int, wqe: int) -> None:
     qp = m.qps[qp_row]
     if m.wqes[wqe].opcode in SENDING_OPCODES:
-        _schedule_until(m, now, qp.port)
+        _schedule_until(m, now, qp.nic)
         if qp.send_first == NONE:
             _make_ready(m, qp_row)
         qp.send_first, qp.send_last = append_wqe(m, qp.send_first, qp.send_last, wqe)
-        keep_reading(m, now, qp.port)
+        keep_reading(m, now, qp.nic)
         return
     qp.receive_first, qp.receive_last = append_wqe(m, qp.receive_first, qp.receive_last, wqe)
     if qp.arrived_first != NONE and not qp.retry_pending:
@@ -84,32 +94,32 @@ def on_doorbell(m: State, now: float, qp_row: int, wqe: int) -> None:
 @compiled
 def _make_ready(m: State, qp_row: int) -> None:
     qp = m.qps[qp_row]
-    port = m.ports[qp.port]
+    nic = m.nics[qp.nic]
     qp.next = NONE
-    if port.ready_first == NONE:
-        port.ready_first = qp_row
+    if nic.ready_first == NONE:
+        nic.ready_first = qp_row
     else:
-        m.qps[port.ready_last].next = qp_row
-    port.ready_last = qp_row
+        m.qps[nic.ready_last].next = qp_row
+    nic.ready_last = qp_row
 
 
 @compiled
-def _schedule_until(m: State, now: float, port_row: int) -> None:
+def _schedule_until(m: State, now: float, nic_row: int) -> None:
     """Brings the scheduler up to date. It takes a train from each ready QP, round-robin."""
-    config, port = m.config[0], m.ports[port_row]
+    config, nic = m.config[0], m.nics[nic_row]
     full_turn = config.train_bytes >> config.mtu_bits
-    while port.scheduler_free_at <= now:
+    while nic.scheduler_free_at <= now:
         # A QP rejoins the queue when its turn is over, so behind those that became ready meanwhile.
-        if port.requeued != NONE:
-            _make_ready(m, port.requeued)
-            port.requeued = NONE
-        if port.ready_first == NONE or port.unread_packets >= config.packets_ahead:
+        if nic.requeued != NONE:
+            _make_ready(m, nic.requeued)
+            nic.requeued = NONE
+        if nic.ready_first == NONE or nic.unread_packets >= config.packets_ahead:
             break
-        qp_row = port.ready_first
+        qp_row = nic.ready_first
         qp = m.qps[qp_row]
         entry = m.wqes[qp.send_first]
         only_flag_is_left = entry.mode & SIGNAL != 0 and qp.send_offset == entry.length
-        train = m.trains[train_row(port_row, port.trains_scheduled)]
+        train = m.trains[train_row(nic_row, nic.trains_scheduled)]
         train.qp, train.wqe = qp_row, qp.send_first
         train.offset = FLAG_TRAIN if only_flag_is_left else qp.send_offset
         train.length = train_length(m, train.wqe, train.offset)
@@ -125,94 +135,95 @@ def _schedule_until(m: State, now: float, port_row: int) -> None:
         counted = 0 if only_flag_is_left and entry.length else packets
         qp.turn_packets = 0 if is_drained else qp.turn_packets + counted
         if is_drained or (qp.turn_packets >= full_turn and not flag_follows):
-            port.ready_first = qp.next
+            nic.ready_first = qp.next
             if not is_drained:
-                port.requeued = qp_row
+                nic.requeued = qp_row
                 qp.turn_packets -= full_turn
-        port.trains_scheduled += 1
-        port.unread_packets += packets
-        port.scheduler_free_at += (
+        nic.trains_scheduled += 1
+        nic.unread_packets += packets
+        nic.scheduler_free_at += (
             m.costs[0].signal if only_flag_is_left else m.costs[0].visit * packets
         )
-    port.scheduler_free_at = max(port.scheduler_free_at, now)
+    nic.scheduler_free_at = max(nic.scheduler_free_at, now)
 
 
 @compiled
-def _next_train_at(m: State, now: float, port_row: int) -> float:
+def _next_train_at(m: State, now: float, nic_row: int) -> float:
     """When there is a train to read: now, unless the scheduler has yet to take one."""
-    port = m.ports[port_row]
-    return now if port.unread_packets else max(now, port.scheduler_free_at)
+    nic = m.nics[nic_row]
+    return now if nic.unread_packets else max(now, nic.scheduler_free_at)
 
 
 @compiled
-def keep_reading(m: State, now: float, port_row: int) -> None:
-    """Schedules the port's next READ, if it has work, is not paused, and has none on its way."""
-    port = m.ports[port_row]
-    has_work = port.unread_packets or port.ready_first != NONE or port.requeued != NONE
-    if has_work and not port.read_pending and not port.paused:
-        port.read_pending = True
-        schedule(m, max(_next_train_at(m, now, port_row), port.next_read_at), Kind.READ, port_row)
+def keep_reading(m: State, now: float, nic_row: int) -> None:
+    """Schedules a NIC's next READ or ROUND, if it has work, is not paused, and has none coming."""
+    nic = m.nics[nic_row]
+    has_work = nic.flows or nic.unread_packets or nic.ready_first != NONE or nic.requeued != NONE
+    if has_work and not nic.read_pending and not m.links[link_from(nic_row)].paused:
+        nic.read_pending = True
+        due_at = max(_next_train_at(m, now, nic_row), nic.next_read_at)
+        schedule(m, due_at, Kind.ROUND if nic.flows else Kind.READ, nic_row)
 
 
 @compiled
-def on_read(m: State, now: float, port_row: int) -> None:
+def on_read(m: State, now: float, nic_row: int) -> None:
     """Reads the next train from memory, and works out when it will be on the wire."""
-    config, port = m.config[0], m.ports[port_row]
-    port.read_pending = False
-    if port.paused:
+    config, nic, link = m.config[0], m.nics[nic_row], m.links[link_from(nic_row)]
+    nic.read_pending = False
+    if link.paused:
         return
-    _schedule_until(m, _next_train_at(m, now, port_row), port_row)
-    train = m.trains[train_row(port_row, port.trains_read)]
+    _schedule_until(m, _next_train_at(m, now, nic_row), nic_row)
+    train = m.trains[train_row(nic_row, nic.trains_read)]
     entry, offset, size = m.wqes[train.wqe], train.offset, train.length
     head, packets, tier = min(size, config.mtu), packets_of(m, size), tier_of(m, entry.source)
 
     # Data comes a latency after it is asked for, and behind that of the train before.
     read = 0 if offset == FLAG_TRAIN else size  # a flag's value is in the work request
-    cycles_per_byte = book(m, now, port.rank, tier, READ, read) / config.nic_width
-    asked_at = throttle(m, now, NIC_READER, port_row, tier, read)
-    data_at = max(asked_at + (m.tiers[tier].latency if read else 0), port.read_free_at)
-    port.read_free_at = data_at + size * cycles_per_byte
+    cycles_per_byte = book(m, now, nic.rank, tier, READ, read) / config.nic_width
+    asked_at = throttle(m, now, NIC_READER, nic_row, tier, read)
+    data_at = max(asked_at + (m.tiers[tier].latency if read else 0), nic.read_free_at)
+    nic.read_free_at = data_at + size * cycles_per_byte
 
     # A packet leaves only once all of it has been read. That holds for the train's first packet,
     # and also for its last, which matters if memory is slower than the link.
-    wire = wire_bytes(m, train.wqe, offset, size)
+    wire = wire_bytes(m, train.wqe, offset)
     duration = wire / config.send_rate
     packet_time = duration if packets == 1 else (head + PACKET_OVERHEAD_BYTES) / config.send_rate
     start = max(
-        port.wire_free_at,
+        link.free_at,
         data_at + head * cycles_per_byte,
-        port.read_free_at + packet_time - duration,
+        nic.read_free_at + packet_time - duration,
     )
-    train.start_at, train.end_at, train.bytes_before = start, start + duration, port.sent_bytes
-    port.wire_free_at = train.end_at
-    port.wire_bytes += wire
-    port.sent_bytes += size
-    port.unread_packets -= packets
-    port.trains_read += 1
+    train.start_at, train.end_at, train.bytes_before = start, start + duration, nic.sent_bytes
+    link.free_at = train.end_at
+    link.bytes += wire
+    nic.sent_bytes += size
+    nic.unread_packets -= packets
+    nic.trains_read += 1
 
     switched_at = start + packet_time + m.planes[entry.nic].cable_delay
-    event = schedule(m, switched_at, Kind.SWITCHED, train.qp)
-    event.wqe, event.offset = train.wqe, offset
-    port.next_read_at = max(asked_at + size * cycles_per_byte, _room_at(m, port_row))
-    keep_reading(m, now, port_row)
+    tail_at = switched_at + duration - packet_time
+    schedule_train(m, switched_at, tail_at, Kind.SWITCHED, train.qp, train.wqe, offset)
+    nic.next_read_at = max(asked_at + size * cycles_per_byte, _room_at(m, nic_row))
+    keep_reading(m, now, nic_row)
 
 
 @compiled
-def _room_at(m: State, port_row: int) -> float:
+def _room_at(m: State, nic_row: int) -> float:
     """When the transmit buffer has room for another packet. Forgets the trains that have left."""
-    config, port = m.config[0], m.ports[port_row]
-    must_have_left = port.sent_bytes + config.mtu - config.bytes_ahead  # bytes of payload
-    while port.trains_sent < port.trains_read:
-        train = m.trains[train_row(port_row, port.trains_sent)]
+    config, nic = m.config[0], m.nics[nic_row]
+    must_have_left = nic.sent_bytes + config.mtu - config.bytes_ahead  # bytes of payload
+    while nic.trains_sent < nic.trains_read:
+        train = m.trains[train_row(nic_row, nic.trains_sent)]
         # Small packets run out of places in the queue before they run out of bytes.
-        if port.trains_read - port.trains_sent >= config.packets_buffered:
-            port.trains_sent += 1
+        if nic.trains_read - nic.trains_sent >= config.packets_buffered:
+            nic.trains_sent += 1
             return train.start_at
         if must_have_left <= train.bytes_before:
             break
         if must_have_left < train.bytes_before + train.length:  # room comes as this one leaves
             share = (must_have_left - train.bytes_before) / train.length
             return train.start_at + (train.end_at - train.start_at) * share
-        port.trains_sent += 1
-        port.last_sent_at = train.end_at
-    return port.last_sent_at
+        nic.trains_sent += 1
+        nic.last_sent_at = train.end_at
+    return nic.last_sent_at

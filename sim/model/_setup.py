@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hccl_compiler._topology import Topology
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from hccl_compiler.system import MemoryTier, System
@@ -14,28 +15,26 @@ from rtl.common.buses import AXI_MAX_BEATS, AXI_PAGE_BYTES
 from rtl.engine.devices import _QUEUED_COMMANDS
 from rtl.nic.records import Records
 from rtl.nmc._tiler import TILE_BEATS
-from rtl.spec.config import MAX_WINDOW, NicConfig
+from rtl.spec.config import MAX_WINDOW
 from rtl.spec.wire import FRAMING_BYTES, PACKET_OVERHEAD_BYTES
-from rtl.spec.wqe import SENDING_OPCODES, WQE_BYTES, WQE_DTYPE
-from sim.fabric import link_bytes_per_cycle, switch_ports
+from rtl.spec.wqe import WQE_BYTES, WQE_DTYPE
+from sim.fabric import _credit_bytes, _uplink_bytes_per_cycle, link_bytes_per_cycle
 from sim.model import _tables as t
 from sim.model._events import BUCKETS, GROUP
-from sim.model._limits import require_small_table
-from sim.model._records import NONE, table
+from sim.model._network_setup import network_tables
+from sim.model._pace import Pace
+from sim.model._records import table
 from sim.model._sizing import Bound
 from sim.model._stream_setup import Streams
 from sim.model._tables import State
 from sim.model._task_setup import task_tables
-from sim.model._words import followed_words
+from sim.model._words import followed_words, guesses_of
 from sim.model.costs import Costs
 from sim.model.grid import PES, Kernel
 
 _RNR_WAIT_NS = 10_000  # the RNR timer that the driver gives every QP
-_AFFORDABLE_TRAINS = 2 << 20  # about a second's work; a run with more packets has longer trains
-LONGEST_TRAIN = 32  # packets
-_LONGEST_CLOSE_TRAIN = 16  # longer ones make bursts that fill switches which single packets do not
-_MOST_CLOSE_TRAINS = 40 << 20  # about a minute's work
-_TRAINS_IN_SWITCH_BUFFER = 7  # at least, or PFC would act in steps that are too coarse
+_ROUND_TICK_BITS = 5  # far less than any latency, and enough for `_lookahead` to find events
+_MANY_NICS = 2048  # whose tables outgrow the processor's nearer caches
 _SERIALIZER_PACKETS = 2  # that a NIC holds between its transmit buffer and its wire
 _LEAST_PACKETS_AHEAD = 4  # so that the scheduler is ahead of the reads with any buffer
 _WRITE_BURST_BEATS = 32  # half of an `AxiWriter`'s buffer
@@ -47,35 +46,25 @@ _COSTS = np.dtype([(field.name, "f8") for field in fields(Costs)], align=True)
 _SIGNED_WQE = np.dtype([(name, kind.replace("u8", "i8")) for name, kind, *_ in WQE_DTYPE.descr])
 
 
-def packets_in_train(program: Program) -> int:
-    """One if the run can afford it. A train stays a small part of a switch's buffer."""
-    wqes, system = program.wqes, program.system
-    sends = np.isin(wqes["opcode"], SENDING_OPCODES)
-    packets = int(wqes["length"].sum(where=sends, dtype=np.int64)) / system.chip.nic.mtu
-    buffer_packets = system.network.switch_buffer_bytes // system.chip.nic.mtu
-    is_huge = packets > _MOST_CLOSE_TRAINS * _LONGEST_CLOSE_TRAIN
-    longest = LONGEST_TRAIN if is_huge else _LONGEST_CLOSE_TRAIN
-    longest = min(longest, buffer_packets // _TRAINS_IN_SWITCH_BUFFER)
-    return max(1, min(longest, math.ceil(packets / _AFFORDABLE_TRAINS)))
-
-
 def build_state(
     bound: Bound,
     streams: Streams,
+    topology: Topology,
     costs: Costs,
     *,
     delays: NDArray[np.float64],
-    train: int,
+    pace: Pace,
     trace: bool,
     kernel: Kernel | None,
     until: float,
 ) -> State:
-    """The tables before the run. A train has `train` packets; `until` is as in `Config`."""
+    """The tables before the run. `until` is as in `Config`."""
     program = bound.program
     system, ranks, wqes = program.system, program.ranks, len(program.wqes)
-    chip, nics = system.chip, system.network.nics
-    qps, qp_rows = _connect(program)
-    config = _config(program, train=train, qps=qp_rows.shape[1], trace=trace)
+    chip, nics = system.chip, topology.nics
+    network = network_tables(program, topology, pace)
+    config = _config(program, pace, trace=trace)
+    config["qps"], config["bundles"] = network["qp_rows"].shape[1], network["widths"].shape[1]
     config["streams"], config["grid_until"] = streams.per_rank, until
     tiers = _tiers(system)
     depths = _depths(system, tiers["latency"])
@@ -83,7 +72,7 @@ def build_state(
     tasks, results = task_tables(program, kernel, config[0]["time_slice"])
     pes = ranks * PES if tasks["pieces"].any() else 0
     return State(
-        costs=_costs(costs, chip.nic),
+        costs=_costs(costs, system),
         config=config,
         run=table(t.Run, 1),
         delays=delays,
@@ -113,6 +102,7 @@ def build_state(
             end=[region.address + region.bytes for region in program.regions],
         ),
         addresses=addresses,
+        guesses=guesses_of(addresses),
         words=words,
         ranks=table(t.Rank, ranks),
         streams=streams.streams,
@@ -125,12 +115,8 @@ def build_state(
             credits=chip.engine_credits,
             nmc_room=chip.nmc.queue_depth,
         ),
-        taken_at=np.zeros((ranks * chip.engines * bool(len(bound.sizings)), _QUEUED_COMMANDS)),
-        planes=_planes(system),
-        ports=table(t.Port, ranks * nics, rank=np.arange(ranks * nics) // nics),
-        trains=table(t.Train, ranks * nics * t.TRAINS_KEPT),
-        qps=qps,
-        qp_rows=qp_rows,
+        taken_at=np.zeros(ranks * chip.engines * bool(len(bound.sizings)) * _QUEUED_COMMANDS),
+        **network,
         grids=table(t.Grid, ranks),
         tasks=tasks,
         results=results,
@@ -138,31 +124,33 @@ def build_state(
     )
 
 
-def _packet_cycles(nic: NicConfig) -> int:
+def _packet_cycles(system: System) -> int:
     """What a full packet takes in a NIC: a cycle for each beat, and one to align its payload."""
-    return math.ceil((nic.mtu + PACKET_OVERHEAD_BYTES - FRAMING_BYTES) / nic.width) + 1
+    return (
+        math.ceil((system.mtu + PACKET_OVERHEAD_BYTES - FRAMING_BYTES) / system.chip.nic.width) + 1
+    )
 
 
-def _costs(costs: Costs, nic: NicConfig) -> Any:
+def _costs(costs: Costs, system: System) -> Any:
     # `visit` is fitted to how messages interleave. Within a message, the sender keeps up with the
     # NIC's port, which matters if packets are small.
-    visit = min(costs.visit, _packet_cycles(nic))
+    visit = min(costs.visit, _packet_cycles(system))
     return np.array([astuple(replace(costs, visit=visit))], _COSTS)
 
 
-def _config(program: Program, *, train: int, qps: int, trace: bool) -> Any:
+def _config(program: Program, pace: Pace, *, trace: bool) -> Any:
     system = program.system
     chip, nic, sram = system.chip, system.chip.nic, system.memory.sram
     link_rate = link_bytes_per_cycle(system)
-    buffered_packets = nic.tx_buffer_bytes // nic.mtu + _SERIALIZER_PACKETS
+    packet_bytes = system.mtu + PACKET_OVERHEAD_BYTES
+    buffered_packets = nic.tx_buffer_bytes // system.mtu + _SERIALIZER_PACKETS
     started_packets = min(Records(nic).in_flight, t.TRAINS_KEPT // 2)
     packets_ahead = max(started_packets - buffered_packets, _LEAST_PACKETS_AHEAD)
     return table(
         t.Config,
         1,
         engines=chip.engines,
-        nics=system.network.nics,
-        qps=qps,
+        nics=system.cabled_nics,
         ring_wqes=chip.engine.prefetch_wqes,
         code_tier=t.SRAM if sram.base <= program.code_address < sram.end else t.HBM,
         has_counter=program.launch_counter is not None,
@@ -172,14 +160,23 @@ def _config(program: Program, *, train: int, qps: int, trace: bool) -> Any:
         nic_width=nic.width,
         link_rate=link_rate,
         send_rate=min(link_rate, nic.width),
-        least_receive_pace=_packet_cycles(nic) / nic.mtu if link_rate > nic.width else 0,
-        mtu=nic.mtu,
-        mtu_bits=nic.mtu.bit_length() - 1,
-        train_bytes=train * nic.mtu,
-        time_slice=train * nic.mtu // nic.width,  # in which a NIC reads or writes one train
+        least_receive_pace=_packet_cycles(system) / system.mtu if link_rate > nic.width else 0,
+        uplink_rate=_uplink_bytes_per_cycle(system),
+        sprays=system.network.routing == "spray",
+        credit_bytes=_credit_bytes(system),
+        mtu=system.mtu,
+        mtu_bits=system.mtu.bit_length() - 1,
+        packet_bytes=packet_bytes,
+        train_bytes=pace.train * system.mtu,
+        round_packets=pace.round,
+        round_cycles=pace.round * packet_bytes / link_rate,
+        read_ahead=system.cycles(system.memory.hbm.latency_ns) + 2 * packet_bytes / link_rate,
+        tick_bits=_ROUND_TICK_BITS if pace.round else 0,
+        looks_ahead=program.ranks * system.cabled_nics >= _MANY_NICS,
+        time_slice=(pace.round or pace.train) * system.mtu // nic.width,  # a NIC's reads of one
         packets_ahead=packets_ahead,
         packets_buffered=max(packets_ahead, min(buffered_packets, started_packets)),
-        bytes_ahead=buffered_packets * nic.mtu,
+        bytes_ahead=buffered_packets * system.mtu,
         # A NIC pauses its link when its buffer is about half full, and keeps the rest as headroom.
         rx_buffer_cycles=nic.rx_buffer_bytes / 2 / link_rate,
         rnr_wait=system.cycles(_RNR_WAIT_NS),
@@ -224,7 +221,7 @@ def _depths(system: System, latencies: NDArray[np.float64]) -> Any:
     ports = {  # the bytes outstanding, and the width
         t.NIC_READER: (nic.tx_buffer_bytes, nic.width),
         t.NIC_WRITER: (
-            Records(nic).in_flight * min(_WRITE_BURST_BEATS * nic.width, nic.mtu),
+            Records(nic).in_flight * min(_WRITE_BURST_BEATS * nic.width, system.mtu),
             nic.width,
         ),
         t.NMC_READER: (nmc.read_buffer_beats * nmc.width, nmc.width),
@@ -246,22 +243,11 @@ def _depths(system: System, latencies: NDArray[np.float64]) -> Any:
             len(latencies),
             bytes=size,
             width=width,
-            burst_bytes=min(burst_beats * width, nic.mtu if is_nic else size),
+            burst_bytes=min(burst_beats * width, system.mtu if is_nic else size),
             round_trip=round_trips,
             may_stall=size < round_trips.max() * width,
         )
     return depths
-
-
-def _planes(system: System) -> Any:
-    ports = switch_ports(system, 1)  # one rank has a port on every plane
-    return table(
-        t.Plane,
-        len(ports),
-        cable_delay=[port.cable_cycles for port in ports],
-        pause_above=[port.pause_above for port in ports],
-        resume_below=[port.resume_below for port in ports],
-    )
 
 
 def _subgraphs(program: Program, streams: Streams) -> Any:
@@ -290,25 +276,3 @@ def _subgraphs(program: Program, streams: Streams) -> Any:
         end=first + count,
         **dict.fromkeys(cursors, first),
     )
-
-
-def _connect(program: Program) -> tuple[Any, Any]:
-    """The QPs, and the row of each by port and number."""
-    ends, network = program.connections, program.system.network
-    rank, peer, nic = (ends[name].astype(np.int64) for name in ("rank", "peer", "nic"))
-    apart = (nic < network.scale_up_nics) & (rank // network.rack_size != peer // network.rack_size)
-    absent = (np.maximum(rank, peer) >= program.ranks) | (nic >= network.nics)
-    for row in np.flatnonzero(apart | absent):
-        raise HcclError(f"NIC {nic[row]} does not join rank {rank[row]} to rank {peer[row]}")
-    numbers = int(max(ends["qp"].max(initial=0), ends["peer_qp"].max(initial=0))) + 1
-    shape = (program.ranks * network.nics, numbers)
-    require_small_table(f"{numbers:,} QP numbers on each NIC", math.prod(shape) * np.int32().nbytes)
-    rows = np.full(shape, NONE, np.int32)
-    port = rank * network.nics + nic
-    rows[port, ends["qp"]] = np.arange(len(ends))
-    others = rows[peer * network.nics + nic, ends["peer_qp"]]
-    for row in np.flatnonzero((others == NONE) | (others[others] != np.arange(len(ends)))):
-        raise HcclError(
-            f"QP {ends['qp'][row]} of NIC {nic[row]} of rank {rank[row]} has no other end"
-        )
-    return table(t.Qp, len(ends), port=port, peer=others), rows

@@ -1,7 +1,7 @@
 """The model's state: tables of records that the compiled loop changes in place.
 
 `State`, at the end of this file, lists the tables, and the loop's functions take it as `m`. Each
-class before it describes one row. Streams, packets, engines, ports, QPs, subgraphs and WQEs are
+class before it describes one row. Streams, packets, engines, NICs, QPs, subgraphs and WQEs are
 numbered over all ranks together.
 
 A queue is a linked list. Its owner has the fields `*_first` and `*_last`, and each member names
@@ -12,7 +12,7 @@ time at which it will have done all that it has been given so far.
 import enum
 from typing import Any, NamedTuple
 
-from sim.model._records import Bool, Cycles, Int, Long, Real, Row, compiled
+from sim.model._records import Bool, Byte, Cycles, Int, Long, Real, Rough, Row, compiled
 
 SRAM, HBM = 0, 1
 """The rows of `State.tiers`."""
@@ -21,12 +21,16 @@ READ, WRITE = 0, 1
 NIC_READER, NIC_WRITER, NMC_READER, NMC_WRITER, NMC_TILE_READER = range(5)
 """The kinds of memory port that move payload, in `State.depths` and `State.batches`. The last is
 the NMC's reader while it works on three or more operands, which it asks for a tile at a time."""
+UP, DOWN = 0, 1
+"""The directions of a cable, in `State.links`: towards the spines, and towards the NICs."""
 ISSUE, COMPLETION = 0, 1
 """The rows of `State.timeline`."""
 TRAINS_KEPT = 128
 """The length of each NIC's ring of trains: twice as many as it may start ahead of its wire."""
 FLAG_TRAIN = -1
 """In place of an offset in a message: the packet with which a WRITE raises its launch flag."""
+ACK_TRAIN = -2
+"""Likewise, the ACK that completes the message."""
 
 
 # ---- The run as a whole ----
@@ -36,7 +40,7 @@ class Config:
     """What the loop needs to know of the system. A run does not change it."""
 
     engines: Long  # of one chip
-    nics: Long  # of one chip, without the spare ones
+    nics: Long  # of one chip, that are cabled
     qps: Long  # one more than the highest QP number that the program connects
     streams: Long  # one more than the highest stream number that the program uses
     ring_wqes: Long  # WQEs that an engine can prefetch for each subgraph
@@ -49,9 +53,19 @@ class Config:
     link_rate: Real  # bytes a cycle
     send_rate: Real  # the lesser of those two, at which a NIC's packets leave
     least_receive_pace: Real  # cycles for a byte of payload; zero if the link is the slower
+    uplink_rate: Real  # bytes a cycle, of one link between a leaf and a spine
+    sprays: Bool  # whether the leaves spray packets, or else hash flows
+    bundles: Long  # of each leaf's uplinks; see `State.widths`
+    credit_bytes: Long  # the most that spraying lets be on its way to one NIC
     mtu: Long
     mtu_bits: Long  # its logarithm, as a shift is quicker than a division
+    packet_bytes: Long  # a full packet on the wire
     train_bytes: Long  # the payload of a full train
+    round_packets: Long  # of a full round; zero unless the run takes the short cut of `_rounds`
+    round_cycles: Cycles  # what those take on a link
+    read_ahead: Cycles  # by which a round's reads start before the wire is free
+    tick_bits: Long  # a bucket holds the events of one tick, which is 1 << tick_bits cycles
+    looks_ahead: Bool  # whether the tables are so large that `_lookahead` pays
     time_slice: Cycles  # how much of its work a memory port books at once; see `book`
     packets_ahead: Long  # packets that a NIC may schedule before it has read them
     packets_buffered: Long  # packets that it may read before it has sent them
@@ -66,7 +80,7 @@ class Run:
     """How far the run has come."""
 
     version: Long  # zero until the loop has started; see `_loop._build`
-    cycle: Long  # the cycle whose events are being handled
+    tick: Long  # the one whose events are being handled
     pending: Long  # events that are yet to happen
     handled: Long  # events that have happened
     rows_used: Long  # rows of `State.events` that have ever held an event
@@ -85,15 +99,15 @@ class Event:
     time: Cycles
     kind: Int
     subject: Int
-    next: Int  # in its bucket, in its port's queue of writes, or among the free rows
+    next: Int  # in its bucket, in the queue of a link or of a NIC's writes, or among the free rows
     wqe: Int  # the message, for events of the network
     offset: Int  # where the train starts in that message; for RELEASED, its bytes on the wire;
     # for FETCHED, the number of WQEs
-    tail_at: Cycles  # for WRITE: when the train's last packet reaches the NIC
+    tail_at: Cycles  # when the train's last packet has come as far as its first has at `time`
 
 
 class Bucket:
-    """The queue of one cycle's events."""
+    """The queue of one tick's events."""
 
     first: Row
     last: Row
@@ -102,7 +116,7 @@ class Bucket:
 class Distant:
     """An event that is due beyond the last bucket."""
 
-    cycle: Long
+    tick: Long
     order: Long  # settles ties in favour of the one that was queued first
     event: Long
 
@@ -158,6 +172,7 @@ class Word:
     """A word of one rank's memory that a WAIT may depend on. The model keeps no other data."""
 
     value: Long
+    changed_at: Rough  # only with rounds, which give a word its value ahead of time
     waiter: Row  # the first of a list of WAITs that cannot end until this value changes
 
 
@@ -294,16 +309,43 @@ class Plane:
     peak_ingress_bytes: Long  # the most that the switch has held from one NIC
 
 
-class Port:
-    """A NIC, together with the port of the switch that it is cabled to.
+class Link:
+    """One direction of a cable, with its queue in the switch that it leaves, and the account that
+    is kept of it in the switch that it enters. `_links` says which row is which.
 
-    The fields follow a train on its way: through the sending NIC, into the switch and out of it,
-    and into the receiving NIC's memory. The sender's trains are numbered in order. Those from
-    `trains_sent` up to `trains_read` are in its transmit buffer, and those from there up to
-    `trains_scheduled` wait for room in it.
+    Under spraying, a row stands for each of a bundle of uplinks, as they all carry the same.
+    """
+
+    free_at: Cycles
+    bytes: Real  # so far, with headers and ACKs
+    peak_queue_bytes: Real
+    plane: Int
+
+    # PFC, from the switch that it enters.
+    paused: Bool
+    held_bytes: Long  # that came by this link, and have not left that switch
+    paused_at: Cycles
+    paused_cycles: Cycles  # so far
+
+    # Trains whose turn is not known yet. They wait for credit, or under ECMP for an uplink.
+    queue_first: Row
+    queue_last: Row
+    queued_bytes: Long
+    is_busy: Bool  # whether a CREDIT or SENT event is on its way, which will take the next
+
+    admitted_bytes: Long  # of a link to a NIC: they have its credit, and are crossing the spines
+    head_at: Cycles  # of a bundle: when the first packet of the latest train is through
+
+
+class Nic:
+    """Its fields follow a train: through the sending NIC, and into the receiving NIC's memory.
+
+    The sender's trains are numbered in order. Those from `trains_sent` up to `trains_read` are in
+    its transmit buffer, and those from there up to `trains_scheduled` wait for room in it.
     """
 
     rank: Int
+    leaf: Row  # the switch that it is cabled to, if that has uplinks
 
     # The scheduler, which visits the QPs round-robin.
     ready_first: Row  # QPs that have something to send
@@ -320,19 +362,15 @@ class Port:
     trains_read: Long
     sent_bytes: Long  # payload read so far
 
-    # The link to the switch.
     trains_sent: Long
     last_sent_at: Cycles  # when the latest of those trains had left
-    wire_free_at: Cycles
-    wire_bytes: Long  # so far, with headers and ACKs
 
-    # The switch counts a packet against the port by which it came in, until it has left.
-    ingress_bytes: Long
-    paused: Bool  # whether PFC has stopped this NIC
-
-    # The link from the switch.
-    egress_free_at: Cycles
-    egress_bytes: Long  # so far, with headers and ACKs
+    # With rounds, its QPs that have something to send are in a ring of `State.flows`.
+    first_flow: Int
+    qps: Int  # the rows of the ring
+    turn: Int  # the place in it of the flow that is next
+    flows: Int
+    booked_until: Cycles  # how much of its link's time its bookings of writes stand for
 
     # Writing to memory.
     received_bytes: Long  # payload so far
@@ -358,16 +396,31 @@ class Train:
     end_at: Cycles  # and its last
 
 
+class Flow:
+    """A QP that has something to send, as a round sees it."""
+
+    qp: Int
+    receiver: Int  # the NIC
+    wqe: Int  # the first of its messages, which the other fields describe
+    left: Long  # bytes
+    packets_sent: Int
+    word: Int  # the place of the flag that it raises, or NONE
+    source_tier: Byte
+    target_tier: Byte
+
+
 class Qp:
     """One end of a connection. Its three queues are of WQEs."""
 
-    port: Int
+    nic: Int
     peer: Int  # the QP at the other end
-    next: Int  # in its port's queue of ready QPs
+    receiver: Int  # and its NIC
+    next: Int  # in its NIC's queue of ready QPs
     send_first: Row  # messages that are not yet wholly scheduled
     send_last: Row
     send_offset: Long  # how much of the first of them is
     turn_packets: Int  # packets scheduled in its present turn
+    landed_at: Cycles  # with rounds, when its latest message is in the peer's memory
     receive_first: Row  # RECVs that no message has taken yet
     receive_last: Row
     arrived_first: Row  # the peer's messages, from the first that found no RECV
@@ -431,7 +484,7 @@ class State(NamedTuple):
     interrupts: Any  # by launch and rank: when it ended
 
     events: Any  # of Event
-    buckets: Any  # of Bucket, by cycle modulo their number
+    buckets: Any  # of Bucket, by tick modulo their number
     occupancy: Any  # the number of events in each group of buckets
     distant: Any  # of Distant: a binary heap, with the earliest in row 0
 
@@ -445,9 +498,10 @@ class State(NamedTuple):
     tiers: Any  # of Tier
     channels: Any  # of Channel, by rank, tier and direction
     depths: Any  # of Depth, by kind of memory port and tier
-    batches: Any  # of Batch, by kind of memory port, and row of its port or engine
+    batches: Any  # of Batch, by kind of memory port, and row of its NIC or engine
     regions: Any  # of Region
     addresses: Any  # of the words whose values are followed, in ascending order
+    guesses: Any  # by the low bits of a word's address, a place in `addresses` that may hold it
     words: Any  # of Word, by rank and place in `addresses`
 
     ranks: Any  # of Rank
@@ -455,14 +509,19 @@ class State(NamedTuple):
     packets: Any  # of Packet
     awaits: Any  # the row of the packet that each AWAIT waits for
     engines: Any  # of Engine
-    taken_at: Any  # by engine: a ring of when its dispatcher took its latest commands
+    taken_at: Any  # for each engine in turn, a ring of when its dispatcher took its latest commands
     subgraphs: Any  # of Subgraph
 
     planes: Any  # of Plane, by NIC number
-    ports: Any  # of Port, at row `rank * config.nics + nic`
-    trains: Any  # of Train, at `train_row`
+    links: Any  # of Link
+    widths: Any  # by leaf and bundle, its working uplinks. A bundle is one spine under ECMP, and
+    # under spraying all the spines that reach the same leaves
+    nics: Any  # of Nic, at row `rank * config.nics + nic`
+    trains: Any  # of Train, at `train_row`; empty with rounds
+    flows: Any  # of Flow; empty without rounds
     qps: Any  # of Qp
-    qp_rows: Any  # the row in `qps`, or NONE, by port and QP number
+    qp_rows: Any  # the row in `qps`, or NONE, by NIC and QP number
+    spines: Any  # by QP, the one that ECMP gives all that it sends; empty under spraying
 
     grids: Any  # of Grid, by rank
     tasks: Any  # of Task
@@ -471,6 +530,6 @@ class State(NamedTuple):
 
 
 @compiled
-def train_row(port: int, number: int) -> int:
-    """Where a port's train of this number is kept. Each port has a ring of the latest ones."""
-    return port * TRAINS_KEPT + number % TRAINS_KEPT
+def train_row(nic: int, number: int) -> int:
+    """Where a NIC's train of this number is kept. Each NIC has a ring of the latest ones."""
+    return nic * TRAINS_KEPT + (number & TRAINS_KEPT - 1)

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from rtl.engine.devices import _QUEUED_COMMANDS
 from rtl.spec.work import Status
 from rtl.spec.wqe import NETWORK_OPCODES, Opcode, ReduceOp
+from sim.model import _rounds as rounds
 from sim.model._checks import status_of
 from sim.model._events import Kind, fail, schedule
 from sim.model._launches import source_of, target_of
@@ -31,11 +33,11 @@ def queue_command(m: State, row: int, given_at: float, commands: int) -> float:
 def _queue(engines: Any, rings: Any, row: int, given_at: float, commands: int) -> float:
     engine, taken_at = engines[row], given_at
     for _ in range(commands):
-        place = engine.commands % rings.shape[1]
-        stall = max(rings[row, place] - given_at, 0.0)
+        place = row * _QUEUED_COMMANDS + engine.commands % _QUEUED_COMMANDS
+        stall = max(rings[place] - given_at, 0.0)
         engine.core_free_at += stall
         given_at += stall
-        rings[row, place] = taken_at = max(given_at, engine.dispatcher_free_at)
+        rings[place] = taken_at = max(given_at, engine.dispatcher_free_at)
         engine.dispatcher_free_at = taken_at + 1
         engine.commands += 1
     return taken_at
@@ -73,6 +75,8 @@ def dispatch(m: State, posted: float, wqe: int) -> None:
         row = qp_of(m, wqe)
         if row == NONE:
             fail(m, Status.LOCAL_QP_ERROR, wqe)
+        elif m.config[0].round_packets and not len(m.sizings):  # so it is only just ahead
+            rounds.on_doorbell(m, time + costs.message, row, wqe)
         else:
             delay = 0.0 if entry.opcode == Opcode.RECV else costs.message
             schedule(m, time + delay, Kind.DOORBELL, row).wqe = wqe

@@ -17,8 +17,8 @@ from rtl.nic.sender import ACK_INTERVAL
 from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.wire import MAX_PACKET_OVERHEAD_BYTES
 from sim.host import setup
-from sim.model._setup import LONGEST_TRAIN
-from sim.model._tables import HBM, SRAM, State
+from sim.model._pace import LONGEST_TRAIN
+from sim.model._tables import HBM, SRAM, UP, State
 
 CHECKED_CHIPS = {
     "chip.clock_hz": (80_000_000, 4_000_000_000),  # compared to 3 GHz; it only scales the rest
@@ -51,6 +51,7 @@ def warnings_of(program: Program, m: State, cycles: int) -> tuple[str, ...]:
     return (
         *(refusal or _ack_timeout(program, m)),
         *_switch_buffer(system, m),
+        *_no_pfc(system, m),
         *_memory(system, m),
         *_chip(system),
         *_refused_messages(m, cycles),
@@ -79,7 +80,7 @@ def _switch_buffer(system: System, m: State) -> Iterator[str]:
     """The model's switch never overflows, and it counts only the packets that have to queue."""
     config, buffer = m.config[0], system.network.switch_buffer_bytes
     frame = int(config["mtu"]) + MAX_PACKET_OVERHEAD_BYTES
-    most_sent = m.ports["wire_bytes"].reshape(-1, len(m.planes)).max(axis=0)
+    most_sent = m.links["bytes"][UP : 2 * len(m.nics) : 2].reshape(-1, len(m.planes)).max(axis=0)
     for plane, sent in zip(m.planes, most_sent, strict=True):
         threshold, counted = plane["pause_above"], plane["peak_ingress_bytes"]
         held = min(counted + _SLACK_FRAMES * frame, sent)
@@ -102,6 +103,14 @@ def _switch_buffer(system: System, m: State) -> Iterator[str]:
         return
 
 
+def _no_pfc(system: System, m: State) -> Iterator[str]:
+    if not system.network.pfc and m.links["paused_cycles"].any():
+        yield (
+            "network.pfc = false, but this run needs pauses, which the model grants all the same. "
+            "The hardware would drop and resend packets, and take much longer than this."
+        )
+
+
 def _ack_timeout(program: Program, m: State) -> Iterator[str]:
     """The model has no ACK timer, which is right as long as the RTL's never runs out.
 
@@ -114,7 +123,7 @@ def _ack_timeout(program: Program, m: State) -> Iterator[str]:
 
     def wait_ns(senders: int) -> float:
         """Between two ACKs to one sender, while so many take turns at the busiest NIC."""
-        size = min(ACK_INTERVAL * senders * config["mtu"], m.ports["received_bytes"].max())
+        size = min(ACK_INTERVAL * senders * config["mtu"], m.nics["received_bytes"].max())
         return size / config["send_rate"] / system.chip.clock_hz * 1e9
 
     if wait_ns(program.ranks) <= timeout_ns:  # spares large runs the counting of peers
@@ -130,8 +139,8 @@ def _ack_timeout(program: Program, m: State) -> Iterator[str]:
 
 def _most_peers(m: State) -> int:
     """The most NICs that are connected to any one."""
-    ports, count = m.qps["port"].astype(np.int64), len(m.ports)
-    pairs = np.unique(ports * count + ports[m.qps["peer"]])
+    count = len(m.nics)
+    pairs = np.unique(m.qps["nic"].astype(np.int64) * count + m.qps["receiver"])
     return int(np.bincount(pairs // count).max(initial=0))
 
 
@@ -164,7 +173,7 @@ def _chip(system: System) -> Iterator[str]:
 
 
 def _refused_messages(m: State, cycles: int) -> Iterator[str]:
-    size = int(m.ports["refused_bytes"].max())
+    size = int(m.nics["refused_bytes"].max())
     if size / m.config[0]["send_rate"] > _NOTICEABLE_SHARE * cycles:
         yield (
             f"Messages of {size:,} bytes in all reach one NIC while it has no RECV for them. The "
@@ -174,5 +183,5 @@ def _refused_messages(m: State, cycles: int) -> Iterator[str]:
 
 def _long_trains(m: State) -> Iterator[str]:
     packets = m.config[0]["train_bytes"] // m.config[0]["mtu"]
-    if packets > LONGEST_TRAIN:
+    if packets > LONGEST_TRAIN and not m.config[0]["round_packets"]:
         yield f"train_packets = {packets} is more than the {LONGEST_TRAIN} that have been checked."

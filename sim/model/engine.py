@@ -8,15 +8,20 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hccl_compiler._binding import Splits
+from hccl_compiler._topology import Topology
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import NONE, Program
 from rtl.spec.config import MAX_STREAMS
+from sim.model._census import census_of
 from sim.model._compile import prepare_loop
 from sim.model._diagnosis import diagnose
 from sim.model._events import MAX_CYCLES
 from sim.model._limits import require_few_events, require_few_steps
 from sim.model._loop import run_events
-from sim.model._setup import build_state, packets_in_train
+from sim.model._network_setup import network_use
+from sim.model._pace import choose_pace
+from sim.model._pointers import directory_of
+from sim.model._setup import build_state
 from sim.model._sizing import bind_for_timing
 from sim.model._stream_setup import Streams, streams_of
 from sim.model._tables import COMPLETION, HBM, ISSUE, SRAM, State
@@ -50,6 +55,8 @@ class Simulation:
     """A row for each work packet of the last launch: its rank, its number, and the cycles in which
     it started and ended. It starts once its stream has reached it and its dependencies have ended.
     Cycles count as in `Result.task_cycles`, and rows are in the order of `Program.packets`."""
+    round_packets: int = 0
+    """If the NICs sent rounds, the most packets in one."""
 
 
 def run_model(
@@ -73,6 +80,7 @@ def simulate(
     costs: Costs | None = None,
     delays: ArrayLike | None = None,
     splits: Splits | None = None,
+    round_packets: int | None = None,
 ) -> Simulation:
     """`run_model`, with more control and more detail.
 
@@ -92,19 +100,19 @@ def simulate(
     streams = streams_of(program)
     bound = bind_for_timing(program, splits)
     given, program = program, bound.program
-    train = packets_in_train(program) if train_packets is None else train_packets
-    if not 1 <= train <= 1024:
-        raise HcclError(f"a train has 1 to 1,024 packets, not {train}")
+    census, topology = census_of(program.wqes), Topology(program.system, program.ranks)
+    pace = choose_pace(program, census, train_packets, round_packets)
     if not 0 <= kernel_cycles < math.inf:
         raise HcclError(f"kernel_cycles must be finite, and zero or more, not {kernel_cycles}")
     delays = _checked_delays(program, delays)
-    require_few_steps(program, train, kernel_cycles if kernel else 0, len(delays))
+    require_few_steps(program, census, pace.train, kernel_cycles if kernel else 0, len(delays))
     m = build_state(
         bound,
         streams,
+        topology,
         costs or measured_costs(),
         delays=delays,
-        train=train,
+        pace=pace,
         trace=trace,
         kernel=kernel,
         until=kernel_cycles,
@@ -114,12 +122,11 @@ def simulate(
         raise diagnose(given, m)
     interrupts = np.ceil(m.interrupts).astype(np.int64)
     cycles = int(interrupts.max(initial=1))
-    ports = m.ports.reshape(program.ranks, -1)
-    wire = np.stack([ports["wire_bytes"], ports["egress_bytes"]])
+    nics, network = m.nics.reshape(program.ranks, -1), network_use(m, topology, cycles)
     steps = int(m.pes["steps"].sum()) if kernel else 0
     last_start = ((interrupts[-2] if len(delays) > 1 else 0) + delays[-1]).min()
     packet_cycles, task_cycles = _spans(streams, int(last_start))
-    busy = _busy_cycles(program, m)
+    busy = _busy_cycles(m)
     if program.tasks:  # the last launch stands for all, as each has the same tasks
         rank, _, start, end = task_cycles.T
         busy["grid"] = min(cycles, len(delays) * np.bincount(rank, end - start, 1).max().item())
@@ -127,19 +134,21 @@ def simulate(
         program=program,
         engine="model",
         cycles=cycles,
-        utilisation={name: its_cycles / cycles for name, its_cycles in busy.items()},
+        utilisation=network.utilisation | {name: each / cycles for name, each in busy.items()},
+        network=network,
         timeline=(m.timeline[ISSUE], m.timeline[COMPLETION]) if trace else None,
-        warnings=warnings_of(program, m, cycles),
+        warnings=(*topology.warnings, *warnings_of(program, m, cycles)),
         task_cycles=task_cycles if program.tasks else None,
         wall_s=time.monotonic() - began,
     )
     return Simulation(
         result=result,
         events=int(m.run[0]["handled"]),
-        train_packets=train,
-        sent_bytes=ports["sent_bytes"].copy(),
-        received_bytes=ports["received_bytes"].copy(),
-        wire_bytes=wire,
+        train_packets=pace.train,
+        round_packets=pace.round,
+        sent_bytes=nics["sent_bytes"].copy(),
+        received_bytes=nics["received_bytes"].copy(),
+        wire_bytes=network.nic_links["bytes"].astype(np.int64),
         step_cycles=float(m.pes["computed_at"].sum()) / steps if steps else None,
         interrupts=interrupts,
         packet_cycles=packet_cycles,
@@ -193,7 +202,7 @@ def _run(program: Program, m: State) -> State:
             rows = 2 * (len(m.events) + margin)
             events = _grown(m.events[: run["rows_used"]], rows)
             m = m._replace(events=events, distant=_grown(m.distant[: run["distant"]], rows))
-        run_events(m, _EVENTS_AT_ONCE, margin)
+        run_events(m, directory_of(m), _EVENTS_AT_ONCE, margin)
         if run["is_too_long"]:
             raise HcclError(
                 f"this run would last more than {MAX_CYCLES:.2g} cycles, the most that the model "
@@ -209,14 +218,9 @@ def _grown(used: NDArray[np.void], rows: int) -> NDArray[np.void]:
     return grown
 
 
-def _busy_cycles(program: Program, m: State) -> dict[str, float]:
-    """For each kind of resource, the cycles of work that its busiest one did."""
-    network, busy = program.system.network, dict[str, float]()
-    busier_way = np.maximum(m.ports["wire_bytes"], m.ports["egress_bytes"])
-    wire = busier_way.reshape(program.ranks, -1).max(axis=0) / m.config[0]["link_rate"]
-    for nic, cycles in enumerate(wire.tolist()):
-        name = "scale-up links" if network.is_scale_up(nic) else "scale-out links"
-        busy[name] = max(busy.get(name, 0), cycles)
+def _busy_cycles(m: State) -> dict[str, float]:
+    """For each kind of resource on a chip, the cycles of work that its busiest one did."""
+    busy: dict[str, float] = {}
     busy["NMC"] = float(m.engines["nmc_busy"].max())
     busy["firmware"] = float(m.engines["core_busy"].max())
     for name, tier in (("SRAM", SRAM), ("HBM", HBM)):

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from hccl_compiler.builder import ProgramBuilder
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
+from sim.model._census import census_of
 from sim.model._limits import require_few_steps
+from sim.model._pace import packets_in_train
 from sim.model.engine import simulate
 from sim.model.grid import Kernel
 
@@ -23,9 +25,10 @@ class Overlap:
 
 def overlap(program: Program, kernel: Kernel, *, train_packets: int | None = None) -> Overlap:
     """The kernel repeats for as long as the program runs. They share nothing but memory."""
-    program_alone = simulate(program, train_packets=train_packets)
-    train = program_alone.train_packets
-    require_few_steps(program, train, kernel_cycles=program_alone.result.cycles or 0)
+    census = census_of(program.wqes)
+    train = packets_in_train(program, census) if train_packets is None else train_packets
+    program_alone = simulate(program, train_packets=train)
+    require_few_steps(program, census, train, kernel_cycles=program_alone.result.cycles or 0)
     together = simulate(program, kernel=kernel, train_packets=train)
     cycles = together.result.cycles or 1
     idle = ProgramBuilder(program.system, 1).build()

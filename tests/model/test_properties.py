@@ -3,12 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hccl_compiler import Collective, Kind, ProgramBuilder, compile_program
+from hccl_compiler import Kind, ProgramBuilder
 from hccl_compiler.algorithms import algorithms_for
 from hccl_compiler.show import traffic
 from hccl_compiler.system import MTIA300, SLICE
 from rtl.spec.wqe import SENDING_OPCODES, Flow, Mode
-from sim.model._setup import packets_in_train
 from sim.model.engine import run_model, simulate
 from tests.model.support import LINK_BYTES_A_CYCLE, MIB, program_of
 
@@ -128,8 +127,8 @@ def test_an_incast_shares_one_port(senders):
 @pytest.mark.parametrize("kind", [Kind.ALL_REDUCE, Kind.ALL_TO_ALL])
 def test_long_trains_give_nearly_the_time_of_single_packets(kind):
     program = program_of(kind, 8, 512 * MIB, MTIA300, {"network.rack_size": 4})
-    exact, quick = (simulate(program, train_packets=train) for train in (1, 32))
-    assert quick.result.cycles == pytest.approx(exact.result.cycles, rel=0.05)
+    exact, quick = (simulate(program, train_packets=train) for train in (1, 16))
+    assert quick.result.cycles == pytest.approx(exact.result.cycles, rel=0.02)
     assert quick.events < exact.events / 4
 
 
@@ -145,11 +144,3 @@ def test_a_window_of_one_is_as_slow_as_fences():
     serial = [cycles(1, 0), cycles(256, Flow.FENCE), cycles(256, Flow.SYNC)]
     assert min(serial) > 100 * 285 > 3 * cycles(256, 0)
     assert max(serial) < 1.1 * min(serial)
-
-
-def test_only_a_huge_run_has_the_longest_trains():
-    def train(ranks, size):
-        collective = Collective.of_size("send_recv", ranks, size)
-        return packets_in_train(compile_program(collective, MTIA300, algorithm="direct"))
-
-    assert [train(2, 1 << 30), train(128, 4 << 30), train(128, 32 << 30)] == [1, 16, 32]
