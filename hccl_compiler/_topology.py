@@ -93,7 +93,7 @@ class Topology:
     def spines_between(self, rack: ArrayLike, other: ArrayLike, plane: ArrayLike) -> Mask:
         """Adds an axis, which says of each spine whether it reaches both racks."""
         rack, other, plane = np.asarray(rack), np.asarray(other), np.asarray(plane)
-        return self.uplink_works[rack, plane] & self.uplink_works[other, plane]
+        return np.logical_and(self.uplink_works[rack, plane], self.uplink_works[other, plane])
 
     def joins(self, rank: Ints, peer: Ints, nic: Ints) -> Mask:
         """Whether packets get from `rank` to `peer` on the plane of `nic`."""

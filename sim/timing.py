@@ -8,6 +8,7 @@ from hccl_compiler._printable import quoted
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.compiler import compile_program
 from hccl_compiler.errors import HcclError
+from hccl_compiler.passes._choice import AlgorithmLike
 from hccl_compiler.system import _MAX_RACK_SIZE, System
 from hccl_compiler.system_file import load_system, override_system
 from sim.baseline.collectives import estimate
@@ -52,25 +53,29 @@ def time_collective(
     system: AnySystem,
     *,
     engine: str = "model",
-    algorithm: str = "auto",
+    algorithm: AlgorithmLike = "auto",
     seed: int = 1,
     repeat: int = 1,
     warmup: int = 0,
     skew_us: float = 0,
+    chunk_bytes: int | None = None,
 ) -> BaseResult:
     """Compiles and runs `collective` alone, with its buffers in HBM.
 
-    The answer is a `Result` for a chip, and an `Estimate` for the baseline. The last three
-    arguments are those of `run_program`. The baseline is fitted to the means of calls that ran back
-    to back, so it gives every launch the same time, and it knows no skew.
+    The answer is a `Result` for a chip, and an `Estimate` for the baseline. `repeat`, `warmup`
+    and `skew_us` are those of `run_program`. The baseline is fitted to the means of calls that ran
+    back to back, so it gives every launch the same time, and it knows no skew.
     """
     require_engine(system, engine)
     launches = Launches(repeat, warmup, skew_us)
     if isinstance(system, System):
-        program = compile_program(collective, system, algorithm=algorithm)
+        program = compile_program(collective, system, algorithm=algorithm, chunk_bytes=chunk_bytes)
         return run_program(program, engine=engine, seed=seed, **asdict(launches))
     if algorithm != "auto":
-        raise HcclError(f"{system.name} chooses its own algorithm, so it cannot use {algorithm!r}")
+        name = getattr(algorithm, "name", algorithm)
+        raise HcclError(f"{system.name} chooses its own algorithm, so it cannot use {name!r}")
+    if chunk_bytes is not None:
+        raise HcclError(f"{system.name} chooses its own size of chunk")
     if skew_us:
         raise HcclError(f"{system.name} has no model of ranks that start late, so it takes no skew")
     return replace(estimate(collective, system), repeat=repeat, warmup=warmup)

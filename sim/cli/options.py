@@ -37,7 +37,9 @@ Root = Annotated[int | None, option("RANK", "For broadcast, reduce, gather and s
 Splits = Annotated[
     Path | None, option("FILE", "For all_to_all_v: a matrix of element counts, row = sender.")
 ]
-Algorithm = Annotated[str | None, option("NAME", "ring, direct, ... [default: auto]")]
+Algorithm = Annotated[
+    str | None, option("NAME|F.py:NAME", "ring, direct, ..., or your own. [default: auto]")
+]
 System = Annotated[
     str | None, option("NAME|FILE", "slice, mtia300, fpga, h100, or a TOML file. [default: slice]")
 ]

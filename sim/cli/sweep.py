@@ -33,7 +33,7 @@ def sweep(
     fresh: Annotated[bool, typer.Option("--fresh", help="Forget the finished points.")] = False,
     json: o.Json = False,
 ) -> None:
-    """Time a grid of systems, collectives and sizes. Run it again to resume."""
+    """Time collectives or workloads on a grid of designs. Run it again to resume."""
     from sim.cli.progress import progress_through
     from sim.sweep import _report, load_sweep, run_sweep
     from sim.sweep._run import UnsavedError

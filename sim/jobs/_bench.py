@@ -123,13 +123,16 @@ class BenchJob:
         if not (self.plot and rows):
             return
         series: dict[str, list[tuple[int, float]]] = {}
+        times: dict[str, list[tuple[int, float]]] = {}
         for row in rows:
             variant = f"{table._variant_of(row)}, " if len(self._variants) > 1 else ""
             for name, result in (("out of place", row.out_of_place), ("in place", row.in_place)):
                 if result:
                     series.setdefault(variant + name, []).append((result.bytes, result.busbw or 0))
+                    times.setdefault(variant + name, []).append((result.bytes, result.time_us or 0))
         system = load_any_system(self.request.system or "slice", self.request.rack_size)
-        plot_bandwidth(self.plot, self.title, series, link_ceiling(system, rows[0].collective))
+        ceiling = link_ceiling(system, rows[0].collective)
+        plot_bandwidth(self.plot, self.title, series, ceiling, times)
 
     def _measure(self, request: Request, watch: Watcher) -> BaseResult:
         launches = asdict(self._launches)

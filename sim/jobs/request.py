@@ -21,6 +21,7 @@ from hccl_compiler.program import Program
 from hccl_compiler.program_file import load_program
 from hccl_compiler.system import MAX_RANKS, System
 from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
+from sim.inputs._algorithms import algorithm_file, load_algorithm
 from sim.inputs._functions import with_functions
 from sim.inputs._slots import is_one_dynamic, only_dynamic
 from sim.inputs.names import DEFAULT_RANKS, ROOTED, choose, parse_dtype, parse_kind, parse_op
@@ -78,7 +79,7 @@ class Request:
         program = compile_program(
             self.make_collective(rows, dtype, seed),
             self.make_system(),
-            algorithm=self.algorithm or "auto",
+            algorithm=load_algorithm(self.algorithm or "auto"),
             memory=self._tier(),
             chunk_bytes=self.chunk_bytes,
             triggered=self.triggered,
@@ -93,7 +94,8 @@ class Request:
     def sources(self) -> dict[str, Path | str | None]:
         """By option, the files that describe the program. No output may take the place of one."""
         names = ("program", "msccl", "splits", "system", "functions")
-        return {name: getattr(self, name) for name in names}
+        files = {name: getattr(self, name) for name in names}
+        return files | {"algorithm": algorithm_file(self.algorithm)}
 
     @property
     def warnings(self) -> tuple[str, ...]:

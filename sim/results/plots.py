@@ -3,8 +3,9 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hccl_compiler._files import require_writable
 from hccl_compiler._printable import printable
@@ -12,15 +13,20 @@ from hccl_compiler.errors import HcclError
 from sim.inputs.sizes import format_size
 from sim.tools.files import replacing
 
+_T = TypeVar("_T")
+
 _FORMATS = (".png", ".svg", ".pdf")
 _MARKERS = "osD^vPX"
 _MOST_BARS = 60
 _MOST_LINES = 40
+_MOST_TICKS = 12
 _LONGEST_LABEL = 40
 _LONGEST_TITLE = 110
 """Also of an entry in the legend. A longer one would leave no room for the axes."""
 _LINEAR_SPAN = 30
 """Times that differ by more than this factor go on a logarithmic axis."""
+_EVEN_SPAN = 8
+"""So do the values of a setting that differ by this one."""
 _SETTINGS: Any = {
     "text.parse_math": False,  # a name may hold a dollar sign
     "text.usetex": False,
@@ -41,25 +47,96 @@ def plot_bandwidth(
     title: str,
     series: Mapping[str, Sequence[tuple[int, float]]],
     ceiling: float | None = None,
+    times: Mapping[str, Sequence[tuple[int, float]]] | None = None,
 ) -> None:
-    """Bus bandwidth in GB/s against size in bytes, a line for each of the first series."""
-    lines = {name: sorted(p for p in points if p[0]) for name, points in series.items()}
-    drawn = [item for item in lines.items() if item[1]]
-    if len(drawn) > _MOST_LINES:
-        title += f": the first {_MOST_LINES} of {len(drawn):,} lines"
-    with _axes(path, title, height=4.5) as (axes, legend):
-        for index, (name, points) in enumerate(drawn[:_MOST_LINES]):
-            marker = _MARKERS[index % len(_MARKERS)]
-            (line,) = axes.plot(*zip(*points, strict=True), marker=marker, fillstyle="none")
-            legend.append((line, name))
+    """Bus bandwidth in GB/s against size in bytes, a line for each of the first series.
+
+    `times` has the same series in microseconds, for a second panel with logarithmic axes.
+    """
+    lines = {name: _with_size(points) for name, points in series.items()}
+    title, drawn = _first_lines(title, {name: points for name, points in lines.items() if points})
+    with _panels(path, title, 7 if times else 4.5, 2 if times else 1) as (panels, legend):
+        bandwidth, latency = panels[0], panels[-1]
+        for index, (name, points) in enumerate(drawn.items()):
+            legend.append((_draw_line(bandwidth, points, index), name))
+            if times:
+                _draw_line(latency, _with_size(times[name]), index)
         if ceiling:
-            line = axes.axhline(ceiling, color="0.3", linestyle="--", linewidth=1)
+            line = bandwidth.axhline(ceiling, color="0.3", linestyle="--", linewidth=1)
             legend.append((line, f"ceiling of the links, {ceiling:,.1f} GB/s"))
+        bandwidth.set(ylabel="bus bandwidth (GB/s)", ylim=(0, bandwidth.get_ylim()[1] * 1.03))
         if drawn:
+            bandwidth.set_xscale("log", base=2)
+            bandwidth.xaxis.set_major_formatter(lambda size, _: format_size(round(size)))
+        if times and drawn:
+            _time_axis(latency, "latency (µs)", is_logarithmic=True)
+        latency.set_xlabel("size")
+        for axes in panels:
+            axes.grid(alpha=0.3)
+
+
+def _plot_against(
+    path: Path,
+    title: str,
+    setting: str,
+    series: Mapping[str, Sequence[tuple[float | str | None, float]]],
+) -> None:
+    """Time in microseconds against a setting. A series whose setting is None is drawn level."""
+    title, drawn = _first_lines(title, series)
+    values = list(dict.fromkeys(x for line in drawn.values() for x, _ in line if x is not None))
+    numbers = sorted(x for x in values if isinstance(x, int | float) and not isinstance(x, bool))
+    are_numbers = len(numbers) == len(values)
+    places: dict[object, Any] = {x: x if are_numbers else place for place, x in enumerate(values)}
+    with _axes(path, title, height=4.5) as (axes, legend):
+        for index, (name, points) in enumerate(drawn.items()):
+            if points[0][0] is None:
+                line = axes.axhline(points[0][1], color=f"C{index}", linestyle="--")
+            else:
+                line = _draw_line(axes, sorted((places[x], time) for x, time in points), index)
+            legend.append((line, name))
+        if are_numbers and numbers and 0 < _EVEN_SPAN * numbers[0] <= numbers[-1]:
             axes.set_xscale("log", base=2)
-            axes.xaxis.set_major_formatter(lambda size, _: format_size(round(size)))
-        axes.set(xlabel="size", ylabel="bus bandwidth (GB/s)", ylim=(0, axes.get_ylim()[1] * 1.03))
+            axes.xaxis.set_minor_formatter("")
+        if not are_numbers or len(values) <= _MOST_TICKS:
+            labels = [f"{x:,.10g}" if are_numbers else str(x) for x in values]
+            is_crowded = sum(map(len, labels)) > _LONGEST_TITLE // 2
+            slant = {"rotation": 30, "ha": "right"} if is_crowded else {}
+            labels = [_drawable(label, path, _LONGEST_LABEL) for label in labels]
+            axes.set_xticks(list(places.values()), labels, **slant)
+        times = [time for line in drawn.values() for _, time in line]
+        _time_axis(axes, "time (µs)", is_logarithmic=0 < _LINEAR_SPAN * min(times) < max(times))
+        axes.set_xlabel(_drawable(setting, path, _LONGEST_TITLE))
         axes.grid(alpha=0.3)
+
+
+def _with_size(points: Sequence[tuple[int, float]]) -> list[tuple[int, float]]:
+    """A logarithmic axis has no place for an empty message."""
+    return sorted(point for point in points if point[0])
+
+
+def _first_lines(title: str, lines: Mapping[str, _T]) -> tuple[str, dict[str, _T]]:
+    if len(lines) > _MOST_LINES:
+        title += f": the first {_MOST_LINES} of {len(lines):,} lines"
+    return title, dict(islice(lines.items(), _MOST_LINES))
+
+
+def _draw_line(axes: Any, points: Sequence[tuple[Any, float]], index: int) -> Any:
+    style = {"color": f"C{index}", "marker": _MARKERS[index % len(_MARKERS)], "fillstyle": "none"}
+    return axes.plot(*zip(*points, strict=True), **style)[0]
+
+
+def _time_axis(axes: Any, label: str, *, is_logarithmic: bool) -> None:
+    from matplotlib.ticker import LogLocator
+
+    if is_logarithmic:
+        axes.set_yscale("log")
+        low, high = axes.get_ylim()
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+        axes.yaxis.set_minor_formatter("")
+    else:
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    axes.yaxis.set_major_formatter(lambda time, _: f"{time:,.10g}")
+    axes.set_ylabel(label)
 
 
 def plot_times(
@@ -96,6 +173,15 @@ def plot_times(
 @contextmanager
 def _axes(path: Path, title: str, height: float) -> Iterator[tuple[Any, list[tuple[Any, str]]]]:
     """Gives the axes to draw on, and the legend as a list to fill with artists and their names."""
+    with _panels(path, title, height, 1) as ((axes,), legend):
+        yield axes, legend
+
+
+@contextmanager
+def _panels(
+    path: Path, title: str, height: float, count: int
+) -> Iterator[tuple[list[Any], list[tuple[Any, str]]]]:
+    """As `_axes`, for several that lie one above another and share their x axis."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -103,9 +189,10 @@ def _axes(path: Path, title: str, height: float) -> Iterator[tuple[Any, list[tup
     with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's viewer has its own fonts
         figure = Figure(figsize=(8, height), dpi=120, layout="constrained")
-        axes, legend = figure.subplots(), list[tuple[Any, str]]()
-        axes.set_title(_drawable(title, path, _LONGEST_TITLE))
-        yield axes, legend
+        panels = list(figure.subplots(count, sharex=True, squeeze=False).flat)
+        panels[0].set_title(_drawable(title, path, _LONGEST_TITLE))
+        legend = list[tuple[Any, str]]()
+        yield panels, legend
         if legend:
             labels = [_drawable(name, path, _LONGEST_TITLE) for _, name in legend]
             _add_legend(figure, [artist for artist, _ in legend], labels)

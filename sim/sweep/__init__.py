@@ -1,4 +1,4 @@
-"""Design sweeps: a grid of systems, collectives and sizes. docs/sweeps.md is the manual."""
+"""Design sweeps: a grid of systems, and collectives or workloads. docs/sweeps.md is the manual."""
 
 from sim.sweep._file import load_sweep
 from sim.sweep._point import Point

@@ -1,11 +1,12 @@
 """The file to which a sweep adds each point as it finishes, and from which it resumes."""
 
 import json
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from hccl_compiler._files import WriteError
-from sim.sweep._point import MEASURED, Row
+from sim.sweep._point import Row
 from sim.tools.files import replacing
 
 _UNCHECKED = (
@@ -23,8 +24,8 @@ class Journal:
         if self.failure:
             raise self.failure
 
-    def finished(self) -> dict[str, Row]:
-        """The results by key. Failed points are left out, so that they are tried again."""
+    def finished(self, columns: Mapping[str, Sequence[str]]) -> dict[str, Row]:
+        """The results of the keys of `columns`. Failed points are left out, to be tried again."""
         saved: dict[str, Row] = {}
         if self._fresh:
             return saved
@@ -33,7 +34,7 @@ class Journal:
                 with suppress(ValueError, KeyError, TypeError, RecursionError):
                     entry = json.loads(line)
                     if "error" not in entry:
-                        row = {name: entry[name] for name in MEASURED}
+                        row = {name: entry[name] for name in columns[entry["key"]]}
                         saved[entry["key"]] = row | {
                             "warnings": entry.get("warnings", [_UNCHECKED])
                         }

@@ -1,17 +1,28 @@
 """What a sweep found, for people and as JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hccl_compiler._printable import printable
 from hccl_compiler._tabulate import render_table
 from sim.results._warnings import warning_lines
-from sim.sweep._point import Point, Row
+from sim.sweep._point import AnyPoint, Point, Row
 from sim.sweep._run import Outcome
+from sim.sweep._table import varied
 
 _MOST_ROWS = 60
 _MOST_FAILURES = 5
-_FIGURES = {"bytes": ",", "time_us": ",.2f", "busbw": ",.2f"}  # with their formats
+_ALWAYS_SHOWN = ("system", "collective", "workload", "ranks")
+_HEADINGS = {
+    "bytes": "bytes",
+    "time_us": "time (us)",
+    "busbw": "busbw (GB/s)",
+    "total_us": "iteration (us)",
+    "compute_us": "compute (us)",
+    "exposed_us": "exposed (us)",
+    "waiting_us": "waiting (us)",
+}
+"""Of the figures that the terminal shows."""
 
 
 def as_json(outcome: Outcome) -> dict[str, Any]:
@@ -21,58 +32,76 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
         "table": str(outcome.table),
         "plots": list(map(str, outcome.plots)),
         "rows": outcome.rows,
+        "best": outcome.best,
         "warnings": list(outcome.warnings),
     }
 
 
-def as_text(points: list[Point], outcome: Outcome, *, table_saved: bool) -> str:
+def as_text(points: Sequence[AnyPoint], outcome: Outcome, *, table_saved: bool) -> str:
     """Of a long table only the beginning is shown, unless it is nowhere else."""
-    shown = outcome.rows[:_MOST_ROWS] if table_saved else outcome.rows
-    lines = [_table(points, shown)]
-    if (more := len(outcome.rows) - len(shown)) > 0:
-        lines.append(f"... and {more:,} more")
     failed = len(outcome.failed)
     measured = len(points) - outcome.resumed - failed
-    lines += [
+    lines = [
+        *_table(points, outcome.rows, _MOST_ROWS if table_saved else len(points)),
         "",
         f"{len(points):,} points: {measured:,} measured, {outcome.resumed:,} from an earlier run, "
         f"{failed:,} failed",
         *map(printable, [outcome.table] * table_saved + outcome.plots),
         *warning_lines(outcome.warnings),
+        *_best(points, outcome),
     ]
     return "\n".join(lines)
 
 
-def failure_lines(points: list[Point], outcome: Outcome) -> Iterator[str]:
+def failure_lines(points: Sequence[AnyPoint], outcome: Outcome) -> Iterator[str]:
     rows = zip(points, outcome.rows, strict=True)
-    failed = [(point, row["error"]) for point, row in rows if row["error"]]
-    for point, error in failed[:_MOST_FAILURES]:
-        fields = "".join(f", {name} = {value}" for name, value in point.fields)
-        what = f"{point.kind} of {point.size:,} B on {point.ranks} x {point.system.name}{fields}"
-        yield f"{printable(what)} failed: {printable(error, keep_newlines=True)}"
+    failed = [(point, row) for point, row in rows if row["error"]]
+    differing = varied(point.as_row() for point in points)
+    for point, row in failed[:_MOST_FAILURES]:
+        names = dict.fromkeys([*(name for name, _ in point.fields), *differing])
+        said = (*_ALWAYS_SHOWN, "size")
+        others = (f", {n} = {row[n]}" for n in names if n not in said and row[n] is not None)
+        size = f" of {point.size:,} B" if isinstance(point, Point) else ""
+        what = f"{point.subject}{size} on {row['ranks']} x {row['system']}{''.join(others)}"
+        yield f"{printable(what)} failed: {printable(row['error'], keep_newlines=True)}"
     if (more := len(failed) - _MOST_FAILURES) > 0:
         yield f"{more:,} more failed; see {printable(outcome.table)}"
 
 
-def _table(points: list[Point], rows: list[Row]) -> str:
+def _best(points: Sequence[AnyPoint], outcome: Outcome) -> list[str]:
+    """If no two points did the same job, there is still one that came out best."""
+    best = outcome.best
+    if not best:
+        return []
+    title = "The best point:" if len(best) == 1 else "The best point for each job:"
+    if 1 < len(best) == len(outcome.rows) - len(outcome.failed):
+        if isinstance(points[0], Point) and any(row["busbw"] for row in best):
+            title, best = "The best bus bandwidth:", [max(best, key=lambda r: r["busbw"] or 0)]
+        else:
+            title, best = "The best time:", [min(best, key=lambda row: row[points[0].TIME])]
+    return ["", title, *_table(points, best, _MOST_ROWS)]
+
+
+def _table(points: Sequence[AnyPoint], rows: list[Row], most: int) -> list[str]:
     """Settings that are the same for all points are left out."""
-    settings = [point.as_row() for point in points]
-    names = [
-        name
-        for name in (rows[0] if rows else ())
-        if name in ("system", "collective", "ranks")
-        or (name != "size" and len({each[name] for each in settings if name in each}) > 1)
-    ]
+    columns = rows[0] if rows else {}
+    differing = varied(point.as_row() for point in points)
+    names = [name for name in columns if name in (*_ALWAYS_SHOWN, *differing) and name != "size"]
+    figures = [name for name in _HEADINGS if name in columns]
     cells = (
-        [*("-" if row[name] is None else row[name] for name in names), *_figures(row)]
-        for row in rows
+        [
+            *("-" if row[name] is None else row[name] for name in names),
+            *(_figure(row, name) for name in figures),
+            "failed" if row["error"] else row.get("bottleneck", "") or "-" * ("bottleneck" in row),
+        ]
+        for row in rows[:most]
     )
-    header = [*names, "bytes", "time (us)", "busbw (GB/s)", "bottleneck"]
-    return render_table(header, cells, right=range(len(names), len(names) + len(_FIGURES)))
+    header = [*names, *map(_HEADINGS.__getitem__, figures), "bottleneck" * ("bytes" in columns)]
+    table = render_table(header, cells, right=range(len(names), len(names) + len(figures)))
+    return [table, *([f"... and {len(rows) - most:,} more"] * (len(rows) > most))]
 
 
-def _figures(row: Row) -> list[str]:
-    if row["error"]:
-        return [f"{row['size']:,}", "-", "-", "failed"]
-    figures = ("-" if row[n] is None else format(row[n], spec) for n, spec in _FIGURES.items())
-    return [*figures, row["bottleneck"] or "-"]
+def _figure(row: Row, name: str) -> str:
+    if name == "bytes":
+        return f"{row['size' if row['error'] else name]:,}"
+    return "-" if row["error"] or row[name] is None else f"{row[name]:,.2f}"

@@ -1,19 +1,20 @@
 """Runs a sweep into a folder, from which it can resume."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from hccl_compiler._files import WriteError, require_writable
 from hccl_compiler.errors import HcclError
+from sim.sweep._best import best_rows
 from sim.sweep._journal import Journal
-from sim.sweep._outputs import MAX_PLOTS, group_for_plots, plot_name, write_plot, write_table
-from sim.sweep._point import MEASURED, Point, Row, keys_of
+from sim.sweep._plots import MAX_PLOTS, Plot, plan_plots
+from sim.sweep._point import AnyPoint, Row, keys_of
+from sim.sweep._table import rows_of, write_table
 from sim.sweep._workers import in_processes, on_dask
 from sim.tools._deferred import deferring
 
@@ -33,6 +34,8 @@ class Outcome:
     plots: list[Path]
     warnings: tuple[str, ...] = ()
     """Those of all the points, each once."""
+    best: list[Row] = field(default_factory=list[Row])
+    """For each job that was timed, the row of the design that did it soonest."""
 
     @property
     def failed(self) -> list[Row]:
@@ -48,7 +51,7 @@ class UnsavedError(WriteError):
 
 
 def run_sweep(
-    points: list[Point],
+    points: Sequence[AnyPoint],
     folder: Path,
     *,
     jobs: int | None = None,
@@ -65,10 +68,12 @@ def run_sweep(
     if jobs is not None and (scheduler is not None or jobs < 1):
         raise HcclError("jobs is a positive number of local processes, and not for a scheduler")
     with _reserved(folder):
-        for name in (_TABLE, *islice(dict.fromkeys(map(plot_name, points)), MAX_PLOTS)):
+        plots = plan_plots(points)
+        for name in (_TABLE, *(plot.name for plot in plots[:MAX_PLOTS])):
             require_writable(folder / name)
         journal = Journal(folder / _JOURNAL, fresh=fresh)
-        keys, saved = keys_of(points), journal.finished()
+        keys = keys_of(points)
+        saved = journal.finished({key: p.MEASURED for key, p in zip(keys, points, strict=True)})
         found = {index: saved[key] for index, key in enumerate(keys) if key in saved}
         resumed = len(found)
         left = {index: point for index, point in enumerate(points) if index not in found}
@@ -82,7 +87,7 @@ def run_sweep(
                 found[index] = row
                 if progress:
                     progress(len(found), len(points))
-        return _save(points, _rows(points, found), resumed, folder, journal.failure)
+        return _save(points, rows_of(points, found), plots, resumed, folder, journal.failure)
 
 
 def _reserved(folder: Path) -> AbstractContextManager[object]:
@@ -99,33 +104,34 @@ def _reserved(folder: Path) -> AbstractContextManager[object]:
         raise HcclError(f"cannot write in the folder {folder}: {error.strerror}") from None
 
 
-def _rows(points: list[Point], found: dict[int, Row]) -> list[Row]:
-    lead = dict.fromkeys(["system", *(name for point in points for name, _ in point.fields)])
-    tail = dict.fromkeys([*MEASURED, "error"])
-    return [
-        lead | point.as_row() | tail | {"warnings": []} | found[index]
-        for index, point in enumerate(points)
-    ]
-
-
 def _save(
-    points: list[Point], rows: list[Row], resumed: int, folder: Path, failure: WriteError | None
+    points: Sequence[AnyPoint],
+    rows: list[Row],
+    plots: list[Plot],
+    resumed: int,
+    folder: Path,
+    failure: WriteError | None,
 ) -> Outcome:
     """Tries every file, whatever became of the ones before it."""
     failures = [failure] if failure else []
     with deferring(failures):
         write_table(folder / _TABLE, rows)
-    groups, plots = group_for_plots(zip(points, rows, strict=True)), list[Path]()
-    for name, members in islice(groups.items(), MAX_PLOTS):
+    drawn: list[Path] = []
+    for plot in plots[:MAX_PLOTS]:
         with deferring(failures):
-            write_plot(folder / name, members)
-            plots.append(folder / name)
+            if plot.draw(folder / plot.name, points, rows):
+                drawn.append(folder / plot.name)
 
     warnings = list(dict.fromkeys(warning for row in rows for warning in row["warnings"]))
-    if len(groups) > MAX_PLOTS:
-        warnings.append(f"Only the first {MAX_PLOTS} of {len(groups):,} plots were drawn.")
+    if len(plots) > MAX_PLOTS:
+        warnings.append(f"Only the first {MAX_PLOTS} of {len(plots):,} plots were drawn.")
     outcome = Outcome(
-        rows=rows, resumed=resumed, table=folder / _TABLE, plots=plots, warnings=tuple(warnings)
+        rows=rows,
+        resumed=resumed,
+        table=folder / _TABLE,
+        plots=drawn,
+        warnings=tuple(warnings),
+        best=best_rows(points, rows),
     )
     if failures:
         raise UnsavedError(outcome, failures)

@@ -13,7 +13,7 @@ from typing import Any
 
 from hccl_compiler.errors import HcclError
 from sim.errors import SimulationError
-from sim.sweep._point import Point, Row, measure
+from sim.sweep._point import AnyPoint, Row, measure
 
 Finished = Generator[tuple[int, Row], None, None]
 
@@ -21,7 +21,7 @@ _CONNECT_SECONDS = 10
 _DIED = {"error": "its process died, as when the machine runs out of memory"}
 
 
-def in_processes(points: Mapping[int, Point], jobs: int) -> Finished:
+def in_processes(points: Mapping[int, AnyPoint], jobs: int) -> Finished:
     """No pool is used, as it could neither outlive a worker's death nor end a busy worker."""
     waiting = sorted(points, reverse=True)
     workers: list[_Worker] = []
@@ -69,7 +69,7 @@ class _Worker:
     def is_alive(self) -> bool:
         return self._process.is_alive()
 
-    def give(self, point: Point) -> None:
+    def give(self, point: AnyPoint) -> None:
         with suppress(OSError):  # it has died, which `take` will find
             self.pipe.send(point)
 
@@ -99,7 +99,7 @@ def _work(pipe: Connection) -> None:
             pipe.send(measure(pipe.recv()))
 
 
-def on_dask(points: Mapping[int, Point], scheduler: str) -> Finished:
+def on_dask(points: Mapping[int, AnyPoint], scheduler: str) -> Finished:
     try:
         from distributed import Client, KilledWorker, as_completed
     except ImportError:

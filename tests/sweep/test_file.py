@@ -69,6 +69,18 @@ def test_a_system_file_lies_beside_the_sweep_and_the_baseline_shares_rack_size(l
         (LEAST + "[fields]\nchip.engines = [[4]]", "chip.engines must be a whole number"),
         (LEAST + "[fields]\nchip = [{}]", "line 4: in chip, .*sets nothing"),
         (LEAST + 'systems = "h100"\n[fields]\nchip.engines = 4', "h100 has no field chip.engines"),
+        (LEAST + "chunks = 0", "line 3: in chunks, 0 is not"),
+        (LEAST + "groups = [0, 1]", "line 3: in groups, 0 is not a group"),
+        (LEAST + 'groups = "tp"', "line 3: in groups, .*there is no mesh"),
+        (LEAST + 'ranks = 4\ngroups = "0-7"', "line 4: in groups, there is no rank 7"),
+        (LEAST + 'ranks = 4\nmesh = "tp=8"', "line 4: in meshes, .*has 8 ranks, not 4"),
+        (LEAST + 'algorithms = "lost.py:ring"', "line 3: in algorithms, cannot read .*lost.py"),
+        (LEAST + "jitter = 0.1", "line 3: jitter has no meaning in a sweep of collectives"),
+        (LEAST + 'workloads = "llm"', "line 1: collectives has no meaning in a sweep of workloads"),
+        ('workloads = "lmm"', "line 1: in workloads, .*did you mean llm"),
+        ('workloads = "llm-small"\njitter = 5', "line 2: in jitter, .*from 0 to 1"),
+        ('workloads = "llm-small"\nslow = "99:2"', "line 2: in slow, rank 99 cannot be slow"),
+        (f'workloads = "moe"\nranks = {list(range(1, 300))}', "limit is 256"),
         (LEAST + f"ranks = {[2] * 400}\ndtypes = {['fp32'] * 400}", "limit of 100,000 points"),
     ],
 )
@@ -83,3 +95,29 @@ def test_too_many_points_are_refused_before_any_system_is_built(load, monkeypatc
     axes = f"[fields.network]\nscale_up_latency_ns = {many}\nscale_out_latency_ns = {many}"
     with pytest.raises(HcclError, match="limit of 100,000 points"):
         load(f"{LEAST}ranks = [2, 4]\n{axes}")
+
+
+def test_failures_are_one_value_or_an_axis_by_their_depth(load):
+    grid = LEAST + "[fields]\nnetwork.failed_nics = "
+    assert [p.system.network.failed_nics for p in load(grid + "[[0, 1], [2, 3]]")] == [
+        ((0, 1), (2, 3))
+    ]
+    points = load(grid + "[[], [[0, 1]]]")
+    assert [point.system.network.failed_nics for point in points] == [(), ((0, 1),)]
+    assert [point.as_row()["network.failed_nics"] for point in points] == ["[]", "[[0, 1]]"]
+
+
+def test_groups_are_lists_of_ranks_or_axes_of_a_mesh(load):
+    points = load(LEAST + 'mesh = "tp=2,dp=3"\ngroups = ["tp", "dp", "0-4:2", [5, 1]]')
+    assert [point.groups for point in points] == [
+        ((0, 1), (2, 3), (4, 5)),
+        ((0, 2, 4), (1, 3, 5)),
+        ((0, 2, 4),),
+        ((5, 1),),
+    ]
+    assert [point.ranks for point in points] == [2, 3, 3, 2]
+
+
+def test_the_baseline_runs_once_for_all_chunks(load):
+    chunks = 'chunks = ["auto", { from = "4K", to = "16K" }]\nsystems = ["slice", "h100"]'
+    assert [point.chunk for point in load(LEAST + chunks)] == ["auto", 4096, 8192, 16384, None]

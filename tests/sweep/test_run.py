@@ -53,7 +53,13 @@ def test_the_table_holds_each_point_and_a_failed_one_loses_no_other(local):
         if not row["error"]:
             assert float(row["time_us"]) == time_collective(point.collective, point.system).time_us
     assert float(rows[3]["time_us"]) > float(rows[0]["time_us"]) + 1.5
-    assert [path.read_bytes()[1:4] for path in outcome.plots] == [b"PNG"]
+    assert [path.read_bytes()[1:4] for path in outcome.plots] == [b"PNG"] * 2
+    assert [path.name for path in outcome.plots] == [
+        "all_to_all_v-4.png",
+        "all_to_all_v-by-network.scale_up_latency_ns.png",
+    ]
+    sizes = [[row for row in outcome.rows if row["size"] == size] for size in (4096, 65536)]
+    assert outcome.best == [min(each, key=lambda row: row["time_us"]) for each in sizes]
 
 
 def test_dask_on_loopback_gives_the_same_table(local, tmp_path):
@@ -144,10 +150,10 @@ def test_an_interruption_ends_a_worker_that_does_not_answer(quick, tmp_path):
 def test_a_new_field_changes_the_key_of_a_result_only_once_it_is_set(quick):
     @dataclass(frozen=True, kw_only=True)
     class Later(Network):
-        spines: int = field(default=0, repr=False)
+        tiers: int = field(default=0, repr=False)
 
     Later.__qualname__ = Network.__qualname__
-    networks = [Network(), Later(), Later(spines=4)]
+    networks = [Network(), Later(), Later(tiers=4)]
     old, unset, changed = keys_of(
         [replace(quick[0], system=replace(SLICE, network=each)) for each in networks]
     )
