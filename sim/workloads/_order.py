@@ -7,7 +7,7 @@ from dataclasses import replace
 from hccl_compiler._names import suggestion
 from hccl_compiler._printable import quoted
 from hccl_compiler.errors import HcclError
-from sim.workloads._limits import MAX_STEPS
+from sim.workloads._limits import MAX_PARTS, MAX_STEPS
 from sim.workloads._mesh import Ranks
 from sim.workloads._workload import Node, Receive, Send
 
@@ -21,6 +21,8 @@ _MOST_COMPARED = 1000
 class UnknownNameError(HcclError):
     def __init__(self, name: str, known: Iterable[str]) -> None:
         hint = suggestion(name, list(known)[-_MOST_COMPARED:])
+        if not hint and ("," in name or ";" in name):
+            hint = "; part several names by +"
         super().__init__(f"after names {quoted(name)}, but nothing earlier has that name{hint}")
         self.name = name
 
@@ -43,6 +45,7 @@ class Order:
         """For each name, its last node in each stream and on each set of ranks. A stream runs in
         order, so whatever waits for those has waited for every node of the name."""
         self._sends: dict[str, list[int]] = {}
+        self._parts = self._dependencies = 0
         self._streams: dict[str, str] = {}
         """The first spelling of each."""
 
@@ -56,6 +59,11 @@ class Order:
         ranks = self._set(node.ranks)
         if awaited := self._resolve(after, node.name, ranks):
             node = replace(node, after=awaited)
+        self._parts += len(node.ranks) + len(receivers)
+        self._dependencies += len(awaited)
+        require_few_parts(self._parts)
+        if self._dependencies > MAX_PARTS:
+            raise HcclError(f"there are more than the limit of {MAX_PARTS:,} dependencies")
         self._note_stream(node.stream)
         self.nodes.append(node)
         self._places[node] = place
@@ -118,7 +126,9 @@ class Order:
             if not isinstance(item, Node) or item not in self._places:  # pyright: ignore[reportUnnecessaryIsInstance]
                 raise HcclError(f"after takes names or nodes of this workload, not {quoted(item)}")
             return [(item.name, [self._places[item]])]
-        names = [item] if item in self._named else [part.strip() for part in item.split("+")]
+        # pandas saves a name that is a number as "3.0", if its column has gaps.
+        whole = [name for name in (item, item.removesuffix(".0")) if name in self._named]
+        names = whole[:1] or [part.strip() for part in item.split("+")]
         if unknown := [name for name in names if name not in self._named]:
             raise UnknownNameError(unknown[0], self._named)
         return [(name, self._named[name].values()) for name in names]
@@ -127,3 +137,11 @@ class Order:
         if (found := self._sets.get(ranks)) is None:
             found = self._sets[ranks] = frozenset(ranks)
         return found
+
+
+def require_few_parts(parts: int) -> None:
+    if parts > MAX_PARTS:
+        raise HcclError(
+            f"the ranks of all rows add up to more than the limit of {MAX_PARTS:,}; use fewer rows "
+            "or ranks"
+        )

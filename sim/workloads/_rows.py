@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,8 @@ from sim.workloads._limits import (
     MAX_TABLE_BYTES,
     require_few_pairs,
 )
-from sim.workloads._mesh import ALL_RANKS, Groups, Mesh, names_axes
-from sim.workloads._order import UnknownNameError, UnmatchedReceiveError
+from sim.workloads._mesh import ALL_RANKS, Groups, Mesh, Ranks, names_axes
+from sim.workloads._order import UnknownNameError, UnmatchedReceiveError, require_few_parts
 from sim.workloads._pairwise import Spread, draw_splits
 from sim.workloads._row_kinds import (
     RECV,
@@ -156,8 +157,8 @@ class _Reader:
 
     def _survey(self) -> None:
         """Counts the ranks, and the memory that the steps will take, before any is built."""
-        pairs = members = 0
-        seen: dict[object, int] = {}
+        pairs = members = parts = 0
+        seen: dict[object, tuple[int, int]] = {}  # the pairs and the members of each kind of row
         computes_everywhere = False
         for line, cells in self.rows:
             with self._at(line):
@@ -166,21 +167,28 @@ class _Reader:
                     computes_everywhere = True
                     continue
                 if (key := _identity(cells)) not in seen:
-                    groups = self._groups(cells)
+                    sizes = list(map(len, self._groups(cells)))
                     exchanges = kind_of(cells) is Kind.ALL_TO_ALL_V
-                    seen[key] = sum(len(group) ** 2 for group in groups) if exchanges else 0
-                    members += sum(map(len, groups))
-                    if "to" in cells:
-                        groups += (self._mesh.receivers(sum(groups, ()), cells["to"]),)
-                    self.used_ranks = max(self.used_ranks, 1 + max(map(max, groups)))
-                pairs += seen[key]
+                    seen[key] = (sum(n * n for n in sizes) if exchanges else 0, sum(sizes))
+                    members += seen[key][1]
+                    self.used_ranks = max(self.used_ranks, 1 + self._highest_rank(cells))
+                pairs, parts = pairs + seen[key][0], parts + seen[key][1]
                 require_few_pairs(pairs)
+                if self.is_graph:
+                    require_few_parts(parts)
                 if members > MAX_MEMBERS:
                     raise HcclError(
                         f"the steps have more than the limit of {MAX_MEMBERS:,} members in all"
                     )
         if computes_everywhere:
             self.used_ranks = max(self.used_ranks, self._ranks or 0) or DEFAULT_RANKS
+
+    def _highest_rank(self, cells: Cells) -> int:
+        ranks = self._ranks_of(cells)
+        return max(ranks + self._mesh.receivers(ranks, cells["to"]) if "to" in cells else ranks)
+
+    def _ranks_of(self, cells: Cells) -> Ranks:
+        return tuple(chain.from_iterable(self._groups(cells)))
 
     @contextmanager
     def _at(self, line: int) -> Iterator[None]:
@@ -209,7 +217,7 @@ class _Reader:
             builder.collective(kind, group=groups, **options)
             return
         if not _is_unplaced(cells):
-            options["where"] = sum(self._groups(cells), ())
+            options["where"] = self._ranks_of(cells)
         if kind == SEND:
             builder.send(**options)
         elif kind == RECV:

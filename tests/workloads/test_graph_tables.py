@@ -108,6 +108,16 @@ def test_after_waits_for_every_earlier_row_of_the_name(load):
     assert load(text).nodes[2].after == (0, 1)
 
 
+def test_a_name_that_pandas_made_a_float_is_found(load):
+    assert load("name,collective,after\n1,barrier,\n2,barrier,1.0\n").nodes[1].after == (0,)
+
+
+def test_too_large_a_graph_is_refused_before_it_is_built(load, monkeypatch):
+    monkeypatch.setattr(WorkloadBuilder, "collective", None)
+    with pytest.raises(HcclError, match=r"line 4098: .*limit of 16,777,216"):
+        load("collective,group\n" + "barrier,tp\n" * 5000, mesh="tp=2,dp=2048")
+
+
 def test_a_table_with_no_new_column_is_still_a_plain_list(load):
     assert load("collective,size,group,stream\nall_reduce,1M,0-3,\n").nodes == ()
     measured = load("collective,size,time_us\nall_reduce,1M,12.5\n")
@@ -145,6 +155,7 @@ def test_what_may_not_be_meant_gets_a_warning(load, text, warning):
         ("name,collective,after\nlayer,barrier,\nb,barrier,laier", "line 3: .*did you mean layer"),
         ("name,collective,after\na,barrier,b\nb,barrier,", "line 2: .*'b', which is on line 3"),
         ("name,collective,after\na,barrier,a", "line 2: .*only for earlier ones"),
+        ("name,collective,after\na,barrier,\nb,barrier,\nc,barrier,a;b", "line 4: .*names by \\+"),
         ("collective,group\nbarrier,ep", "line 2: unknown axis 'ep'"),
         ("collective,group\nbarrier,pp=1", "line 2: .*goes under where"),
         ("collective,where\nbarrier,pp=2", "line 2: pp goes from 0 to 1"),
