@@ -39,6 +39,8 @@ def create_group(options: Any, *, loads_early: bool = False) -> "Group":
 
 
 class Group(dist.ProcessGroup):
+    supports_splitting = supports_coalescing = False
+
     def __init__(self, job: Job, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)  # pyright: ignore[reportCallIssue]
         self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, None)
@@ -58,6 +60,10 @@ class Group(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """The group is its own backend. Torch would refuse to give a backend of Python's."""
+        return self if device.type == "cpu" else super()._get_backend(device)
 
     def get_group_store(self) -> dist.Store:
         return self._store

@@ -12,6 +12,7 @@ from sim.torch_backend._post import Meeting
 from sim.workloads import WorkloadBuilder, save_workload
 
 _Entry = dict[str, Any]
+_NO_COMPUTE = "a job on the mtia backend saved these calls, without the compute between them"
 
 
 class Journal:
@@ -68,7 +69,7 @@ def save_journals(journals: Sequence[list[_Entry] | None], path: Path) -> None:
         for rank, journal in enumerate(journals)
         if journal is None
     ]
-    save_workload(replace(builder.build(), warnings=tuple(warnings)), path)
+    save_workload(replace(builder.build(), notes=(_NO_COMPUTE,), warnings=tuple(warnings)), path)
 
 
 def _id_of(meeting: Meeting) -> str:

@@ -3,12 +3,17 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from weakref import WeakSet
 
 from sim.torch_backend._post import Meeting
+
+_FIRST_CALL_S = 10
+"""A daemon thread that makes no call in so long a wait is taken to make none, like tqdm's."""
 
 
 @dataclass(eq=False)
@@ -36,6 +41,7 @@ class Lanes:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._queues: dict[str, deque[Task]] = {}
+        self._callers = WeakSet[threading.Thread]()
 
     def add(self, task: Task) -> None:
         """A task's callbacks run on its channel's thread, and their calls go before the queue.
@@ -48,6 +54,7 @@ class Lanes:
             _run(task)
             return
         with self._lock:
+            self._callers.add(caller)
             if channel in self._queues:
                 self._queues[channel].append(task)
                 return
@@ -60,14 +67,27 @@ class Lanes:
         with self._lock:
             return [task for queue in self._queues.values() for task in queue]
 
+    @contextmanager
+    def awaiting(self, task: Task) -> Iterator[None]:
+        with self._lock:
+            self._callers.add(threading.current_thread())
+        task.awaited_since = time.monotonic()
+        try:
+            yield
+        finally:
+            task.awaited_since = None
+
     def blocks_the_rank(self, channel: str) -> bool:
         """Whether this rank can make no further call before `channel` moves on."""
         tasks = self.tasks()
-        return (
-            any(task.awaited_since for task in tasks if task.meeting.channel == channel)
-            and not any(task.leads_to_calls for task in tasks)
-            and sum(not isinstance(each, _Worker) for each in threading.enumerate()) == 1
-        )
+        waits = (task.awaited_since for task in tasks if task.meeting.channel == channel)
+        since = min(filter(None, waits), default=None)
+        if since is None or any(task.leads_to_calls for task in tasks):
+            return False
+        threads = [each for each in threading.enumerate() if not isinstance(each, _Worker)]
+        if time.monotonic() - since > _FIRST_CALL_S:
+            threads = [each for each in threads if not each.daemon or each in self._callers]
+        return len(threads) == 1
 
     def join(self, seconds: float) -> bool:
         """Whether all threads have ended within that time."""

@@ -62,16 +62,12 @@ class Meetings:
 
     def wait(self, task: Task, timeout: timedelta | None) -> None:
         """`timeout` is for the members to make the call, as simulating may take far longer."""
-        if timeout is None:
-            task.awaited_since = time.monotonic()
-        elif not futures.wait([task.outcome], timeout.total_seconds()).done:
+        if timeout is not None and not futures.wait([task.outcome], timeout.total_seconds()).done:
             late = self._late(task)
             if late and not task.outcome.done():
                 raise dist.DistBackendError(_timed_out(task.meeting, timeout, late))
-        try:
+        with self._lanes.awaiting(task):
             task.outcome.result()
-        finally:
-            task.awaited_since = None
         self._journal.waited_for(task.meeting)
 
     def finish(self) -> None:

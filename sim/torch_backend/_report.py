@@ -34,7 +34,7 @@ class Tally:
     def rows(self) -> list[dict[str, Any]]:
         return [
             {"collective": kind, "group": group, "host_reduced": host_reduced, **sums}
-            for (kind, group, host_reduced), sums in sorted(self._sums.items())
+            for (kind, group, host_reduced), sums in self._sums.items()
         ]
 
     def warnings(self) -> list[str]:
@@ -54,6 +54,7 @@ def make_report(
         return None if engine == "reference" else cycles / system.chip.clock_hz * 1e6
 
     rows = [dict(row) for share in shares if share for row in share["rows"]]
+    rows.sort(key=lambda row: (row["collective"], row["group"], row["host_reduced"]))
     busiest = max(
         sum(row["cycles"] for row in rows if rank in row["group"]) for rank in range(len(shares))
     )
@@ -109,7 +110,7 @@ def format_report(report: Mapping[str, Any]) -> str:
 def _members(row: Mapping[str, Any], ranks: int) -> str:
     if row["collective"] == SEND:
         return "{} to {}".format(*row["group"])
-    return "all" if len(row["group"]) == ranks else _listed(row["group"])
+    return "all" if list(row["group"]) == [*range(ranks)] else _listed(row["group"])
 
 
 def _listed(ranks: Sequence[int]) -> str:

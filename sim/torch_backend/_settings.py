@@ -35,6 +35,8 @@ def read_settings(*, saves: bool) -> Settings:
     system = os.environ.get("MTIA_SYSTEM") or "slice"
     paths = {name: _path(name) for name in ("MTIA_REPORT", "MTIA_WORKLOAD")}
     settings = Settings(engine, load_system(system), *paths.values())
+    if settings.workload and settings.workload.suffix.lower() != ".csv":
+        raise HcclError(f"MTIA_WORKLOAD must name a .csv file, not {settings.workload}")
     owners = {Path(system).resolve(): "MTIA_SYSTEM"} if Path(system).is_file() else {}
     for name, path in paths.items():
         if path and saves:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 from datetime import timedelta
 from functools import partial
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from sim.torch_backend import _lanes
 from tests.torch_backend.jobs import error_of, run_job
 
 
@@ -103,6 +105,8 @@ def test_ranks_that_wait_for_each_other_in_different_groups_are_told(tmp_path):
 
 
 def send_before_receiving(rank):
+    _lanes._FIRST_CALL_S = 0
+    threading.Thread(target=threading.Event().wait, daemon=True).start()  # as tqdm has one
     return error_of(dist.send, torch.ones(1), 1 - rank)
 
 
@@ -176,6 +180,7 @@ def test_ranks_whose_systems_differ_only_in_their_operands_are_refused(tmp_path)
         ("MTIA_SYSTEM", "mtia30", "mtia300"),
         ("MTIA_REPORT", ".", "not a regular file"),
         ("MTIA_WORKLOAD", "no/such/folder.csv", "cannot write"),
+        ("MTIA_WORKLOAD", "job.json", "must name a .csv file"),
     ],
 )
 def test_a_bad_setting_is_refused_at_the_start(tmp_path, name, value, message):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -65,6 +65,10 @@ def fsdp(rank, folder):
     return losses + fit(model, batches(rank, 1))
 
 
+def older_fsdp(rank):
+    return fit(FullyShardedDataParallel(network(), device_id=torch.device("cpu")), batches(rank))
+
+
 def tensor_parallel(rank):
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
     return fit(parallelize_module(network(), init_device_mesh("cpu", (RANKS,)), plan), batches(0))
@@ -91,6 +95,7 @@ def train_every_way(folder, rank):
         "DDP with join": ddp_with_join(rank),
         "DDP with sparse gradients": ddp_with_sparse_gradients(rank),
         "FSDP2": fsdp(rank, folder / "checkpoint"),
+        "FSDP1": older_fsdp(rank),
         "tensor parallel": tensor_parallel(rank),
         "GPipe": pipeline(ScheduleGPipe, rank),
         "1F1B": pipeline(Schedule1F1B, rank),

@@ -1,6 +1,7 @@
 """Calls run in the background, and their work objects behave as gloo's do."""
 
 import threading
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -65,6 +66,8 @@ def use_works(rank):
     dist.barrier(groups[rank])
     started.join()
 
+    with warnings.catch_warnings(action="ignore"):  # that only gloo and NCCL heed it
+        dist.distributed_c10d._set_pg_timeout(PATIENCE)
     dist.group.WORLD.allreduce(tensor := ones(), dist.ReduceOp.MAX).wait()
     dist.group.WORLD.broadcast(other := ones(), 1).wait()
     found["methods"] = tensor.tolist(), other.tolist(), dist.group.WORLD.group_desc
