@@ -24,9 +24,11 @@ def test_the_recommendation_model_has_the_published_collectives_and_arithmetic()
     assert useful_flops(graph) == pytest.approx(40 * 6144 * 3e9)
 
 
-def test_the_llm_does_six_operations_for_each_weight_and_token():
-    workload = load_workload("llm")
-    weights = sum(8 * size_of(s.collective) // 2 for s in workload.steps if "weights" in s.name)
+@pytest.mark.parametrize("mesh", [None, "tp=4,dp=16"])
+def test_the_llm_does_six_operations_for_each_weight_and_token(mesh):
+    workload = load_workload("llm", mesh=mesh)
+    gathers = [node for node in workload.nodes if node.name.startswith("weights")]
+    weights = sum(size_of(each) // 2 for node in gathers for each in node.collectives)
     assert (workload.ranks, workload.warnings) == (64, ())
     assert weights == pytest.approx(68.5e9, rel=0.001)
     tokens, attention = 2 * 8 * 4096, 6 * 80 * 4096 * 8192

@@ -4,6 +4,7 @@ Each layer is split over `tp`, the layers are dealt to the stages of `pp`, and `
 the whole, which share the optimizer's state. The embedding and the output layer are left out.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -29,8 +30,13 @@ class Shape:
     feed_forward: int
     tokens: int
     """In a micro-batch, which is one sequence."""
-    micro_batches: int
+    ranks_for_a_sequence: int
+    """This sets the batch, so that different meshes of as many ranks do the same job."""
     efficiency: float
+
+    def micro_batches(self, sizes: Mapping[str, int]) -> int:
+        """Of each pipeline."""
+        return math.ceil(sizes["tp"] * sizes["pp"] / self.ranks_for_a_sequence)
 
     @property
     def attention_weights(self) -> int:
@@ -56,7 +62,7 @@ FULL = Shape(
     hidden=8192,
     feed_forward=28672,
     tokens=4096,
-    micro_batches=8,
+    ranks_for_a_sequence=4,
     efficiency=GEMM_EFFICIENCY,
 )
 SMALL = Shape(
@@ -65,7 +71,7 @@ SMALL = Shape(
     hidden=128,
     feed_forward=448,
     tokens=128,
-    micro_batches=2,
+    ranks_for_a_sequence=2,
     efficiency=0.02,  # or such small products would take no time beside the collectives
 )
 
@@ -77,7 +83,8 @@ def iteration(shape: Shape, ranks: int | None, mesh: Mesh, seed: int) -> Workloa
     sizes = lay_out(shape.mesh, ranks, mesh)
     if sizes["pp"] > shape.layers:
         raise HcclError(f"{shape.layers} layers cannot fill a pipeline of {sizes['pp']} stages")
-    notes = (f"the mesh is {Mesh(sizes)}", efficiency_note(shape.efficiency))
+    batch = f"{sizes['dp'] * shape.micro_batches(sizes):,} x {shape.tokens:,} tokens"
+    notes = (f"the mesh is {Mesh(sizes)}, and the batch {batch}", efficiency_note(shape.efficiency))
     return replace(_Iteration(shape, sizes).build(), notes=notes)
 
 
@@ -85,6 +92,7 @@ class _Iteration:
     def __init__(self, shape: Shape, sizes: Mapping[str, int]) -> None:
         self._shape, self._job = shape, WorkloadBuilder(mesh=sizes)
         self._tp, self._stages, self._dp = sizes["tp"], sizes["pp"], sizes["dp"]
+        self._batches = shape.micro_batches(sizes)
         self._activation_bytes = shape.tokens * shape.hidden * _BF16
         self._layer_weights = (shape.attention_weights + shape.mlp_weights) // self._tp
         self._gathered: dict[int, Node | None] = {}
@@ -122,7 +130,7 @@ class _Iteration:
 
     def _schedule(self, stage: int) -> Iterator[_Pass]:
         """1F1B: a stage runs ahead until the pipeline is full, and then alternates."""
-        batches = self._shape.micro_batches
+        batches = self._batches
         ahead = min(self._stages - 1 - stage, batches)
         for turn in range(batches + ahead):
             if turn < batches:
@@ -151,7 +159,7 @@ class _Iteration:
                     after=[last, self._gathered.pop(layer, None)],
                 )
                 last = self._among_shards("all_reduce", f"sum of {name}", stage, task)
-            if not forward and batch == shape.micro_batches - 1:
+            if not forward and batch == self._batches - 1:
                 self._scattered[layer] = self._among_copies(
                     "reduce_scatter", "gradients", layer, stage, last
                 )
