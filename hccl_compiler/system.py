@@ -274,14 +274,20 @@ FPGA = System(
     network=Network(link_gbit_per_s=5),
 )
 
-_DRAM = MemoryTier(base=0, bytes=1 << 20, latency_ns=300, gb_per_s=0.45, duplex=False)
+_DRAM = MemoryTier(base=0, bytes=1 << 20, latency_ns=400, gb_per_s=0.45, duplex=False)
 
 ECPIX5 = System(
     name="ecpix5",
     chip=replace(config.FPGA, clock_hz=75_000_000),
     # The board has no SRAM, so the first MiB of its DRAM stands in.
     memory=Memory(sram=_DRAM, hbm=replace(_DRAM, base=_DRAM.end, bytes=511 << 20)),
-    network=Network(link_gbit_per_s=1, watchdog_ms=30_000, direct_cable=True, frame_fifos=True),
+    network=Network(
+        link_gbit_per_s=1,
+        scale_up_latency_ns=1500,
+        watchdog_ms=30_000,
+        direct_cable=True,
+        frame_fifos=True,
+    ),
 )
 
 PRESETS = {system.name: system for system in (SLICE, MTIA300, FPGA, ECPIX5)}

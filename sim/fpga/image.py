@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-from hccl_compiler.errors import HcclError
 from hccl_compiler.image import image
 from hccl_compiler.program import Operation, Program
 from rtl.spec._identity import config_hash
@@ -23,8 +22,7 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
 
     All ranks need the same `generation`. A new one makes them ignore packets of an earlier set-up.
     """
-    if not 0 <= generation < setup._GENERATIONS:
-        raise HcclError(f"a generation is from 0 to {setup._GENERATIONS - 1}, not {generation}")
+    setup._require_generation(generation)
     setup._require_cabling(program.system, program.ranks)
     code = image(program, rank)
     contents = {code.address: code.data} | {

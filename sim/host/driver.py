@@ -77,9 +77,6 @@ class Driver:
     runs no task for `patience_cycles` is stuck; by default that is longer than the NICs retry.
     """
 
-    _has_gateways = False
-    """A simulated network has only switches."""
-
     def __init__(self, cluster: Cluster, *, patience_cycles: int | None = None) -> None:
         self.cluster = cluster
         self.patience_cycles = patience_cycles or setup.patience_cycles(
@@ -124,13 +121,11 @@ class Driver:
             memory.store_guards(rank)
 
             writes = setup.region_writes(old, withdraw=True) if old else []
-            writes += [] if old else self._port_writes(rank)
+            writes += [] if old else setup.port_writes(cluster.system, rank)
             writes += setup.region_writes(program)
             if reconnect:
                 writes += setup.disconnection_writes(old, rank) if old and chips.connected else []
-                writes += setup.connection_writes(
-                    program, rank, chips.generation, gateways=self._has_gateways
-                )
+                writes += self._connection_writes(program, rank)
             prepare = control.prepare(code.address, code.packet_bytes, watchdog)
             plans[rank] = writes + relocate(CONTROL_BASE, prepare)
         # Should this be interrupted, the next load must set everything up again.
@@ -227,8 +222,9 @@ class Driver:
         setup._require_cabling(system, ranks)
         return fitted
 
-    def _port_writes(self, rank: int) -> list[RegisterWrite]:
-        return setup.port_writes(self.cluster.system, rank)
+    def _connection_writes(self, program: Program, rank: int) -> list[RegisterWrite]:
+        """A simulated network has only switches."""
+        return setup.connection_writes(program, rank, self._chips.generation, gateways=False)
 
     def _watchdog_cycles(self, program: Program, launches: int, skew_cycles: int) -> int:
         return setup.watchdog_cycles(

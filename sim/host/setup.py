@@ -184,6 +184,11 @@ def _require_cabling(system: System, ranks: int) -> None:
     _AddressBook(system).require_distinct(ranks, system.cabled_nics)
 
 
+def _require_generation(generation: int) -> None:
+    if not 0 <= generation < _GENERATIONS:
+        raise HcclError(f"a generation is from 0 to {_GENERATIONS - 1}, not {generation}")
+
+
 def _first_psn(generation: int) -> int:
     return generation * _PSN_STRIDE % _GENERATIONS
 
