@@ -11,13 +11,14 @@ from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import REDUCING, Collective, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.graph._graph import Graph
-from hccl_compiler.graph._nodes import Communication, Compute, Endpoint, Node, Value
+from hccl_compiler.graph._nodes import Arrival, Communication, Compute, Endpoint, Node, Put, Value
+from hccl_compiler.graph._one_sided import OneSidedAssembly, Waits
 from hccl_compiler.graph._order import dependencies, pair_endpoints, refuse_deadlock
 from hccl_compiler.passes._choice import Chooser, is_custom
 from hccl_compiler.passes._dynamic import lower_dynamic
-from hccl_compiler.passes.assembly import Assembly
 from hccl_compiler.passes.chunking import pose
 from hccl_compiler.passes.lowering import Lowering
+from hccl_compiler.passes.storage import Staging
 from hccl_compiler.program import NONE, PACKET_DTYPE, Operation, Program, Task, TaskFunction, Tensor
 from rtl.spec.wqe import ELEMENT_BYTES
 
@@ -53,7 +54,9 @@ class _Compilation:
         talking = (node.stream for node in self._number if not isinstance(node, Compute))
         self._talking = list(dict.fromkeys(talking))
         """The streams that communicate."""
-        self._assembly = Assembly(graph.system, graph.ranks, streams=len(self._talking) or 1)
+        self._assembly = OneSidedAssembly(
+            graph.system, graph.ranks, streams=len(self._talking) or 1
+        )
         self._chooser = Chooser(self._assembly)
         self._room_of_counts = self._capacities()
         self._addresses = self._allocate()
@@ -61,6 +64,8 @@ class _Compilation:
         self._tasks: list[Task] = []
         self._functions: dict[str, TaskFunction] = {}
         self._packets: list[NDArray[np.void]] = []
+        self._puts: dict[Put, tuple[int, Waits]] = {}
+        """The operation of each, and what its arrivals wait for."""
 
     def program(self) -> Program:
         graph, nodes = self._graph, list(self._number)
@@ -136,6 +141,10 @@ class _Compilation:
                 self._lower_collective(name, node, collective)
         elif isinstance(node, Endpoint) and node in self._pairs:
             self._lower_send(node, self._pairs[node])
+        elif isinstance(node, Put):
+            self._lower_put(node)
+        elif isinstance(node, Arrival):
+            self._lower_arrival(node)
 
     def _lower_task(self, node: Compute) -> None:
         """Ranks on which it takes as long share a `Task`."""
@@ -160,28 +169,25 @@ class _Compilation:
         return name
 
     def _lower_send(self, send: Endpoint, receive: Endpoint) -> None:
-        """It is an AllToAllv of two members, in which only one block is not empty.
-
-        With no elements it is a barrier, as it must still order the work of the two ranks.
-        """
-        [source], group = send.reads, (send.sender, send.receiver)
-        collective = Collective(kind=Kind.BARRIER, group=group)
-        if count := source.lengths[send.sender]:
-            splits = ((0, count), (0, 0))
-            collective = Collective(
-                kind=Kind.ALL_TO_ALL_V, group=group, dtype=source.dtype, splits=splits
-            )
-        both = Communication(
-            name=f"{send.name} -> {receive.name}",
-            stream=send.stream,
-            ranks=collective.group,
-            reads=send.reads if count else (),
-            writes=receive.writes if count else (),
-            collectives=(collective,),
-            algorithm=DIRECT,
-        )
         self._place({send: send.ranks, receive: receive.ranks})
-        self._lower_collective(both.name, both, collective)
+        both = _transfer(f"{send.name} -> {receive.name}", send, receive, send.receiver)
+        self._lower_collective(both.name, both, both.collectives[0])
+
+    def _lower_put(self, put: Put) -> None:
+        self._place({put: put.ranks})
+        both = replace(_transfer(put.name, put, put, put.receiver), chunk_bytes=put.chunk_bytes)
+        with self._assembly.sender_only() as waits:
+            self._puts[put] = len(self._operations), waits
+            self._lower_collective(both.name, both, both.collectives[0], may_stage=False)
+
+    def _lower_arrival(self, node: Arrival) -> None:
+        operation, waits = self._puts[node.put]
+        self._place({node: node.ranks})
+        self._packets[-1]["operation"] = operation
+        for wqes, engine, window in waits:
+            counts = np.array([len(wqes)])
+            self._assembly.add(np.array(node.ranks), counts, wqes, engine=engine, window=window)
+        self._assembly.end_packet()
 
     def _place(self, parts: dict[Node, tuple[int, ...]]) -> None:
         """Gives the next operation a packet on each rank of each of its nodes."""
@@ -199,7 +205,10 @@ class _Compilation:
         self._packets.append(rows)
         return rows
 
-    def _lower_collective(self, name: str, node: Communication, collective: Collective) -> None:
+    def _lower_collective(
+        self, name: str, node: Communication, collective: Collective, *, may_stage: bool = True
+    ) -> None:
+        """`may_stage` lets data wait in landing space, from which its receiver copies it."""
         assembly, system, prefix = self._assembly, self._graph.system, f"{name}."
         source, counts = (*(self._addresses[value] for value in node.reads), None, None)[:2]
         output, received = (*(self._addresses[value] for value in node.writes), None, None)[:2]
@@ -211,6 +220,8 @@ class _Compilation:
         else:
             problem = pose(collective, system)
             tuning = self._chooser.tuning(problem, node.algorithm, node.chunk_bytes)
+            if not may_stage:
+                tuning = replace(tuning, estimate=replace(tuning.estimate, staging=Staging.NONE))
             algorithm, memory = tuning.algorithm, self._tier(node.writes[0]) if output else "hbm"
             Lowering(
                 assembly=assembly, problem=problem, tuning=tuning, prefix=prefix, memory=memory
@@ -228,5 +239,28 @@ class _Compilation:
         )
 
 
+def _transfer(name: str, send: Node, receive: Node, receiver: int) -> Communication:
+    """An AllToAllv of two members, in which only one block is not empty.
+
+    With no elements it is a barrier, as it must still order the work of the two ranks.
+    """
+    [source], group = send.reads, (*send.ranks, receiver)
+    collective = Collective(kind=Kind.BARRIER, group=group)
+    if count := source.lengths[group[0]]:
+        splits = ((0, count), (0, 0))
+        collective = Collective(
+            kind=Kind.ALL_TO_ALL_V, group=group, dtype=source.dtype, splits=splits
+        )
+    return Communication(
+        name=name,
+        stream=send.stream,
+        ranks=group,
+        reads=send.reads if count else (),
+        writes=receive.writes if count else (),
+        collectives=(collective,),
+        algorithm=DIRECT,
+    )
+
+
 def _is_written_by_peers(value: Value) -> bool:
-    return isinstance(value.writer, Communication | Endpoint)
+    return isinstance(value.writer, Communication | Endpoint | Put)

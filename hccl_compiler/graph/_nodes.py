@@ -67,3 +67,20 @@ class Endpoint(Node):
 
     sender: int
     receiver: int
+    tag: int = 0
+    """A receive takes only a send that has the same."""
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Put(Node):
+    """A send that needs no receive. The value that it writes lies on its receiver."""
+
+    receiver: int
+    chunk_bytes: int | None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Arrival(Node):
+    """It ends once the data of a put is there."""
+
+    put: Put

@@ -19,14 +19,14 @@ _Meeting = tuple[Node, int]
 
 def pair_endpoints(nodes: Sequence[Node]) -> dict[Endpoint, Endpoint]:
     """The receive of each send."""
-    sends: defaultdict[tuple[int, int], list[Endpoint]] = defaultdict(list)
-    receives: defaultdict[tuple[int, int], list[Endpoint]] = defaultdict(list)
+    sends: defaultdict[tuple[int, int, int], list[Endpoint]] = defaultdict(list)
+    receives: defaultdict[tuple[int, int, int], list[Endpoint]] = defaultdict(list)
     for node in nodes:
         if isinstance(node, Endpoint):
-            (sends if node.reads else receives)[node.sender, node.receiver].append(node)
+            (sends if node.reads else receives)[node.sender, node.receiver, node.tag].append(node)
     pairs: dict[Endpoint, Endpoint] = {}
-    for sender, receiver in {**sends, **receives}:
-        its_sends, its_receives = sends[sender, receiver], receives[sender, receiver]
+    for sender, receiver, tag in {**sends, **receives}:
+        its_sends, its_receives = sends[sender, receiver, tag], receives[sender, receiver, tag]
         for send, receive in zip_longest(its_sends, its_receives):
             if send is None or receive is None:
                 lone = max(its_sends, its_receives, key=len)[min(len(its_sends), len(its_receives))]

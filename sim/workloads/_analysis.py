@@ -22,6 +22,11 @@ def waiting_us(parts: Parts, spans: Spans) -> float:
     return _covered(met["rank"], met["ready_us"], met["start_us"]) / parts.ranks
 
 
+def occupied_us(spans: Spans, ranks: int) -> float:
+    """The mean time for which a rank is in one of these spans, or waits in it."""
+    return _covered(spans["rank"], spans["ready_us"], spans["end_us"]) / ranks
+
+
 def _covered(
     rank: NDArray[np.int32], start: NDArray[np.float64], end: NDArray[np.float64]
 ) -> float:
@@ -45,7 +50,7 @@ def last_meetings(parts: Parts, spans: Spans) -> dict[int, tuple[int, float, flo
     return {node: (each, float(start[each]), float(end[each])) for node, each in last.items()}
 
 
-def critical_path(parts: Parts, spans: Spans) -> tuple[Stretch, ...]:
+def critical_parts(parts: Parts, spans: Spans) -> list[int]:
     """Walks back from the part that ends last, each time to the part that held it up."""
     causes, end_us = _Causes(parts, spans), spans["end_us"]
     part = int(end_us.argmax()) if len(spans) else NONE
@@ -53,8 +58,12 @@ def critical_path(parts: Parts, spans: Spans) -> tuple[Stretch, ...]:
     while part != NONE and part not in chain:
         chain[part] = None
         part = causes.of(part)
-    path: list[Stretch] = []
-    for part in reversed(chain):
+    return list(reversed(chain))
+
+
+def critical_path(parts: Parts, spans: Spans) -> tuple[Stretch, ...]:
+    path, end_us = list[Stretch](), spans["end_us"]
+    for part in critical_parts(parts, spans):
         index = int(parts.node[part])
         node, start_us = parts.nodes[index], path[-1].end_us if path else 0.0
         kind = "communication"
@@ -77,9 +86,6 @@ class _Causes:
     def __init__(self, parts: Parts, spans: Spans) -> None:
         self._parts = parts
         self._ready, self._end = spans["ready_us"], spans["end_us"]
-        self._guests = np.argsort(parts.meeting, kind="stable")
-        meetings = np.arange(len(parts.collectives) + 1)
-        self._first_guest = np.searchsorted(parts.meeting[self._guests], meetings)
         tasks = np.flatnonzero(parts.are("grid"))
         tasks = tasks[np.lexsort((self._end[tasks], spans["start_us"][tasks], parts.rank[tasks]))]
         is_next = np.diff(parts.rank[tasks]) == 0
@@ -89,7 +95,7 @@ class _Causes:
     def of(self, part: int) -> int:
         """The part whose end let this one start, or NONE."""
         if (meeting := self._parts.meeting[part]) != NONE:
-            guests = self._guests[self._first_guest[meeting] : self._first_guest[meeting + 1]]
+            guests = self._parts.guests(meeting)
             # A member may end before the last has come, if it needs nothing of that one.
             came = guests[
                 ~self._parts.is_arrival[guests] & (self._ready[guests] <= self._end[part])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hccl_compiler._printable import quoted
 from hccl_compiler.errors import HcclError
+from hccl_compiler.system import System
 from sim.timing import AnySystem
 from sim.workloads._limits import MAX_FACTOR
 from sim.workloads._parts import Parts
@@ -30,6 +31,8 @@ class Tasks:
     """The share of that time for which it needs all compute units. Zero if its time was given."""
     memory: Floats
     """The share for which it needs all the bandwidth of HBM. Zero if its time was given."""
+    streams: NDArray[np.bool_]
+    """Whether memory limits it, and communication may run beside it and compete for that."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,9 +94,20 @@ class Conditions:
             # The mean of n draws varies less than one does, by the square root of n.
             factor[computes] *= 1 + draws / np.sqrt(repeat[computes])
         factor[~computes] = 1
-        # A task that is slowed moves the same bytes in more time.
-        memory = memory / np.maximum(factor, 1)
-        return Tasks(time_us=time_us * repeat * factor, arithmetic=arithmetic, memory=memory)
+        time_us = time_us * repeat * factor
+        streams = (memory == 1) & (time_us > _shortest_stream_us(system)) & _may_overlap(parts)
+        return Tasks(time_us=time_us, arithmetic=arithmetic, memory=memory, streams=streams)
+
+
+def _shortest_stream_us(system: AnySystem) -> float:
+    """A task that takes only a few round trips to memory is too short to be a stream."""
+    return 8 * system.memory.hbm.latency_ns / 1000 if isinstance(system, System) else 0
+
+
+def _may_overlap(parts: Parts) -> bool:
+    nodes = parts.nodes
+    talking = {node.stream for node in nodes if not isinstance(node, Compute)}
+    return bool(talking and (len({node.stream for node in nodes}) > 1 or parts.is_arrival.any()))
 
 
 def _is_within(value: object, least: float, most: float) -> bool:

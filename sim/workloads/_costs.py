@@ -11,6 +11,7 @@ from sim.baseline.collectives import estimate
 from sim.baseline.system import GpuSystem
 from sim.errors import SimulationError
 from sim.timing import AnySystem
+from sim.workloads._analysis import Spans
 from sim.workloads._conditions import Tasks
 from sim.workloads._flows import Work
 from sim.workloads._parts import Parts
@@ -20,6 +21,7 @@ from sim.workloads._sharing import Need
 from sim.workloads._workload import Communication
 
 _FIRST = 1e6  # the weight of one who is served before a task
+_ROUNDING = 1e-6
 
 
 @contextmanager
@@ -41,7 +43,10 @@ class RecordedCosts:
         self._parts, self._tasks = parts, tasks
         self.outcomes: dict[int, Outcome] = {}
         self.warnings: dict[str, None] = {}
-        self.notes: dict[str, None] = {}
+
+    @property
+    def wrong(self) -> int | None:
+        return None
 
     def of_task(self, part: int) -> Work | float:
         return self._tasks.time_us.item(part)
@@ -90,6 +95,17 @@ class GpuCosts(RecordedCosts):
                 self._parts.collectives[meeting], node.step.repeat
             )
         return work
+
+    def assumptions(self, spans: Spans) -> tuple[str, ...]:
+        """A note, if the compute units that collectives held made some task longer."""
+        tasks, system = self._tasks, self._system
+        took_us = spans["end_us"] - spans["start_us"]
+        if not ((took_us > tasks.time_us * (1 + _ROUNDING)) & (tasks.arithmetic > 0)).any():
+            return ()
+        return (
+            f"on {system.name}, a collective is assumed to hold {system.collective_units} of the "
+            f"{system.compute_units} compute units (collective_units), and so to slow tasks",
+        )
 
     def _estimate(self, collective: Collective, repeat: int) -> tuple[Work, Outcome]:
         found = estimate(collective, self._system)

@@ -72,11 +72,8 @@ class _Run:
         self._ready, self._start, self._end = (_view(np.full(len(parts), -1.0)) for _ in range(3))
         self._awaiting = _view(np.bincount(parts.later, minlength=len(parts)))
         self._followers, self._first_follower = _index(parts.earlier, parts.later, len(parts))
-        attending = np.flatnonzero(parts.meeting != NONE)
-        meetings = len(parts.collectives)
-        self._guests, self._first_guest = _index(parts.meeting[attending], attending, meetings)
-        awaited = attending[~parts.is_arrival[attending]]
-        self._absent = _view(np.bincount(parts.meeting[awaited], minlength=meetings))
+        awaited = parts.meeting[(parts.meeting != NONE) & ~parts.is_arrival]
+        self._absent = _view(np.bincount(awaited, minlength=len(parts.collectives)))
 
         self._now = 0.0
         self._events: list[tuple[float, int, _Running | None, int]] = []
@@ -133,7 +130,7 @@ class _Run:
             self._end_in(work, part)
 
     def _meet(self, meeting: int) -> None:
-        guests = self._guests[self._first_guest[meeting] : self._first_guest[meeting + 1]]
+        guests = self._parts.guests(meeting).tolist()
         early_us = [0.0] * self._parts.collectives[meeting].members
         for part in guests:
             self._start[part] = self._now

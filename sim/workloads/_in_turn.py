@@ -23,6 +23,11 @@ class Turns:
     def total_us(self) -> float:
         return float(self._free_at.max(initial=0))
 
+    @property
+    def idle_us(self) -> float:
+        """A rank goes from each of its steps to the next, so it is idle only after its last."""
+        return self.total_us - float(self._free_at.mean()) if self._taken else 0.0
+
     def take(self, step: Step, time_us: float) -> float:
         """Gives its start."""
         group = list(step.collective.group)

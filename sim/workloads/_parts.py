@@ -20,7 +20,7 @@ Ints = NDArray[np.int64]
 class Parts:
     """Parts are numbered in order of node and then rank, as the rows of a schedule's spans are.
 
-    A meeting is one collective of one node. The parts that attend it all end when it does.
+    A meeting is one collective of one node. Its guests are the parts that attend it.
     """
 
     def __init__(self, workload: Workload) -> None:
@@ -52,12 +52,19 @@ class Parts:
         """A send's part on its receiver, which is in no stream and waits for nothing."""
         self.earlier, self.later = self._edges()
         """Each part in `later`, which is sorted, waits for the part beside it in `earlier`."""
+        self._guests = np.argsort(self.meeting, kind="stable")
+        meetings = np.arange(len(self.collectives) + 1)
+        self._first_guest = np.searchsorted(self.meeting[self._guests], meetings)
 
     def __len__(self) -> int:
         return len(self.node)
 
-    def of_node(self, node: int) -> slice:
-        return slice(int(self.first[node]), int(self.first[node + 1]))
+    def of_node(self, node: int) -> range:
+        return range(int(self.first[node]), int(self.first[node + 1]))
+
+    def guests(self, meeting: int) -> Ints:
+        """The parts that attend it."""
+        return self._guests[self._first_guest[meeting] : self._first_guest[meeting + 1]]
 
     def awaited_by(self, part: int) -> Ints:
         return self.earlier[slice(*np.searchsorted(self.later, [part, part + 1]))]

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hccl_compiler._names import choose_name
 from hccl_compiler.compiler import compile_program
 from hccl_compiler.errors import HcclError
 from hccl_compiler.passes._choice import AlgorithmLike
 from hccl_compiler.system import System
 from sim.inputs.sizes import bus_factor, size_of
-from sim.run import run_program
+from sim.run import ENGINES, run_program
 from sim.timing import AnySystem, require_engine, time_collective
 from sim.workloads import _analysis
 from sim.workloads._algorithms import with_algorithm
@@ -22,7 +23,7 @@ from sim.workloads._conditions import Conditions
 from sim.workloads._costs import naming
 from sim.workloads._flows import Progress
 from sim.workloads._in_turn import Turns
-from sim.workloads._iteration import RECORDED, schedule_graph
+from sim.workloads._iteration import METHODS, RECORDED, schedule_graph
 from sim.workloads._parts import Parts
 from sim.workloads._schedule import Method, Schedule, Stretch
 from sim.workloads._workload import Communication, Node, Send, Step, Workload
@@ -77,7 +78,7 @@ class TimedStep:
 
 @dataclass(frozen=True, kw_only=True)
 class Replay:
-    """`compute_us`, `exposed_us` and `waiting_us` are means over the ranks."""
+    """`compute_us`, `exposed_us`, `waiting_us` and `idle_us` are means over the ranks."""
 
     workload: Workload
     system: AnySystem
@@ -117,6 +118,15 @@ class Replay:
         if self._graph:
             return _analysis.waiting_us(self._graph[0], self.spans)
         return self._turns.waiting_us
+
+    @cached_property
+    def idle_us(self) -> float:
+        """The part of `exposed_us` in which a rank is in no communication either."""
+        if not self._graph:
+            return self._turns.idle_us
+        parts = self._graph[0]
+        occupied_us = _analysis.occupied_us(self.spans[~parts.are("host")], parts.ranks)
+        return max(self.total_us - occupied_us, 0.0)
 
     @cached_property
     def critical_path(self) -> tuple[Stretch, ...]:
@@ -176,6 +186,7 @@ class Replay:
             "compute_us": self.compute_us,
             "exposed_us": self.exposed_us,
             "waiting_us": self.waiting_us,
+            "idle_us": self.idle_us,
             "wrong": self.wrong,
             "ops": [op.as_json() for op in self.ops],
             "critical_path": [asdict(each) for each in self.critical_path],
@@ -202,14 +213,18 @@ def replay(
     seed: int = 1,
     compute_scale: float = 1.0,
     algorithm: AlgorithmLike | None = None,
+    method: str = "auto",
 ) -> Replay:
     """Runs the workload's graph. If it has none, each step is timed alone, on an idle system.
 
     `progress` takes the work done, and all. Each task's time is multiplied by `compute_scale`, by
     its rank's factor in `slow`, and by a seeded factor within `jitter` of 1. `algorithm` replaces
     `auto` wherever it can. The engine "recorded" gives each collective the time that a trace has.
+    On a chip, `method` may insist that a graph runs "whole", as one program, or as "flows".
     """
-    engine = checked_engine(system, engine)
+    engine, method = checked_engine(system, engine), choose_name("method", method, METHODS)
+    if method == "whole" and not workload.nodes:
+        raise HcclError('the method "whole" needs a graph, but this workload is a plain list')
     conditions = Conditions(slow=slow, jitter=jitter, seed=seed, compute_scale=compute_scale)
     found = Replay(
         workload=workload,
@@ -219,7 +234,7 @@ def replay(
         _warnings=conditions.check(workload),
     )
     if workload.nodes:
-        return _replay_graph(found, conditions, algorithm, progress)
+        return _replay_graph(found, conditions, algorithm, method, progress)
     ops: list[TimedStep] = []
     for op in timed_steps(workload, system, engine, algorithm):
         ops.append(op)
@@ -229,9 +244,10 @@ def replay(
 
 
 def checked_engine(system: AnySystem, engine: str) -> str:
-    if isinstance(engine, str) and engine.lower() == RECORDED:
-        return RECORDED
-    require_engine(system, engine)
+    """A graph can run on the reference engine, though `timed_steps` refuses it."""
+    engine = choose_name("engine", engine, (*ENGINES, RECORDED))
+    if engine != RECORDED and not isinstance(system, System):
+        require_engine(system, engine)
     return engine
 
 
@@ -239,12 +255,14 @@ def _replay_graph(
     begun: Replay,
     conditions: Conditions,
     algorithm: AlgorithmLike | None,
+    method: str,
     progress: Progress | None,
 ) -> Replay:
     workload, system = begun.workload, begun.system
     parts = Parts(with_algorithm(workload, algorithm) if isinstance(system, System) else workload)
+    tasks = conditions.tasks(parts, system)
     schedule = schedule_graph(
-        parts, conditions.tasks(parts, system), system, begun.engine, progress
+        parts, tasks, system, engine=begun.engine, method=method, progress=progress
     )
     last, ops = _analysis.last_meetings(parts, schedule.spans), list[TimedStep]()
     for index, node in enumerate(workload.nodes):

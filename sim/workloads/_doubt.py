@@ -1,0 +1,95 @@
+"""Estimates how far the time of a graph that ran as flows may be from that of the whole program.
+
+Each part gets a margin for what the flows simplify. The graph is then timed again with every part
+longer by its margin, so a margin counts only as far as nothing hides it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hccl_compiler.collective import Collective, Kind
+from sim.workloads._analysis import Spans, critical_parts
+from sim.workloads._chip_costs import ChipCosts
+from sim.workloads._conditions import Floats, Tasks
+from sim.workloads._flows import Work, run_flows
+from sim.workloads._parts import NONE, Parts
+from sim.workloads._sharing import Need
+
+_OF_STRETCH = 0.3  # of the time that sharing added to a part
+_OF_OVERLAP = 0.3  # of the time in which a collective had other traffic beside it on some member
+
+_NEED_EVERYONE = (
+    Kind.ALL_REDUCE,
+    Kind.ALL_GATHER,
+    Kind.REDUCE_SCATTER,
+    Kind.ALL_TO_ALL,
+    Kind.BARRIER,
+)
+
+
+def doubt(parts: Parts, tasks: Tasks, costs: ChipCosts, spans: Spans) -> float:
+    """As a share of the total time."""
+    if not (total_us := spans["end_us"].max(initial=0)):
+        return 0
+    took_us = spans["end_us"] - spans["start_us"]
+    attends = parts.meeting != NONE
+    margin_us = _OF_STRETCH * np.maximum(took_us - costs.alone_us, 0)
+    of_meeting = np.zeros(len(parts.collectives))
+    overlap_us = _overlap_us(parts, spans, attends | tasks.streams)
+    np.maximum.at(of_meeting, parts.meeting[attends], overlap_us[attends])
+    margin_us[attends] += (costs.doubt_us + _OF_OVERLAP * of_meeting)[parts.meeting[attends]]
+    longer = run_flows(parts, _Fixed(parts, took_us + margin_us))
+    return float((longer["end_us"].max() + _needless_waits_us(parts, spans)) / total_us - 1)
+
+
+def _overlap_us(parts: Parts, spans: Spans, is_traffic: NDArray[np.bool_]) -> Floats:
+    """For how long each part that has traffic runs beside another such, on its rank."""
+    some = np.flatnonzero(is_traffic)
+    times = np.concatenate([spans["start_us"][some], spans["end_us"][some]])
+    order = np.lexsort((times, np.tile(parts.rank[some], 2)))
+    running = np.repeat([1, -1], len(some))[order].cumsum()
+    crowded_us = np.zeros(len(times))
+    crowded_us[order[1:]] = (np.diff(times[order]) * (running[:-1] > 1)).cumsum()
+    overlap_us = np.zeros(len(parts))
+    overlap_us[some] = crowded_us[len(some) :] - crowded_us[: len(some)]
+    return overlap_us
+
+
+def _needless_waits_us(parts: Parts, spans: Spans) -> float:
+    """On the critical path. The flows hold every member until the last has come, but a chip lets
+    one go that needs nothing of the last, as a Gather does with all but its root."""
+    waited_us = spans["start_us"] - spans["ready_us"]
+    return sum(
+        waited_us[part]
+        for part in critical_parts(parts, spans)
+        if parts.meeting[part] != NONE
+        and waited_us[part]
+        and not _needs_everyone(parts.collectives[parts.meeting[part]], parts.member[part])
+    )
+
+
+def _needs_everyone(collective: Collective, member: int) -> bool:
+    """A member needs those that it sends to as well, as it waits until they are ready."""
+    if splits := collective.splits:
+        peers = (peer for peer in range(collective.members) if peer != member)
+        return all(splits[member][peer] or splits[peer][member] for peer in peers)
+    return collective.kind in _NEED_EVERYONE or collective.members == 2
+
+
+class _Fixed:
+    """Costs that are given for each part."""
+
+    held: Need | None = None
+
+    def __init__(self, parts: Parts, time_us: Floats) -> None:
+        self._parts, self._time_us = parts, time_us
+
+    def of_task(self, part: int) -> float:
+        return self._time_us.item(part)
+
+    def of_meeting(self, meeting: int, early_us: Sequence[float]) -> Work:
+        guests, ends_us = self._parts.guests(meeting), np.zeros(len(early_us))
+        ends_us[self._parts.member[guests]] = self._time_us[guests]
+        return Work(ends_us=ends_us.tolist())
