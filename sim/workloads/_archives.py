@@ -1,13 +1,16 @@
-"""Finds the JSON documents in a file, folder or archive. Nothing is unpacked to disk."""
+"""Finds the traces in a file, folder or archive. Nothing is unpacked to disk."""
 
 import bz2
+import glob
 import gzip
 import io
 import lzma
+import os
+import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any
@@ -32,8 +35,11 @@ _OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 }
 _ZIP_MAGIC = b"PK\x03\x04"
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
-_JSON_SUFFIXES = (".json", ".json.gz", ".json.bz2", ".json.xz")
+_TRACE_SUFFIXES = tuple(
+    f".{form}{packing}" for form in ("json", "et") for packing in ("", ".gz", ".bz2", ".xz")
+)
 _ARCHIVE_SUFFIXES = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zip")
+_PART_OF_ARCHIVE = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, _ARCHIVE_SUFFIXES))})):(.+)")
 _PIECE_BYTES = 1 << 20
 _DAMAGE = (
     *(OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile),
@@ -41,12 +47,15 @@ _DAMAGE = (
 )
 
 Document = tuple[str, bytes]
-"""A name fit for messages, and the text."""
+"""A name fit for messages, and the contents."""
 
 
 def holds_traces(path: Path) -> bool:
     """By its name or its first bytes. Anything else is taken for a table."""
-    if path.is_dir() or path.name.lower().endswith(_JSON_SUFFIXES + _ARCHIVE_SUFFIXES):
+    if not _exists(path):
+        found = _PART_OF_ARCHIVE.match(str(path))
+        return _exists(Path(found[1])) if found else bool(_with_prefix(path))
+    if path.is_dir() or path.name.lower().endswith(_TRACE_SUFFIXES + _ARCHIVE_SUFFIXES):
         return True
     if not path.is_file():  # a pipe can be read only once
         return False
@@ -55,19 +64,39 @@ def holds_traces(path: Path) -> bool:
     return head.lstrip().startswith((b"{", _ZIP_MAGIC, *_OPENERS)) or _is_tar(head)
 
 
-def documents(path: Path) -> Iterator[Document]:
-    budget = _Budget(path)
+def documents(paths: Sequence[Path]) -> Iterator[Document]:
+    """A path may also be `ARCHIVE:PART`, or the `PREFIX` of Chakra's files `PREFIX.RANK.et`."""
+    budget = _Budget(paths[0])
+    for path in dict.fromkeys(paths):
+        files, part = _files_at(path, budget)
+        for file in files:
+            with file.open("rb") as stream:
+                budget.begin(file)
+                try:
+                    for name, raw in _in_file(str(file), stream, budget):
+                        if part in name.removeprefix(str(file)):
+                            yield name, raw
+                except _DAMAGE as error:
+                    raise HcclError(f"{file} is damaged or cut short: {error}") from None
+
+
+def _files_at(path: Path, budget: "_Budget") -> tuple[list[Path], str]:
+    """The files, and the text that the names of their members must have."""
+    if not _exists(path):
+        if found := _PART_OF_ARCHIVE.match(str(path)):
+            return [Path(found[1])], found[2]
+        return _with_prefix(path), ""
     files = list(islice(path.rglob("*"), MAX_FILES + 1)) if path.is_dir() else [path]
     budget.count_files(len(files))
-    for file in sorted(files):
-        if file is not path and not (_is_json(file.name) and file.is_file()):
-            continue
-        with file.open("rb") as stream:
-            budget.begin(file)
-            try:
-                yield from _in_file(str(file), stream, budget)
-            except _DAMAGE as error:
-                raise HcclError(f"{file} is damaged or cut short: {error}") from None
+    return [f for f in sorted(files) if f is path or (_is_trace(f.name) and f.is_file())], ""
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 - Path.exists raises for a name that is too long
+
+
+def _with_prefix(path: Path) -> list[Path]:
+    return sorted(map(Path, glob.glob(f"{glob.escape(str(path))}.[0-9]*.et")))  # noqa: PTH207
 
 
 class _Budget:
@@ -118,9 +147,9 @@ class _BoundedHeader(tarfile.TarInfo):
         return super()._proc_member(archive)  # pyright: ignore[reportAttributeAccessIssue]
 
 
-def _is_json(name: str) -> bool:
+def _is_trace(name: str) -> bool:
     """Not the hidden files that macOS adds to archives."""
-    return name.lower().endswith(_JSON_SUFFIXES) and not PurePath(name).name.startswith(".")
+    return name.lower().endswith(_TRACE_SUFFIXES) and not PurePath(name).name.startswith(".")
 
 
 def _is_tar(head: bytes) -> bool:
@@ -144,7 +173,7 @@ def _in_file(name: str, stream: IO[bytes], budget: _Budget) -> Iterator[Document
         with zipfile.ZipFile(stream) as archive:
             budget.count_files(len(archive.infolist()))
             for member in archive.infolist():
-                if _is_json(member.filename):
+                if _is_trace(member.filename):
                     budget.require_small(f"{name}:{member.filename}", member.file_size)
                     yield _member(f"{name}:{member.filename}", archive.open(member), budget)
     elif _is_tar(_head(stream := _decompressed(stream))):
@@ -158,7 +187,7 @@ def _in_tar(name: str, stream: IO[bytes], budget: _Budget) -> Iterator[Document]
         for member in archive:
             budget.count_files(1)
             budget.spend(member.offset_data - member.offset)
-            if member.isreg() and _is_json(member.name) and (file := archive.extractfile(member)):
+            if member.isreg() and _is_trace(member.name) and (file := archive.extractfile(member)):
                 budget.require_small(f"{name}:{member.name}", member.size)
                 yield _member(f"{name}:{member.name}", file, budget)
             else:

@@ -13,13 +13,11 @@ from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MTIA300
 from rtl.spec.wqe import DType
+from sim.baseline.system import H100
 from sim.workloads import _archives, load_workload, replay
-from tests.workloads.traces import call, trace
+from tests.workloads.traces import SAMPLES, call, needs_samples, trace
 
-SAMPLES = Path(__file__).parents[3] / "shared" / "data" / "pytorch-et"
-needs_samples = pytest.mark.skipif(
-    not SAMPLES.is_dir(), reason=f"no third-party files in {SAMPLES}"
-)
+CASES = Path(__file__).with_name("trace_cases")
 both_schemas = pytest.mark.parametrize("schema", ["1.0.1", "1.1.0-chakra.0.0.4"])
 SPLITS = np.array([[1, 2, 3], [0, 5, 6], [7, 8, 0]])
 
@@ -47,7 +45,7 @@ def collectives(path, **options):
 
 @needs_samples
 def test_the_dlrm_sample_gives_eight_collectives_with_their_real_splits(tmp_path):
-    workload = load_workload(SAMPLES / "dlrm_pytorch_et.tar.gz")
+    workload = load_workload(SAMPLES / "pytorch-et" / "dlrm_pytorch_et.tar.gz")
     found = [step.collective for step in workload.steps]
     v, even, reduce = Kind.ALL_TO_ALL_V, Kind.ALL_TO_ALL, Kind.ALL_REDUCE
     assert [each.kind for each in found] == [v, even, v, v, reduce, v, reduce, reduce]
@@ -57,14 +55,14 @@ def test_the_dlrm_sample_gives_eight_collectives_with_their_real_splits(tmp_path
     assert (workload.ranks, workload.notes) == (8, ())
     assert all(op.time_us > 0 for op in replay(workload, MTIA300).ops)
 
-    with tarfile.open(SAMPLES / "dlrm_pytorch_et.tar.gz") as archive:
+    with tarfile.open(SAMPLES / "pytorch-et" / "dlrm_pytorch_et.tar.gz") as archive:
         (tmp_path / "one").write_bytes(archive.extractfile("dlrm_pytorch_et/dlrm_eg_3.json").read())
     assert collectives(tmp_path / "one") == found
 
 
 @needs_samples
 def test_the_resnet_sample_accounts_for_all_27_records():
-    workload = load_workload(SAMPLES / "resnet_2gpu_et.json.gz")
+    workload = load_workload(SAMPLES / "pytorch-et" / "resnet_2gpu_et.json.gz")
     found = [step.collective for step in workload.steps]
     assert [each.kind for each in found] == ([Kind.BROADCAST] * 2 + [Kind.ALL_REDUCE] * 5) * 3
     assert sum(each.count for each in found[2:7]) == 25_557_032  # the parameters of ResNet-50
@@ -117,16 +115,73 @@ def test_a_subgroup_whose_ranks_are_not_recorded_is_skipped(folder):
 
 
 def test_what_is_skipped_is_counted_and_explained(folder):
-    calls = [call("allreduce", 4), call("send", 4), call("send", 4), "c10d::allgather_"]
-    calls += [call("allreduce", 1, dtype="long"), call("shuffle", 4)]
-    skipped = load_workload(folder(2, lambda rank: calls)).skipped
-    assert {each.name: each.count for each in skipped} == {
-        "send": 2,
-        "allreduce": 1,
-        "shuffle": 1,
-        "c10d::allgather_": 1,
-    }
-    assert "the hardware cannot reduce long" in [each.reason for each in skipped]
+    calls = [call("allreduce", 2), *(call("send", n, root=-1) for n in (1, 2)), call("shuffle", 5)]
+    workload = load_workload(folder(3, lambda rank: calls))
+    assert {each.name: each.count for each in workload.skipped} == {"send": 2, "shuffle": 1}
+    assert workload.warnings == (
+        "The times leave out 2 x send (30.0% of the bytes), because the trace does not say who is "
+        "at its other end.",
+        "The times leave out 1 x shuffle (50.0% of the bytes), because HCCL has no such "
+        "collective.",
+    )
+
+
+def test_calls_keep_each_rank_s_order_though_ranks_make_different_numbers():
+    done = replay(load_workload(CASES / "order"), H100)
+    assert [op.step.collective.group for op in done.ops] == [
+        *[(0, 1)] * 4,
+        (0, 1, 2, 3),
+        *[(2, 3)] * 4,
+    ]
+    assert done.total_us == pytest.approx(sum(op.time_us for op in done.ops))
+
+
+def on_two(kind, **fields):
+    return Collective(kind=kind, group=(0, 1), **fields)
+
+
+@pytest.mark.parametrize(
+    ("case", "before"),
+    [
+        ("schema-1.0.2", []),
+        ("uneven-list-all-to-all", [on_two("all_to_all_v", splits=[[10, 70], [20, 30]])]),
+        ("uneven-all-gather", [on_two("all_to_all_v", splits=[[100, 100], [300, 300]])]),
+        (
+            "single-names",
+            [
+                on_two("all_gather", count=1 << 20),
+                on_two("reduce_scatter", count=1 << 20),
+                on_two("all_to_all", count=1 << 19),
+            ],
+        ),
+    ],
+)
+def test_each_spelling_of_a_collective_is_read(case, before):
+    workload = load_workload(CASES / case)
+    assert collectives(CASES / case) == [*before, on_two("all_reduce", count=1024)]
+    assert workload.warnings == ()
+
+
+def test_an_uneven_reduce_scatter_sends_each_rank_its_share(folder):
+    path = folder(2, lambda rank: [call("reduce_scatter", 400, out=(100, 300)[rank])])
+    assert collectives(path) == [on_two("all_to_all_v", splits=[[100, 300]] * 2)]
+
+
+def test_sends_meet_their_receives_even_if_both_ranks_send_first(folder):
+    def calls(rank):
+        return [call("send", 4 + rank, root=1 - rank), call("recv", 5 - rank, root=1 - rank)]
+
+    ops = replay(load_workload(folder(2, calls)), H100).ops
+    assert [(op.is_send, op.step.collective.group, op.as_json()["bytes"]) for op in ops] == [
+        (True, (0, 1), 16),
+        (True, (1, 0), 20),
+    ]
+
+
+@needs_samples
+def test_the_sample_of_schema_1_0_2_has_ten_collectives():
+    found = collectives(SAMPLES / "pytorch-et" / "1.0.2-chakra.0.0.4.tgz")
+    assert found == [on_two("all_gather", count=1)] * 10
 
 
 def test_untraced_ranks_are_filled_in_and_noted(folder):
@@ -154,7 +209,7 @@ def test_an_old_trace_may_need_the_number_of_ranks(folder):
     [
         (lambda rank: [call("allreduce", 4 + rank)], "rank 0 has all_reduce of 4 .* rank 1 has"),
         (lambda rank: [exchange(rank, SPLITS + rank)], "the splits disagree"),
-        (lambda rank: [call("send", 4)], "no collective that can be replayed\n  1 x send"),
+        (lambda rank: [call("mix", 4)], "no collective that can be replayed\n  1 x mix"),
         (lambda rank: [call("allreduce", -4)], "node 3 does not follow schema"),
     ],
 )
@@ -176,7 +231,8 @@ def test_two_traces_of_one_rank_are_refused(folder):
         (trace(0, 2, [], schema="2.0.0"), "unknown schema '2.0.0'"),
         (trace(0, 2, [])[:-9], "not valid JSON"),
         (b"", "not valid JSON"),
-        (b'{"traceEvents": []}', "no execution trace"),
+        (b'{"events": []}', "no execution trace"),
+        (b'{"traceEvents": []}', "no collective"),
         (b'{"schema": "1.0.1"}', "lacks 'nodes'"),
     ],
 )
@@ -266,15 +322,18 @@ def test_too_many_exchanges_are_refused_before_their_splits_are_built(folder):
         load_workload(folder(4096, lambda rank: [wide] * 5, ranks=[0]))
 
 
-def test_the_sample_of_two_ranks_is_replayed_and_warns_of_what_it_leaves_out():
+def test_the_sample_of_two_ranks_is_replayed_and_warns_of_what_it_guesses():
     workload = load_workload(Path(__file__).with_name("two_ranks"))
     assert [step.collective for step in workload.steps] == [
         Collective(kind=Kind.ALL_REDUCE, group=(0, 1), count=1024, dtype=DType.BF16),
         Collective(kind=Kind.ALL_TO_ALL_V, group=(0, 1), splits=((80, 560), (160, 240))),
+        Collective(kind=Kind.ALL_REDUCE, group=(0, 1), count=2, dtype=DType.INT32),
     ]
-    assert {each.name for each in workload.skipped} == {"wait", "allreduce"}
+    assert {each.name for each in workload.skipped} == {"wait"}
     done = replay(workload, MTIA300)
-    assert done.total_us == done.ops[0].time_us + done.ops[1].time_us > 0
-    assert done.warnings == (
-        "The times leave out 1 x allreduce, because the hardware cannot reduce long.",
+    assert done.total_us == sum(op.time_us for op in done.ops) > 0
+    assert done.warnings[0] == (
+        "For 1 call (0.2% of the bytes), the hardware cannot reduce int64, so as many bytes of "
+        "int32 are timed."
     )
+    assert "leave out all compute" in done.warnings[1]

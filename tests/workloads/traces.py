@@ -1,6 +1,14 @@
 """Writes small execution traces, laid out as PyTorch lays out each schema."""
 
 import json
+from pathlib import Path
+
+import pytest
+
+SAMPLES = Path(__file__).parents[3] / "shared" / "data"
+needs_samples = pytest.mark.skipif(
+    not SAMPLES.is_dir(), reason=f"no third-party files in {SAMPLES}"
+)
 
 _WIDTHS = {"float": 4, "c10::BFloat16": 2, "long": 8}
 

@@ -1,0 +1,89 @@
+"""Finds the format of each file, and hands it to that format's reader."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hccl_compiler._decoding import decode
+from hccl_compiler.errors import HcclError
+from hccl_compiler.system import MAX_RANKS
+from sim.workloads._archives import documents
+from sim.workloads._traces.chakra import read_chakra
+from sim.workloads._traces.events import trimmed_event
+from sim.workloads._traces.execution import read_execution_trace, trimmed_node
+from sim.workloads._traces.kineto import read_kineto
+from sim.workloads._traces.trace import Job, Trace, listed, require_few_tasks
+
+_CHAKRA_NAME = re.compile(r"\.et(\.\w+)?$", re.IGNORECASE)
+_JSON_START = re.compile(rb'\s*\{\s*"\w+"')
+
+
+def read_traces(job: Job, paths: Sequence[Path], step: int | None) -> list[Trace]:
+    """Those that have the step. Adds the groups of a Chakra job to `job`."""
+    traces, strangers = list[Trace](), list[str]()
+    tasks = 0
+    for name, raw in documents(paths):
+        found = _read(name, raw, step)
+        if isinstance(found, Trace):
+            traces.append(found)
+            require_few_tasks(job.name, tasks := tasks + len(found.tasks))
+        elif found and all(map(_is_group, found.values())):
+            job.groups |= {key: tuple(ranks) for key, ranks in found.items()}
+        else:
+            strangers.append(name)
+    if not traces:
+        raise HcclError(f"{job.name} holds no execution trace, Kineto trace or Chakra trace")
+    if strangers:
+        job.guesses.append(f"these files are no traces, and are left out: {listed(strangers)}")
+    return _with_step(job, traces, step)
+
+
+def _read(name: str, raw: bytes, step: int | None) -> Trace | dict[str, Any]:
+    """JSON that is no trace is given as it is."""
+    if _CHAKRA_NAME.search(name) and not _JSON_START.match(raw):
+        return read_chakra(name, raw, step)
+    document = _parse(name, raw)
+    if "traceEvents" in document:
+        return read_kineto(name, document, step)
+    if document.keys() & {"schema", "nodes"}:
+        return read_execution_trace(name, document, step)
+    return document
+
+
+def _parse(name: str, raw: bytes) -> dict[str, Any]:
+    try:
+        # Kineto has written no value for an empty description, and line breaks in names raw.
+        text = decode(raw, "it").replace('Description": ,', 'Description": "",')
+        document = json.loads(text, object_hook=_trimmed, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise HcclError(f"{name} is not valid JSON, and may be cut short: {error}") from None
+    return document if isinstance(document, dict) else {}
+
+
+def _trimmed(item: dict[str, Any]) -> dict[str, Any] | None:
+    return trimmed_event(item) if "ph" in item else trimmed_node(item) if "inputs" in item else item
+
+
+def _is_group(ranks: Any) -> bool:
+    is_list = isinstance(ranks, list) and bool(ranks)
+    return is_list and all(type(rank) is int and 0 <= rank < MAX_RANKS for rank in ranks)
+
+
+def _with_step(job: Job, traces: list[Trace], step: int | None) -> list[Trace]:
+    steps = sorted({number for trace in traces for number in trace.steps})
+    if step is None:
+        if len(steps) > 1:
+            job.notes.append(f"the trace has the steps {listed(steps)}; --step picks one")
+        return traces
+    if step not in steps:
+        known = f"its steps are {listed(steps)}" if steps else "the profiler's step() marks them"
+        raise HcclError(f"{job.name} has no step {step}; {known}")
+    # One that marks no steps can still describe the calls of a Kineto trace.
+    is_timed = any(trace.format == "Kineto" for trace in traces)
+    return [
+        trace
+        for trace in traces
+        if step in trace.steps or (is_timed and trace.format == "execution" and not trace.steps)
+    ]
