@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from sim.results.plots import _axes, _drawable
@@ -66,7 +67,7 @@ def plot_timeline(path: Path, replays: Sequence[Replay], conditions: Sequence[st
                 if lane.rank in ranks[::2]:
                     axes.axhspan(y - 0.5, y + 0.5, color="0.955", linewidth=0, zorder=0)
                 blocks = list(_blocks(lane.bars, longest))
-                is_crowded |= any(len({bar.node for bar in block}) > 1 for block in blocks)
+                is_crowded |= any(len(block) > 1 for block in blocks)
                 artists |= _draw_blocks(axes, y, blocks, longest)
                 _name_bars(axes, y, lane.bars, replay, longest, path)
             top += len(lanes) + 1
@@ -120,10 +121,12 @@ def _lanes(replay: Replay, ranks: Sequence[int]) -> list[_Lane]:
 
 
 def _blocks(bars: Sequence[Bar], longest: float) -> Iterator[list[Bar]]:
-    """Each wide bar alone, and thin ones in runs, as they would blur into one muddy colour."""
+    """Each bar alone. But a crowded lane has its thin ones in runs, as they would blur."""
+    drawn = list(filter(_length, bars))
+    is_crowded = bool(drawn) and median(map(_length, drawn)) < 2 * _PIXEL * longest
     run: list[Bar] = []
-    for bar in filter(_length, bars):
-        is_wide = _length(bar) >= _THIN * longest
+    for bar in drawn:
+        is_wide = not is_crowded or _length(bar) >= _THIN * longest
         if run and (
             is_wide
             or bar.start_us - run[-1].end_us >= _THIN * longest
