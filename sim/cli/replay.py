@@ -34,7 +34,7 @@ def replay(
     ] = None,
     ranks: Annotated[int | None, o.option("N", "If the workload does not say.")] = None,
     engine: Annotated[
-        str, o.option("NAME", "model, rtl, or recorded for a trace's own times. [default: model]")
+        str, o.option("NAME", "model, rtl, reference, or a trace's recorded. [default: model]")
     ] = "model",
     seed: Annotated[
         int, o.option("S", "Seeds pairwise sizes and jitter. [default: 1]", min=0, max=2**63)
@@ -68,6 +68,9 @@ def replay(
     compute_scale: Annotated[
         float, o.option("FACTOR", "Multiplies the time of all compute: 0.5 is twice as fast.")
     ] = 1,
+    method: Annotated[
+        str, o.option("NAME", "Time a graph as one program (whole), or as flows. [default: auto]")
+    ] = "auto",
 ) -> None:
     """Time a whole iteration, and find how much of its communication is exposed."""
     from hccl_compiler._names import choose_name
@@ -95,6 +98,7 @@ def replay(
         jitter=jitter,
         compute_scale=compute_scale,
         algorithm=None if algorithm is None else load_algorithm(algorithm),
+        method=method,
     )
 
     def show() -> None:

@@ -54,8 +54,8 @@ def jitter(settings: Settings) -> Iterator[Row]:
 
 
 def _times(workload: Workload, system: AnySystem, share: float, seeds: int) -> _Times:
-    done = [
-        replay(workload, system, jitter=share, seed=1 + seed)
+    done = [  # as flows, each collective is simulated once for all these replays
+        replay(workload, system, jitter=share, seed=1 + seed, method="flows")
         for seed in range(seeds if share else 1)
     ]
     return _Times(

@@ -5,12 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
+from hccl_compiler._names import choose_name
 from hccl_compiler.errors import HcclError
 from hccl_compiler.passes._choice import AlgorithmLike
 from hccl_compiler.system import System
 from sim.timing import AnySystem
 from sim.workloads._conditions import Conditions
-from sim.workloads._iteration import RECORDED
+from sim.workloads._iteration import METHODS, RECORDED
 from sim.workloads._limits import MAX_PARTS, MAX_STEPS, MAX_SYSTEMS
 from sim.workloads._mesh import format_ranks
 from sim.workloads._replay import Replay, TimedStep, checked_engine, replay, timed_steps
@@ -48,6 +49,7 @@ class Comparison:
         jitter: float = 0.0,
         compute_scale: float = 1.0,
         algorithm: AlgorithmLike | None = None,
+        method: str = "auto",
     ) -> None:
         if len(systems) > MAX_SYSTEMS:
             raise HcclError(f"that is more than the limit of {MAX_SYSTEMS} systems to compare")
@@ -59,7 +61,7 @@ class Comparison:
             for system in systems
         ]
         self._conditions = Conditions(slow=slow, jitter=jitter, compute_scale=compute_scale)
-        self._algorithm = algorithm
+        self._algorithm, self._method = algorithm, choose_name("method", method, METHODS)
         self._runs: list[list[_Begun]] = []
         """By seed, and then by system."""
 
@@ -101,11 +103,13 @@ class Comparison:
     def _finish(self, begun: _Begun, workload: Workload, seed: int, show: Show) -> None:
         system, engine, algorithm = begun.replay.system, begun.replay.engine, self._algorithm
         if workload.nodes:
-            options = vars(replace(self._conditions, seed=seed))
+            options = vars(self._conditions) | {"seed": seed, "method": self._method}
             begun.replay = replay(
                 workload, system, engine=engine, progress=show, algorithm=algorithm, **options
             )
             return
+        if self._method != "auto":
+            raise HcclError("--method needs a graph, but this workload is a plain list")
         # Seeds differ only in their splits, and only the times of later seeds are shown. So they
         # keep the steps of the first, and memory does not grow by a matrix for each.
         steps = begun.replay.workload.steps

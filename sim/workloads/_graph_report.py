@@ -57,6 +57,7 @@ def _summary(runs: Runs) -> str:
         row("total time of the iteration", lambda each: each.total_us),
         row("compute, on the mean rank", lambda each: each.compute_us),
         row("exposed, with no compute running", lambda each: each.exposed_us),
+        row("idle, with nothing running", lambda each: each.idle_us),
         row("waiting for other ranks", lambda each: each.waiting_us),
     ]
     kinds = {part.kind for each in replays if each.is_complete for part in each.critical_path}

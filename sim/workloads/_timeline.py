@@ -83,9 +83,9 @@ def plot_timeline(path: Path, replays: Sequence[Replay], conditions: Sequence[st
 
 
 def _heading(replay: Replay, unit: str, scale: float) -> str:
-    times = {"": replay.total_us, "exposed ": replay.exposed_us, "waiting ": replay.waiting_us}
-    parts = (f"{name}{time / scale:,.1f} {unit}" for name, time in times.items())
-    return f"{label(replay)}: {', '.join(parts)}"
+    times = (replay.total_us, replay.exposed_us, replay.idle_us, replay.waiting_us)
+    total, exposed, idle, waiting = (f"{time / scale:,.1f} {unit}" for time in times)
+    return f"{label(replay)}: {total}, exposed {exposed} (idle {idle}), waiting {waiting}"
 
 
 def _ranks_to_show(replay: Replay) -> list[int]:

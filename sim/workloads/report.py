@@ -7,7 +7,7 @@ from typing import Any
 
 from hccl_compiler._printable import printable
 from hccl_compiler._tabulate import render_table
-from hccl_compiler.system import MTIA300
+from hccl_compiler.system import MTIA300, System
 from sim.baseline.system import H100
 from sim.inputs.sizes import size_of
 from sim.results._warnings import warning_lines
@@ -23,13 +23,14 @@ from sim.workloads._figures import (
     time_titles,
     total,
 )
+from sim.workloads._iteration import RECORDED
 from sim.workloads._replay import Replay
 from sim.workloads._workload import sentence
 
 DLRM_PUBLISHED_US = {MTIA300.name: 58_300, H100.name: 225_700}
 """Sums of the bars of the figure that dlrm.csv cites. They are shown, and never used."""
 
-_OF_THE_WHOLE = ("total_us", "compute_us", "exposed_us", "waiting_us")
+_OF_THE_WHOLE = ("total_us", "compute_us", "exposed_us", "idle_us", "waiting_us")
 
 
 def as_json(runs: Runs) -> dict[str, Any]:
@@ -55,10 +56,16 @@ def as_json(runs: Runs) -> dict[str, Any]:
 
 def as_text(runs: Runs) -> str:
     replays, workload = runs[0], runs[0][0].workload
-    systems = " and ".join(f"{label(each)} ({each.engine})" for each in replays)
+    systems = " and ".join(f"{label(each)} ({_how(each)})" for each in replays)
     title = printable(f"{workload.name} on {workload.ranks} ranks of {systems}")
     sections = _graph_report.sections(runs) if workload.nodes else [_list_table(runs)]
     return "\n\n".join([title, *sections, "\n".join(map(printable, _remarks(runs)))]).rstrip()
+
+
+def _how(replay: Replay) -> str:
+    had_a_choice = isinstance(replay.system, System) and replay.engine != RECORDED
+    method = {"whole": ", as one program", "flows": ", as flows"}.get(replay.method, "")
+    return replay.engine + method * had_a_choice
 
 
 def _list_table(runs: Runs) -> str:

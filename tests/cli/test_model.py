@@ -84,7 +84,7 @@ def test_jitter_adds_the_same_waiting_to_both_systems(monkeypatch, tmp_path):
     workload = load_workload(table)
     monkeypatch.setattr("sim.reproduce._jitter.load_workload", lambda _: workload)
     rows = list(EXPERIMENTS["jitter"](Settings(seeds=1, plots=tmp_path)))
-    ours, theirs = (replay(workload, each).ops[0].time_us for each in (MTIA300, H100))
+    ours, theirs = (replay(workload, on, method="flows").ops[0].time_us for on in (MTIA300, H100))
     waiting = replay(workload, H100, jitter=0.5).waiting_us
     assert rows[0].ours == pytest.approx(theirs / ours)
     assert rows[-1].ours == pytest.approx((theirs + waiting) / (ours + waiting), rel=0.05)

@@ -50,6 +50,7 @@ def test_the_json_has_the_figures_that_hand_arithmetic_gives(report):
     assert found["compute_us"] == pytest.approx(1150 * (3 + 1.5) / 4)
     assert found["exposed_us"] == pytest.approx(found["total_us"] - found["compute_us"])
     assert found["waiting_us"] == pytest.approx(500 * 3 / 4)
+    assert found["idle_us"] == pytest.approx(25 * 3 / 4)  # while rank 2 ends its update
     path = [(part["name"], part["rank"]) for part in found["critical_path"]]
     assert path == [("forward", 2), ("gradients", 2), ("update", 2)]
     assert found["warnings"] == []
@@ -106,6 +107,13 @@ def test_a_users_algorithm_replaces_auto_where_it_can(mtia):
     assert done.status == 2 and "mine.py, line 7: broken raised ZeroDivisionError" in done.err
 
 
+def test_the_method_can_be_chosen_for_a_graph_only(mtia):
+    Path("w.csv").write_text("collective,size,stream\nall_gather,64K,a\n")
+    assert "mtia300 (model, as one program)" in mtia("replay w.csv --method whole").out
+    assert "mtia300 (model, as flows)" in mtia("replay w.csv --method flows").out
+    assert "is a plain list" in mtia("replay dlrm --method flows").err
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -116,6 +124,7 @@ def test_a_users_algorithm_replaces_auto_where_it_can(mtia):
         ("--jitter 5", "a share from 0 to 1"),
         ("--jitter nan", "a share from 0 to 1"),
         ("--compute-scale -1", "must be from 0"),
+        ("--method hole", "did you mean whole"),
         ("--engine recorded", "has no recorded time"),
         ("--algorithm none.py:ring", "cannot read none.py"),
         ("--trace w.csv", "would overwrite"),
