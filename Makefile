@@ -85,7 +85,10 @@ synth: $(READY) ## Size each block for UltraScale+: SYSTEM=
 fpga: $(READY) ## Place and route the fpga chip on an ECP5-85F: SYSTEM= SEED=
 	$(BIN)/python -m sim.make.fpga $(call option,SYSTEM,system) $(call option,SEED,seed)
 
-.PHONY: board sim-board
+.PHONY: registers board sim-board
+registers: $(DEV) ## Write docs/registers.md from rtl/spec
+	$(BIN)/python -m sim.make.registers
+
 board: $(DEV)-board ## Build a bitstream into build/board: BOARD=ecpix5 SEED=
 	$(BIN)/python -m sim.make.board $(call option,BOARD,board) $(call option,SEED,seed)
 
