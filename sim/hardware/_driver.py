@@ -15,6 +15,7 @@ from sim.host._tasks import most_task_cycles
 from sim.host.diagnosis import DeviceFault
 from sim.host.driver import Driver, _Chips
 from sim.reference.dtypes import Tensors
+from sim.reference.memory import POISON
 
 _HOST_DELAY_S = 30
 """How late a host may start a board, beyond any skew that it means to give it."""
@@ -52,6 +53,7 @@ class BoardDriver(Driver):
             for board in cluster.boards.values():
                 board.ethernet_fault(patient=True)
         with cluster.unless_reset():
+            self._poison(program)
             await super().load(program, launches=launches, skew_cycles=skew_cycles)
         self.patience_cycles = self._patience_for(program, launches, skew_cycles)
 
@@ -90,6 +92,13 @@ class BoardDriver(Driver):
     @property
     def _has_all_ranks(self) -> bool:
         return len(self._ranks) == self.cluster.ranks
+
+    def _poison(self, program: Program) -> None:
+        """Memory outlasts a run, and an earlier one's results must not pass for this one's."""
+        for buffer in program.buffers:
+            if buffer.initial is None:
+                for board in self._boards.boards.values():
+                    board.store(buffer.address, bytes([POISON]) * buffer.bytes)
 
     def _needs_ethernet(self, program: Program) -> bool:
         return bool((program.connections["rank"] != program.connections["peer"]).any())

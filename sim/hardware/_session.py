@@ -153,16 +153,15 @@ class BoardSession:
     ) -> Result:
         """`own` is by launch and board. What the host does between launches is left out."""
         driver = self.driver
-        ends = (delays[:, driver._ranks] + own).max(axis=1)
-        result = result._of_launches(launches, np.cumsum(ends)[:, np.newaxis])
-        timed = own[launches.warmup :]
-        spread = float(np.ptp(timed, axis=1).mean())
+        ends = delays[:, driver._ranks] + own
+        result = result._of_launches(launches, np.cumsum(ends.max(axis=1))[:, np.newaxis])
+        spread = float(np.ptp(ends[launches.warmup :], axis=1).mean())
         if not driver._has_all_ranks:
             warning = (
                 f"Only {len(driver._ranks)} of the {result.ranks} ranks were checked and timed "
                 "here. The time includes any wait for another host's launch."
             )
-        elif spread > _TRUSTED_SPREAD * timed.max(axis=1).mean() and not launches.skew_us:
+        elif spread > _TRUSTED_SPREAD * (result.cycles or 0):
             warning = (
                 f"The boards' own times differ by {result._microseconds(spread):,.1f} us. A host "
                 "cannot launch them in the same cycle, so the time may be off by that much."

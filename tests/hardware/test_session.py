@@ -1,5 +1,8 @@
 """The driver runs the RTL through a board's link, and recovers from what boards meet."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,6 +10,7 @@ from hccl_compiler import Collective, compile_program
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import ECPIX5
 from hccl_compiler.system_file import override_system
+from rtl.spec.control_registers import ControlRegisters
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.registers import nic_base
 from rtl.spec.work import Status
@@ -55,6 +59,30 @@ def test_a_wrong_element_is_counted(bench):
     )
     with BoardSession(SYSTEM, bench.boards, generation=1) as session:
         assert session.run(program, INPUTS, repeat=2).wrong == 2
+
+
+def test_what_an_earlier_run_left_in_memory_does_not_pass_for_a_result(bench):
+    program = all_reduce()
+    idle = replace(program, wqes=program.wqes[:0], subgraphs=program.subgraphs[:0])
+    with BoardSession(SYSTEM, bench.boards, generation=1) as session:
+        assert_sums(session.run(program, INPUTS).outputs)
+        session.cluster.run(session.driver.load(idle))
+        assert not np.equal(session.driver.read_outputs()[0], SUM).any()
+
+
+def test_a_board_that_is_launched_late_gives_a_warning_about_the_time(bench):
+    post = bench.boards[1].post
+
+    def post_late(writes):
+        if writes == ControlRegisters.LAUNCH.writes(1):
+            bench.serve()
+            bench.sleep(30e-6)
+        post(writes)
+
+    bench.boards[1].post = post_late
+    with BoardSession(SYSTEM, bench.boards, generation=1) as session:
+        [warning] = session.run(all_reduce()).warnings
+    assert re.match(r"The boards' own times differ by \d\d\.\d us", warning)
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
@@ -184,3 +212,42 @@ def test_the_self_test_names_the_first_part_that_fails():
     assert not found.passed
     assert [check.passed for check in found.checks] == [True, True, False]
     assert "DRAM      FAILED  lane 0" in found.summary()
+
+
+def reset_board(port):
+    port.reset()
+
+
+def lose_a_request(port):
+    def spoil_once(*_):
+        port.spoils = lambda *_: False
+        return True
+
+    port.spoils = spoil_once
+
+
+@pytest.mark.parametrize("harm", [reset_board, lose_a_request])
+def test_harm_at_any_moment_gives_an_error_or_the_right_sums(bench, harm):
+    port, program, errors = bench.ports[1], all_reduce(), 0
+    write, writes_left = port.write, -1
+
+    def write_and_harm(data):
+        nonlocal writes_left
+        if (writes_left := writes_left - 1) == 0:
+            harm(port)
+        write(data)
+
+    port.write = write_and_harm
+    with BoardSession(HASTY, bench.boards, generation=1) as session:
+        session.run(program)
+        writes_left = 0
+        session.run(program)
+        for moment in range(1, -writes_left, 11):
+            writes_left = moment
+            try:
+                assert_sums(session.run(program, INPUTS).outputs)
+            except BoardError:
+                errors += 1
+        writes_left = 0
+        assert_sums(session.run(program, INPUTS).outputs)
+    assert errors
