@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from sim.cli import _cache, bench, export, programs, replay, reproduce, run, sweep
+from sim.cli import _cache, bench, board, export, programs, replay, reproduce, run, sweep
 from sim.cli._ending import EXIT_BAD_INPUT, EXIT_WRONG, report_error
 from sim.cli._nccl_command import EPILOG, NcclTestsCommand
 from sim.cli._signals import stopping_on_signals
@@ -27,6 +27,7 @@ app.command("compile")(programs.compile_)
 app.command("show")(programs.show)
 app.command("verilog")(export.verilog)
 app.command("image")(export.image)
+app.add_typer(board.app, name="board")
 app.command("cache")(_cache.cache)
 
 

@@ -2,7 +2,8 @@
 
 import json as json_module
 import sys
-from typing import Annotated
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,37 +12,46 @@ from sim.cli._ending import end
 from sim.cli._nccl_command import flags_given
 from sim.cli._streams import reader_left
 
+if TYPE_CHECKING:
+    from sim.jobs._bench import BenchJob
+    from sim.results.table import Row
+
+_First = Annotated[str, o.option("BYTES", "First size. [default: 32K]", "-b", "--minbytes")]
+_Last = Annotated[str | None, o.option("BYTES", "Last size. [default: -b]", "-e", "--maxbytes")]
+_Factor = Annotated[
+    int | None, o.option("N", "Multiply sizes by N.", "-f", "--stepfactor", max=1 << 48)
+]
+_Step = Annotated[str, o.option("BYTES", "Or add this. [default: 1M]", "-i", "--stepbytes")]
+_DTypes = Annotated[
+    str | None, o.option("TYPE", "Or all. [default: float]", "-d", "--datatype", "--dtype")
+]
+_Ops = Annotated[str | None, o.option("OP", "sum, min, max or all. [default: sum]", "-o", "--op")]
+_Roots = Annotated[
+    str | None, o.option("RANK", "For rooted collectives; -1 is each in turn.", "-r", "--root")
+]
+_Placement = Annotated[str, o.option("both|out|in", "Out of place, or in place.")]
+_Iters = Annotated[int, o.option("N", "Timed launches of each size. [default: 1]", "-n", "--iters")]
+_WarmupIters = Annotated[
+    int, o.option("N", "Launches before those. [default: 0]", "-w", "--warmup_iters")
+]
+
 
 def bench(
     collective: o.Collective = None,
-    first: Annotated[
-        str, o.option("BYTES", "First size. [default: 32K]", "-b", "--minbytes")
-    ] = "32K",
-    last: Annotated[
-        str | None, o.option("BYTES", "Last size. [default: -b]", "-e", "--maxbytes")
-    ] = None,
-    factor: Annotated[
-        int | None, o.option("N", "Multiply sizes by N.", "-f", "--stepfactor", max=1 << 48)
-    ] = None,
-    step: Annotated[
-        str, o.option("BYTES", "Or add this. [default: 1M]", "-i", "--stepbytes")
-    ] = "1M",
-    dtype: Annotated[
-        str | None, o.option("TYPE", "Or all. [default: float]", "-d", "--datatype", "--dtype")
-    ] = None,
-    op: Annotated[
-        str | None, o.option("OP", "sum, min, max or all. [default: sum]", "-o", "--op")
-    ] = None,
-    root: Annotated[
-        str | None, o.option("RANK", "For rooted collectives; -1 is each in turn.", "-r", "--root")
-    ] = None,
+    first: _First = "32K",
+    last: _Last = None,
+    factor: _Factor = None,
+    step: _Step = "1M",
+    dtype: _DTypes = None,
+    op: _Ops = None,
+    root: _Roots = None,
     ranks: o.Ranks = None,
     algorithm: o.Algorithm = None,
     system: o.System = None,
     rack_size: o.RackSize = None,
     memory: o.Memory = None,
     chunk: o.Chunk = None,
-    placement: Annotated[str, o.option("both|out|in", "Out of place, or in place.")] = "both",
+    placement: _Placement = "both",
     engine: o.Engine = None,
     loss: o.Loss = 0,
     seed: o.Seed = 1,
@@ -54,23 +64,16 @@ def bench(
     nthreads: Annotated[
         int | None, o.option("N", "Multiplies -g, as in nccl-tests.", "-t", "--nthreads", min=1)
     ] = None,
-    iters: Annotated[
-        int, o.option("N", "Timed launches of each size. [default: 1]", "-n", "--iters")
-    ] = 1,
-    warmup_iters: Annotated[
-        int, o.option("N", "Launches before those. [default: 0]", "-w", "--warmup_iters")
-    ] = 0,
+    iters: _Iters = 1,
+    warmup_iters: _WarmupIters = 0,
     skew: o.Skew = 0,
     context: typer.Context = None,  # pyright: ignore[reportArgumentType] - Typer does not know an optional one
     dynamic: o.Dynamic = False,
 ) -> None:
     """Time a collective over a range of sizes, as nccl-tests does."""
-    from hccl_compiler._files import WriteError
     from sim.cli.progress import progress_of
     from sim.jobs._bench import BenchJob
     from sim.jobs.request import Request
-    from sim.results import table
-    from sim.tools._deferred import deferring
 
     nccl_flags = flags_given(context)
     if memory in ("0", "1"):  # nccl-tests' --memory is the long form of -M
@@ -107,6 +110,14 @@ def bench(
         plot=plot,
     )
     job.check()
+    print_table(job, job.rows(progress_of), json=json)
+
+
+def print_table(job: "BenchJob", measured: Iterable["Row"], *, json: bool) -> None:
+    """Prints each row as it comes, saves the plot, and ends the command."""
+    from hccl_compiler._files import WriteError
+    from sim.results import table
+    from sim.tools._deferred import deferring
 
     # Beside JSON the rows are progress, and they keep the figures if a later size fails.
     stream = sys.stderr if json else sys.stdout
@@ -114,10 +125,10 @@ def bench(
     for line in notes if json else table.header_lines(job.title, notes):
         print(line, file=stream, flush=True)
     rows: list[table.Row] = []
-    for row in job.rows(progress_of):
+    for row in measured:
         rows.append(row)
         print(table.row_line(row), file=stream, flush=True)
-        if reader_left() and not plot:
+        if reader_left() and not job.plot:
             break
     print(json_module.dumps(table._as_json(rows)) if json else "\n".join(table.footer_lines(rows)))
 

@@ -41,7 +41,7 @@ Algorithm = Annotated[
     str | None, option("NAME|F.py:NAME", "ring, direct, ..., or your own. [default: auto]")
 ]
 System = Annotated[
-    str | None, option("NAME|FILE", "slice, mtia300, fpga, h100, or a TOML file. [default: slice]")
+    str | None, option("NAME|FILE", "slice, mtia300, fpga, ecpix5, h100, or TOML. [default: slice]")
 ]
 RackSize = Annotated[int | None, option("N", "Ranks in a rack, in place of the system's.")]
 Memory = Annotated[str | None, option("hbm|sram", "Where the buffers are. [default: hbm]")]

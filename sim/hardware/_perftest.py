@@ -75,6 +75,9 @@ class _PeerDriver(BoardDriver):
         writes = nic.connect_qp(_QP, **self.settings) if self.settings else []
         return relocate(nic_base(_NIC), writes)
 
+    def _poison(self, program: Program) -> None:
+        """perftest checks no data."""
+
 
 class Perftest:
     """Use it in a `with` block, within which the board answers ARP. Call `send` or `receive` once.

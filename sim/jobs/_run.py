@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from hccl_compiler import verifier
 from hccl_compiler._files import WriteError, is_stream, require_writable
@@ -21,9 +24,11 @@ from sim.inputs.tensors import inputs_from_rows, save_rows
 from sim.jobs.request import Request, choose_engine, only_collective
 from sim.native.cluster import Waves
 from sim.native.session import Progress, RtlOptions
+from sim.reference.dtypes import Tensors
 from sim.results._link_plot import plot_link_load
 from sim.results.base import BaseResult
 from sim.results.plots import require_plot_path
+from sim.results.result import Result
 from sim.results.trace import write_trace
 from sim.run import RecordingError, require_room, run_program
 from sim.tools._deferred import deferring, raise_deferred
@@ -78,14 +83,7 @@ class RunJob:
 
         program, rows = request.build(self.seed, runs_tasks=engine != "model")
         require_room(program, engine, launches=launches.count)  # before the rows are read
-        inputs, splits = None, request.counts_for(program)
-        if rows is not None:
-            collective = only_collective(program, "--input")
-            if is_one_dynamic(program):
-                if splits is None:
-                    raise HcclError("all_to_all_v with --input needs --splits")
-                collective = as_static(collective, splits)
-            inputs = [inputs_from_rows(collective, rows)]
+        inputs, splits = given_inputs(request, program, rows), request.counts_for(program)
         if self.output:
             only_collective(program, "--output")
         try:
@@ -104,10 +102,8 @@ class RunJob:
         except RecordingError as error:
             result, unsaved = error.result, list(error.failures)
         if self.output and result.outputs and not result.wrong:
-            packed = splits is not None or not is_one_dynamic(program)
-            outputs = result.outputs[0] if packed else out_of_slots(program, result.outputs)
             with deferring(unsaved):
-                save_rows(self.output, outputs, result.collectives[0].dtype)
+                save_outputs(self.output, result, packed=splits is not None)
         if self.trace and result.timeline:
             with deferring(unsaved):
                 write_trace(
@@ -149,6 +145,25 @@ class RunJob:
         if self.waves_rank or self.waves_cycles != ":":
             raise HcclError("--waves-rank and --waves-cycles have no meaning without --waves")
         return None
+
+
+def given_inputs(request: Request, program: Program, rows: NDArray[Any] | None) -> Tensors | None:
+    """The rows of --input, as `run_program` takes them."""
+    if rows is None:
+        return None
+    collective = only_collective(program, "--input")
+    if is_one_dynamic(program):
+        if (splits := request.counts_for(program)) is None:
+            raise HcclError("all_to_all_v with --input needs --splits")
+        collective = as_static(collective, splits)
+    return [inputs_from_rows(collective, rows)]
+
+
+def save_outputs(path: Path, result: Result, *, packed: bool) -> None:
+    """For --output. `packed` says that the run was given its splits."""
+    program, outputs = result.program, result.outputs or []
+    rows = outputs[0] if packed or not is_one_dynamic(program) else out_of_slots(program, outputs)
+    save_rows(path, rows, result.collectives[0].dtype)
 
 
 def _plot_title(result: BaseResult) -> str:

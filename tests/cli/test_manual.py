@@ -22,8 +22,10 @@ def commands(page):
     [x for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] for x in commands(page)],
 )
 def test_every_command_has_known_options(line):
-    name, *arguments = line.split()
-    assert get_command(app).commands[name].make_context(name, arguments).args == []
+    command, arguments = get_command(app), line.split()
+    while hasattr(command, "commands"):
+        command = command.commands[name := arguments.pop(0)]
+    assert command.make_context(name, arguments).args == []
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 // Runs in the guest, and makes verbs calls for the test. It has one QP and one memory region.
+// It also runs other programs, and relays their TCP connection to the guest's loopback address.
 //
 // A command is a line on the serial port: a name, then decimal numbers. The answer is a line that
 // starts with "ok". Any failure prints its cause and ends the guest.
@@ -9,11 +10,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/utsname.h>
 #include <termios.h>
 #include <unistd.h>
 
 enum { PORT = 1, MEMORY_BYTES = 1 << 18, QUEUE_DEPTH = 64, ENDLESS = 7, GIDS = 4, NAP_US = 2000 };
+enum { MESSAGE_BYTES = 256 };
 
 static struct ibv_context *device;
 static struct ibv_pd *domain;
@@ -21,6 +24,8 @@ static struct ibv_cq *completions;
 static struct ibv_mr *region;
 static struct ibv_qp *qp;
 static uint8_t memory[MEMORY_BYTES];
+static FILE *program;
+static int listener = -1, connection = -1;
 
 #define REQUIRE(condition)                                                                         \
     do {                                                                                           \
@@ -159,12 +164,86 @@ static void dump(void) {
     puts("");
 }
 
+// Takes the rest of the line, and starts it in a shell.
+static void start(void) {
+    char line[512] = "exec 2>&1 </dev/null;";
+    REQUIRE(fgets(line + strlen(line), sizeof line - strlen(line), stdin));
+    REQUIRE((program = popen(line, "r")));
+    puts("ok");
+}
+
+// Waits for that program. Answers what it printed, in hexadecimal after an x, and its wait status.
+static void finish(void) {
+    printf("ok x");
+    for (int byte; (byte = getc(program)) != EOF;)
+        printf("%02x", byte);
+    printf(" %d\n", pclose(program));
+}
+
+static int new_socket(void) {
+    int made = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    REQUIRE(made >= 0);
+    return made;
+}
+
+// Reads a port.
+static struct sockaddr_in loopback(void) {
+    return (struct sockaddr_in){AF_INET, htons(number()), {htonl(INADDR_LOOPBACK)}, {0}};
+}
+
+// Takes a port, and listens there. The next `hear` accepts a connection.
+static void listen_on(void) {
+    struct sockaddr_in address = loopback();
+    listener = new_socket();
+    REQUIRE(!bind(listener, (struct sockaddr *)&address, sizeof address) && !listen(listener, 1));
+    puts("ok");
+}
+
+// Takes a port, and connects to it as soon as a program listens there.
+static void dial(void) {
+    struct sockaddr_in address = loopback();
+    while (connect(connection = new_socket(), (struct sockaddr *)&address, sizeof address)) {
+        REQUIRE(errno == ECONNREFUSED && !close(connection));
+        usleep(NAP_US);
+    }
+    puts("ok");
+}
+
+// Takes a count and that many bytes. They go in one piece, as perftest reads each message just once.
+static void tell(void) {
+    uint8_t message[MESSAGE_BYTES];
+    ssize_t length = number();
+    REQUIRE(length <= MESSAGE_BYTES);
+    for (ssize_t n = 0; n < length; n++)
+        message[n] = number();
+    REQUIRE(send(connection, message, length, MSG_NOSIGNAL) == length);
+    puts("ok");
+}
+
+// Takes a count, and answers up to that many bytes, in hexadecimal after an x.
+static void hear(void) {
+    if (listener >= 0) {
+        REQUIRE((connection = accept(listener, NULL, NULL)) >= 0 && !close(listener));
+        listener = -1;
+    }
+    uint8_t message[MESSAGE_BYTES];
+    size_t most = number();
+    REQUIRE(most <= MESSAGE_BYTES);
+    ssize_t length = recv(connection, message, most, 0);
+    printf("ok x");
+    for (ssize_t n = 0; n < length; n++)
+        printf("%02x", message[n]);
+    puts("");
+}
+
 static const struct {
     const char *name;
     void (*run)(void);
 } COMMANDS[] = {
     {"open", open_qp},  {"connect", connect_qp}, {"receive", post_receive}, {"send", post_send},
-    {"poll", poll_one}, {"fill", fill},          {"dump", dump},            {NULL, NULL},
+    {"poll", poll_one}, {"fill", fill},          {"dump", dump},            {"start", start},
+    {"finish", finish}, {"listen", listen_on},   {"dial", dial},            {"tell", tell},
+    {"hear", hear},     {NULL, NULL},
 };
 
 int main(void) {

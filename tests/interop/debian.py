@@ -14,7 +14,7 @@ from sim.tools.cache import cached
 from sim.tools.process import ToolError, announce, run_logged
 
 _HERE = Path(__file__).parent
-_WITH_DEPENDENCIES = ["qemu-system-x86", "busybox-static", "iproute2", "libibverbs-dev"]
+_WITH_DEPENDENCIES = ["qemu-system-x86", "busybox-static", "iproute2", "libibverbs-dev", "perftest"]
 _KERNEL = "linux-image-amd64"
 _LIBRARY_FOLDERS = ["lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu"]
 _LOADER = "ld-linux-x86-64.so.2"
@@ -133,6 +133,7 @@ def _build_initramfs(folder):
     )
     programs = {
         "bin/agent": folder / "agent",
+        "bin/ib_write_bw": root / "usr/bin/ib_write_bw",
         "bin/rdma": next(root.glob("**/*bin/rdma")),
         **{f"lib/{path.name}": path for path in libraries.glob("libibverbs/librxe-*.so")},
     }

@@ -54,6 +54,12 @@ class Guest:
             self.wait()
         (self.kernel,) = self.answers.popleft()
 
+    def close(self):
+        self._qemu.kill()
+        self._qemu.wait()
+        self._wire.close()
+        self._serial.close()
+
     def command(self, name, *numbers):
         self._serial.sendall(" ".join([name, *(str(int(n)) for n in numbers), "\n"]).encode())
 
@@ -62,15 +68,19 @@ class Guest:
 
     def wait(self):
         """Blocks until the guest has sent something, which may be part of a frame or answer."""
-        ready, _, _ = select.select(list(self._unread), [], [], _PATIENCE_S)
-        if not ready:
+        if not self.poll(_PATIENCE_S):
             self._fail(f"has been silent for {_PATIENCE_S} s")
+
+    def poll(self, seconds=0):
+        """Takes what the guest has sent, and says whether there was anything."""
+        ready, _, _ = select.select(list(self._unread), [], [], seconds)
         for source in ready:
             data = source.recv(1 << 20)
             if not data:
                 self._fail("has stopped")
             split = self._split_frames if source is self._wire else self._split_lines
             self._unread[source] = split(self._unread[source] + data)
+        return bool(ready)
 
     def _split_frames(self, data):
         while len(data) >= (end := _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "big")):
