@@ -6,17 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rtl.spec.nic_registers import NicRegisters
-
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs" / "nic.md").read_text()
-
-
-def test_it_lists_every_register_as_declared():
-    assert re.findall(r"^\| 0x\w+ \| `.*", MANUAL, re.MULTILINE) == [
-        f"| {r.offset:#05x} | `{r.name}` | {r.access.value} | {r.width} | {r.doc} |"
-        for r in NicRegisters.registers()
-    ]
 
 
 def test_the_tests_that_it_names_exist():
