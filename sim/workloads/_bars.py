@@ -49,8 +49,8 @@ def lanes_of(replay: Replay, spans: NDArray[np.void]) -> Lanes:
     if ARRIVALS in lanes:  # what has a recv is shown there
         lanes[ARRIVALS] = [bar for bar in lanes[ARRIVALS] if bar.node not in received]
 
-    def place(name: str) -> tuple[bool, bool]:
-        return name == ARRIVALS, not any(bar.activity == "compute" for bar in lanes[name])
+    def place(name: str) -> tuple[bool, bool, str]:
+        return name == ARRIVALS, not any(bar.activity == "compute" for bar in lanes[name]), name
 
     names = sorted(filter(lanes.get, lanes), key=place)
     return {name: sorted(lanes[name], key=lambda bar: bar[2:]) for name in names}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from sim.workloads._iteration import RECORDED
 from sim.workloads._replay import Replay
 
 Runs = Sequence[Sequence[Replay]]
@@ -15,12 +16,14 @@ _LONGEST_NAME = 100
 
 
 def label(replay: Replay) -> str:
+    if replay.engine == RECORDED:  # no time is then the system's
+        return "the recorded system"
     racks = f" in racks of {replay.rack_size}" if replay.workload.ranks > replay.rack_size else ""
     return f"{replay.system.name}{racks}"
 
 
 def short_labels(replays: Sequence[Replay]) -> list[str]:
-    names = [each.system.name for each in replays]
+    names = [RECORDED if each.engine == RECORDED else each.system.name for each in replays]
     return [
         name if names.count(name) == 1 else label(each)
         for name, each in zip(names, replays, strict=True)

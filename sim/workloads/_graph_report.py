@@ -11,7 +11,7 @@ from sim.inputs.sizes import size_of
 from sim.workloads._figures import (
     Runs,
     figures,
-    short_labels,
+    label,
     shortened,
     spread_of_totals,
     time_titles,
@@ -37,7 +37,7 @@ def sections(runs: Runs) -> Iterator[str]:
     if first.ops:
         yield _each_op(replays) if len(first.ops) <= _MOST_LISTED else _families_of_ops(replays)
     if first.total_us:
-        yield _critical_path(first, short_labels(replays)[replays.index(first)])
+        yield _critical_path(first, label(first))
 
 
 def _summary(runs: Runs) -> str:

@@ -30,6 +30,7 @@ from sim.workloads._workload import sentence
 DLRM_PUBLISHED_US = {MTIA300.name: 58_300, H100.name: 225_700}
 """Sums of the bars of the figure that dlrm.csv cites. They are shown, and never used."""
 
+_METHODS = {"whole": ", as one program", "flows": ", as flows"}
 _OF_THE_WHOLE = ("total_us", "compute_us", "exposed_us", "idle_us", "waiting_us")
 
 
@@ -56,16 +57,17 @@ def as_json(runs: Runs) -> dict[str, Any]:
 
 def as_text(runs: Runs) -> str:
     replays, workload = runs[0], runs[0][0].workload
-    systems = " and ".join(f"{label(each)} ({_how(each)})" for each in replays)
+    systems = " and ".join(label(each) + _how(each) for each in replays)
     title = printable(f"{workload.name} on {workload.ranks} ranks of {systems}")
     sections = _graph_report.sections(runs) if workload.nodes else [_list_table(runs)]
     return "\n\n".join([title, *sections, "\n".join(map(printable, _remarks(runs)))]).rstrip()
 
 
 def _how(replay: Replay) -> str:
-    had_a_choice = isinstance(replay.system, System) and replay.engine != RECORDED
-    method = {"whole": ", as one program", "flows": ", as flows"}.get(replay.method, "")
-    return replay.engine + method * had_a_choice
+    if replay.engine == RECORDED:
+        return ""
+    method = _METHODS.get(replay.method, "") if isinstance(replay.system, System) else ""
+    return f" ({replay.engine}{method})"
 
 
 def _list_table(runs: Runs) -> str:

@@ -107,6 +107,12 @@ def test_a_users_algorithm_replaces_auto_where_it_can(mtia):
     assert done.status == 2 and "mine.py, line 7: broken raised ZeroDivisionError" in done.err
 
 
+def test_recorded_times_are_not_shown_as_a_systems(mtia):
+    Path("w.csv").write_text("collective,size,recorded_us\nall_reduce,1M,12.5\n")
+    shown = mtia("replay w.csv --engine recorded").out
+    assert "12.5  100.0%" in shown and "mtia300" not in shown
+
+
 def test_the_method_can_be_chosen_for_a_graph_only(mtia):
     Path("w.csv").write_text("collective,size,stream\nall_gather,64K,a\n")
     assert "mtia300 (model, as one program)" in mtia("replay w.csv --method whole").out
