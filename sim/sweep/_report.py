@@ -69,17 +69,15 @@ def failure_lines(points: Sequence[AnyPoint], outcome: Outcome) -> Iterator[str]
 
 
 def _best(points: Sequence[AnyPoint], outcome: Outcome) -> list[str]:
-    """If no two points did the same job, there is still one that came out best."""
-    best = outcome.best
-    if not best:
-        return []
-    title = "The best point:" if len(best) == 1 else "The best point for each job:"
-    if 1 < len(best) == len(outcome.rows) - len(outcome.failed):
-        if isinstance(points[0], Point) and any(row["busbw"] for row in best):
-            title, best = "The best bus bandwidth:", [max(best, key=lambda r: r["busbw"] or 0)]
-        else:
-            title, best = "The best time:", [min(best, key=lambda row: row[points[0].TIME])]
-    return ["", title, *_table(points, best, _MOST_ROWS)]
+    best, title = outcome.best, "The best point for each job:"
+    if len(best) == 1:
+        title = "The best point:"
+    elif len(best) == len(outcome.rows) - len(outcome.failed):
+        # No two points did the same job, so that list would only repeat the table.
+        best = [row for row in best if row.get("busbw")]
+        best = [max(best, key=lambda row: row["busbw"])] if best else []
+        title = "The best bus bandwidth:"
+    return ["", title, *_table(points, best, _MOST_ROWS)] if best else []
 
 
 def _table(points: Sequence[AnyPoint], rows: list[Row], most: int) -> list[str]:
