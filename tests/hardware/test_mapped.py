@@ -1,10 +1,14 @@
-"""A memory-mapped window, onto plain files."""
+"""A memory-mapped window, onto plain files, and a chip that has no board around it."""
 
 import pytest
 
+from hccl_compiler import Collective, compile_program
 from hccl_compiler.errors import HcclError
+from hccl_compiler.system import FPGA
 from rtl.spec.control_registers import ControlRegisters
-from sim.hardware import MappedBoard
+from sim.hardware import Board, BoardSession, MappedBoard, self_test
+from sim.host.bus import Block
+from tests.hardware.mock_boards import MockBoards
 
 
 @pytest.fixture
@@ -42,3 +46,32 @@ def test_a_window_that_cannot_be_had_is_refused(files):
         MappedBoard(registers, memory.with_name("absent"))
     with pytest.raises(HcclError, match="multiple of 4"):
         MappedBoard(registers, memory, memory_offset=2)
+
+
+class PlainBoard(Board):
+    """Has only what a window has: registers and memory."""
+
+    def __init__(self, bench, rank):
+        super().__init__(f"chip {rank}", bench)
+        self._cluster, self._rank, self._bus = bench.cluster, rank, bench.cluster.bus(rank)
+
+    def read_words(self, addresses):
+        return [self._cluster.run(self._bus.read(address)) for address in addresses]
+
+    def post(self, writes):
+        self._cluster.run(Block(self._bus).apply(writes))
+
+    def store_aligned(self, address, data):
+        self._cluster.store(self._rank, address, data)
+
+    def load_aligned(self, address, length):
+        return self._cluster.load(self._rank, address, length).tobytes()
+
+
+def test_registers_and_memory_are_all_that_the_driver_needs():
+    program = compile_program(Collective.of_size("all_gather", 3, 3003, dtype="uint8"), FPGA)
+    with MockBoards(3, FPGA) as bench:
+        boards = [PlainBoard(bench, rank) for rank in range(3)]
+        assert self_test(boards[2], FPGA).passed
+        with BoardSession(FPGA, boards, generation=1) as session:
+            assert session.run(program, repeat=2).wrong == 0
