@@ -39,10 +39,9 @@ def fifo_pause_bytes(nic: NicConfig) -> int:
     """How much more may reach a NIC after it asks for a pause, if both ends have frame FIFOs.
 
     The pause waits behind our transmit FIFO, the peer's then empties, and our receive FIFO may
-    already hold two frames.
+    already be at the level at which it would pause the link itself.
     """
-    frame = nic.mtu + MAX_PACKET_OVERHEAD_BYTES
-    return 2 * (frame + FIFO_SLACK_BEATS * nic.width) + 2 * frame
+    return 3 * (nic.mtu + MAX_PACKET_OVERHEAD_BYTES) + 4 * FIFO_SLACK_BEATS * nic.width
 
 
 class Operation(enum.IntEnum, shape=8):
@@ -69,16 +68,16 @@ class LinkStatus(enum.IntEnum, shape=8):
 class EthernetStatus(data.Struct):
     """As the PHY reports it between frames."""
 
-    up: 1
+    up: 1  # the PHY has a link
     speed: 2  # 0, 1 and 2 are 10, 100 and 1,000 Mb/s; only the last works
-    full_duplex: 1
+    full_duplex: 1  # half duplex does not work
 
 
 class DramPhases(data.Struct):
     """The phase on which each kind of command must be issued."""
 
-    read: 1
-    write: 1
+    read: 1  # the phase of a READ
+    write: 1  # the phase of a WRITE
 
 
 def _setting(offset: int, shape: object, doc: str, reset: int = 0) -> Register:
@@ -121,20 +120,20 @@ DRAM_LANES = 2
 
 class DfiControl(data.Struct):
     hardware: 1  # the controller has the DRAM; if 0, these registers have
-    cke: 1
-    odt: 1
-    reset_n: 1
+    cke: 1  # clock enable
+    odt: 1  # on-die termination
+    reset_n: 1  # 0 resets the DRAM, if the board wires that pin
 
 
 class DfiCommand(data.Struct):
     """The DRAM's command pins, all active high, and whether data goes with the command."""
 
-    cs: 1
-    we: 1
-    cas: 1
-    ras: 1
-    write_data: 1
-    read_data: 1
+    cs: 1  # chip select
+    we: 1  # write enable
+    cas: 1  # column address strobe
+    ras: 1  # row address strobe
+    write_data: 1  # send both phases' WRITE_DATA
+    read_data: 1  # capture a burst in both phases' READ_DATA
 
 
 class DramRegisters(RegisterMap):

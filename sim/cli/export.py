@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -44,17 +44,41 @@ def verilog(
     grid: Annotated[
         bool, typer.Option("--grid", help="Give the chip a port that hands out compute tasks.")
     ] = False,
+    mac_error: Annotated[
+        bool, typer.Option("--mac-error", help="Give each NIC an input that drops a bad frame.")
+    ] = False,
+    frame_fifos: Annotated[
+        bool,
+        typer.Option(
+            "--frame-fifos", help="As --mac-error, with FIFOs that cross to the MAC's clocks."
+        ),
+    ] = False,
+    full_axi: Annotated[
+        bool, typer.Option("--full-axi", help="Add AXI's lock, cache, prot, qos and region.")
+    ] = False,
+    bench: Annotated[
+        bool, typer.Option("--bench", help="Add an example cocotb testbench of two chips.")
+    ] = False,
 ) -> None:
     """Export Verilog, with a file list, a C header, a FuseSoC core and a clock constraint."""
     from hccl_compiler.system_file import load_system
-    from sim.fpga.bundle import bundle
+    from sim.fpga.bundle import _bench_files, bundle
 
     def files() -> dict[str, bytes]:
         chosen = load_system(system)
         if block is None and merged is None:
             _warn_of_unchosen_ports(chosen)
-        texts = bundle(chosen, block, merged=merged, extended=extended, grid=grid)
-        return {name: text.encode() for name, text in texts.items()}
+        options: dict[str, Any] = {"merged": merged, "extended": extended, "grid": grid}
+        options |= {"mac_error": mac_error, "frame_fifos": frame_fifos, "full_axi": full_axi}
+        example = _bench_files(chosen, block, **options) if bench else {}
+        texts = bundle(chosen, block, **options)
+        if frame_fifos and not chosen.network.frame_fifos:
+            print(
+                "warning: set network.frame_fifos = true in the system file, or the NIC will ask "
+                "for a pause too late to allow for what the FIFOs hold.",
+                file=sys.stderr,
+            )
+        return {name: text.encode() for name, text in texts.items()} | example
 
     _save(output, files)
 

@@ -1,0 +1,1 @@
+"""What surrounds the chip on a board: frame FIFOs, the host link and the board's registers."""

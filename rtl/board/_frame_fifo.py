@@ -1,0 +1,135 @@
+"""A store-and-forward FIFO of frames, whose two sides may have different clocks."""
+
+from typing import Any
+
+from amaranth import DomainRenamer, Module, ResetInserter, Signal, Value
+from amaranth.lib import data, wiring
+from amaranth.lib.wiring import In, Out
+
+from rtl.board._crossing import Snapshot, shared_reset
+from rtl.common.buses import Frames
+from rtl.common.ram import plain_ram
+from rtl.common.streams import SkidBuffer, Stage, chain, fires
+
+SPARE_BEATS = 4
+"""The RAM has this many more than the capacity, as `full` is two cycles late."""
+
+
+class FrameFifo(wiring.Component):
+    """Passes a frame on only when all of it is here, and then leaves no gap within it.
+
+    A frame is dropped, with a pulse of `bad`, if `error` is high at its last beat. A `lossy` FIFO
+    takes every beat, and drops a frame that does not fit, with a pulse of `overflow`. Any other
+    makes its writer wait, so no frame may have more than `capacity` beats. Those outputs and
+    `level` belong to the writer's domain.
+
+    A reset of either side empties it. The rest of a frame that was entering is dropped, and one
+    that was leaving is ended early, so that the side which goes on sees no two frames joined.
+    """
+
+    def __init__(
+        self, width: int, *, capacity: int, lossy: bool, writer: str = "sync", reader: str = "sync"
+    ) -> None:
+        self._capacity, self._lossy = capacity, lossy
+        self._writer, self._reader = writer, reader
+        self._beat = data.StructLayout({"data": 8 * width, "keep": width, "last": 1})
+        self._address_bits = (capacity + SPARE_BEATS - 1).bit_length()
+        super().__init__(
+            {
+                "i": In(Frames(width, back_pressure=not lossy)),
+                "error": In(1),
+                "o": Out(Frames(width)),
+                "level": Out(self._address_bits),
+                "bad": Out(1),
+                "overflow": Out(1),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        writer, reader = self._writer, self._reader
+        m.submodules.ring = ring = plain_ram(self._beat, 1 << self._address_bits)
+        write, read = ring.write_port(domain=writer), ring.read_port(domain=reader)
+        committed = Signal(self._address_bits)  # the end of the last good frame
+
+        if writer == reader:
+            held, readable, freed = [Signal(), Signal()], committed, read.addr
+        else:
+            held = shared_reset(m, (writer, reader))
+            hold = ResetInserter({writer: held[0], reader: held[1]})
+            forward = Snapshot(self._address_bits, source=writer, sink=reader)
+            back = Snapshot(self._address_bits, source=reader, sink=writer)
+            m.submodules.forward, m.submodules.back = hold(forward), hold(back)
+            m.d.comb += [forward.i.eq(committed), back.i.eq(read.addr)]
+            readable, freed = forward.o, back.o
+        self._store(m, write, committed, freed, held[0])
+        self._forward(m, read, readable, held[1])
+        return m
+
+    def _store(self, m: Module, write: Any, committed: Signal, freed: Value, held: Value) -> None:
+        i, sync = self.i, m.d[self._writer]
+        full, arrives, in_frame, spoilt, dropping = (Signal() for _ in range(5))
+        sync += [
+            self.level.eq(write.addr - freed),  # modulo the RAM's depth
+            full.eq(self.level >= self._capacity),
+            self.bad.eq(arrives & i.tlast & self.error),
+            self.overflow.eq(arrives & i.tlast & ~self.error & dropping),
+        ]
+        if self._lossy:
+            m.d.comb += [arrives.eq(i.tvalid), dropping.eq(spoilt | held | full)]
+        else:
+            m.d.comb += [i.tready.eq(~full), arrives.eq(i.tvalid & ~full)]
+            m.d.comb += dropping.eq(spoilt | held)
+        m.d.comb += [
+            write.en.eq(arrives & ~dropping),
+            write.data.data.eq(i.tdata),
+            write.data.keep.eq(i.tkeep),
+            write.data.last.eq(i.tlast),
+        ]
+
+        with m.If(arrives):
+            sync += [in_frame.eq(~i.tlast), spoilt.eq(dropping & ~i.tlast)]
+            with m.If(dropping | i.tlast & self.error):
+                sync += write.addr.eq(committed)
+            with m.Else():
+                sync += write.addr.eq(write.addr + 1)
+                with m.If(i.tlast):
+                    sync += committed.eq(write.addr + 1)
+        with m.Elif(held):
+            sync += spoilt.eq(in_frame)
+        with m.If(held):
+            sync += [write.addr.eq(0), committed.eq(0), self.level.eq(0)]
+
+    def _forward(self, m: Module, read: Any, readable: Value, held: Value) -> None:
+        o, sync = self.o, m.d[self._reader]
+        # The RAM's output is slow, so it goes straight into a register.
+        fetched, out = Stage(self._beat), SkidBuffer(self._beat)
+        m.submodules.fetched = DomainRenamer(self._reader)(fetched)
+        m.submodules.out = DomainRenamer(self._reader)(out)
+        chain(m, fetched.o, out.i)
+
+        has_beat, in_frame, cut = Signal(), Signal(), Signal()
+        advances = fetched.i.ready | ~has_beat
+        is_empty = ~has_beat & ~fetched.o.valid
+        m.d.comb += [
+            read.en.eq(advances & (read.addr != readable) & ~held & ~cut),
+            fetched.i.valid.eq(has_beat),
+            fetched.i.p.eq(read.data),
+            o.tvalid.eq(out.o.valid),
+            o.tdata.eq(out.o.p.data),
+            o.tkeep.eq(out.o.p.keep),
+            o.tlast.eq(out.o.p.last),
+            out.o.ready.eq(o.tready),
+        ]
+        with m.If(advances):
+            sync += has_beat.eq(read.en)
+        with m.If(read.en):
+            sync += read.addr.eq(read.addr + 1)
+        with m.If(fires(out.i)):
+            sync += in_frame.eq(~out.i.p.last)
+
+        with m.If(cut & is_empty):
+            m.d.comb += [out.i.valid.eq(in_frame), out.i.p.last.eq(1)]
+            sync += cut.eq(in_frame)
+        with m.If(held):
+            sync += [read.addr.eq(0), cut.eq(1)]
