@@ -1,0 +1,104 @@
+"""Turns the UART's bytes into checked packets, and back. `rtl.spec._board` has the format."""
+
+from amaranth import Cat, Module, Mux, Signal
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.crc.catalog import CRC16_IBM_3740
+from amaranth.lib.wiring import In, Out
+
+from rtl.common.buses import Frames
+from rtl.common.streams import fires
+from rtl.spec._board import SLIP_END, SLIP_ESCAPE, SLIP_ESCAPED_END, SLIP_ESCAPED_ESCAPE
+
+_CRC_BYTES = 2
+
+
+class PacketByte(data.Struct):
+    data: 8
+    last: 1
+
+
+class Deframer(wiring.Component):
+    """Gives each packet without its CRC. `error` is high with the last byte if that was wrong.
+
+    Bytes must be at least two cycles apart. Anything too short to have a CRC is ignored.
+    """
+
+    i: In(stream.Signature(8, always_ready=True))
+    o: Out(Frames(1, back_pressure=False))
+    error: Out(1)
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        m.submodules.crc = crc = CRC16_IBM_3740(8).create()
+        # A byte is known not to be of the CRC, and whether it is the last, only three bytes later.
+        recent = Signal(data.ArrayLayout(8, _CRC_BYTES + 1))
+        filled = Signal(_CRC_BYTES + 1)
+        escaped = Signal()
+        byte = self.i.payload
+        unescaped = Mux(byte == SLIP_ESCAPED_END, SLIP_END, SLIP_ESCAPE)
+        m.d.comb += [crc.data.eq(Mux(escaped, unescaped, byte)), self.o.tkeep.eq(1)]
+        m.d.sync += [
+            self.o.tvalid.eq(self.i.valid & filled.all() & (byte != SLIP_ESCAPE)),
+            self.o.tdata.eq(recent[-1]),
+            self.o.tlast.eq(byte == SLIP_END),
+            self.error.eq(~crc.match_detected),
+        ]
+        with m.If(self.i.valid):
+            m.d.sync += escaped.eq(byte == SLIP_ESCAPE)
+            with m.If(byte == SLIP_END):
+                m.d.comb += crc.start.eq(1)
+                m.d.sync += filled.eq(0)
+            with m.Elif(byte != SLIP_ESCAPE):
+                m.d.comb += crc.valid.eq(1)
+                # The oldest of each falls off the top.
+                m.d.sync += [recent.eq(Cat(crc.data, recent)), filled.eq(Cat(1, filled))]
+        return m
+
+
+class Framer(wiring.Component):
+    """Adds each packet's CRC, escapes both, and puts an END before and after them."""
+
+    i: In(stream.Signature(PacketByte))
+    o: Out(stream.Signature(8))
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        m.submodules.crc = crc = CRC16_IBM_3740(8).create()
+        byte, is_data, is_busy = Signal(8), Signal(), Signal()
+        m.d.comb += [crc.data.eq(self.i.p.data), crc.valid.eq(fires(self.i))]
+
+        def send(value: object, *, as_data: bool) -> None:
+            m.d.sync += [byte.eq(value), is_data.eq(as_data), is_busy.eq(1)]  # pyright: ignore[reportArgumentType]
+
+        with m.FSM():
+            with m.State("open"), m.If(~is_busy & self.i.valid):
+                m.d.comb += crc.start.eq(1)
+                send(SLIP_END, as_data=False)
+                m.next = "data"
+            with m.State("data"), m.If(~is_busy & self.i.valid):
+                m.d.comb += self.i.ready.eq(1)
+                send(self.i.p.data, as_data=True)
+                with m.If(self.i.p.last):
+                    m.next = "crc high"
+            with m.State("crc high"), m.If(~is_busy):
+                send(crc.crc[8:], as_data=True)
+                m.next = "crc low"
+            with m.State("crc low"), m.If(~is_busy):
+                send(crc.crc[:8], as_data=True)
+                m.next = "close"
+            with m.State("close"), m.If(~is_busy):
+                send(SLIP_END, as_data=False)
+                m.next = "open"
+
+        escapes = Signal()
+        m.d.comb += [
+            escapes.eq(is_data & byte.matches(SLIP_END, SLIP_ESCAPE)),
+            self.o.valid.eq(is_busy),
+            self.o.payload.eq(Mux(escapes, SLIP_ESCAPE, byte)),
+        ]
+        with m.If(fires(self.o)):
+            m.d.sync += [
+                is_busy.eq(escapes),
+                byte.eq(Mux(byte == SLIP_END, SLIP_ESCAPED_END, SLIP_ESCAPED_ESCAPE)),
+            ]
+        return m

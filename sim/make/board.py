@@ -1,0 +1,48 @@
+"""`make board`: builds a board's bitstream."""
+
+import shutil
+from pathlib import Path
+
+import typer
+
+from hccl_compiler.system import PRESETS
+from rtl.board import _top
+from sim.board._sources import find_board, verilog
+from sim.cli import main
+from sim.fpga._ecp5 import LOG, frequencies, place_and_route, program, resources
+from sim.tools.process import ToolError, run_logged
+
+_ROUTED = "routed.config"
+
+
+def build(board: str = "ecpix5", seed: int = 1, out: Path = Path("build/board")) -> None:
+    """Writes no bitstream unless every pin has a place and every clock meets timing."""
+    chosen = find_board(board)
+    design = _top.design(chosen, PRESETS[chosen.name].chip)
+    files = verilog(design)
+    bitstream = out / f"{chosen.name}.bit"
+    out.mkdir(parents=True, exist_ok=True)
+    bitstream.unlink(missing_ok=True)
+    for name, text in (files | {f"{chosen.name}.lpf": design.constraints}).items():
+        (out / name).write_text(text)
+
+    # Without --lpf-allow-unconstrained, nextpnr stops at a pin that the constraints leave out.
+    arguments = [*design.device, "--textcfg", _ROUTED]
+    routed = place_and_route(_top.TOP_MODULE, files, arguments, seed=seed, pins=design.constraints)
+    log = Path(shutil.copy(routed / LOG, out))
+    clocks = frequencies(log.read_text())
+    print(*resources(log.read_text()), *clocks, f"The critical paths are in {log}", sep="\n")
+    if not all("PASS" in line for line in clocks):
+        raise ToolError(f"a clock misses its frequency; try another placement with SEED={seed + 1}")
+
+    shutil.copy(routed / _ROUTED, out)
+    pack = [program("ecppack"), "--compress", _ROUTED, bitstream.name]
+    run_logged(pack, log=out / "ecppack.log")
+    print(f"Wrote {bitstream}, of {bitstream.stat().st_size:,} bytes. Load it with")
+    print(f"  openFPGALoader -b {chosen.name} {bitstream}")
+
+
+if __name__ == "__main__":
+    app = typer.Typer(add_completion=False)
+    app.command()(build)
+    main(app)
