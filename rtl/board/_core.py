@@ -123,7 +123,8 @@ class BoardCore(wiring.Component):
         (nic,) = self._chip.nic
 
         def crossed(name: str, pulse: Value) -> Value:
-            m.submodules[name] = crossing = PulseSynchronizer("eth", "sync")
+            crossing: Any = PulseSynchronizer("eth", "sync")
+            m.submodules[name] = crossing
             m.d.comb += crossing.i.eq(pulse)
             return crossing.o
 

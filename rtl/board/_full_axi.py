@@ -1,6 +1,7 @@
 """Gives a design the AXI signals that it has no use for, but that some tools insist on."""
 
 import re
+from typing import Any
 
 from amaranth import Module
 from amaranth.lib import wiring
@@ -21,7 +22,7 @@ class WithFullAxi(wiring.Component):
     A `cache` of 0 forbids buffering, so memory may answer a write only once it is stored.
     """
 
-    def __init__(self, block: wiring.Component) -> None:
+    def __init__(self, block: Any) -> None:
         self._block = block
         members = dict(block.signature.members)
         for port in standard_ports(block):

@@ -62,7 +62,7 @@ class WithMacPorts(wiring.Component):
     """
 
     def __init__(
-        self, block: wiring.Component, config: NicConfig, *, round_trip_bytes: float | None = None
+        self, block: Any, config: NicConfig, *, round_trip_bytes: float | None = None
     ) -> None:
         self._block, self._config = block, config
         self._round_trip_bytes = round_trip_bytes

@@ -1,5 +1,7 @@
 """Turns the UART's bytes into checked packets, and back. `rtl.spec._board` has the format."""
 
+from typing import Any
+
 from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.crc.catalog import CRC16_IBM_3740
@@ -10,6 +12,10 @@ from rtl.common.streams import fires
 from rtl.spec._board import SLIP_END, SLIP_ESCAPE, SLIP_ESCAPED_END, SLIP_ESCAPED_ESCAPE
 
 _CRC_BYTES = 2
+
+
+def _crc() -> Any:
+    return CRC16_IBM_3740(8).create()
 
 
 class PacketByte(data.Struct):
@@ -29,7 +35,7 @@ class Deframer(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.crc = crc = CRC16_IBM_3740(8).create()
+        m.submodules.crc = crc = _crc()
         # A byte is known not to be of the CRC, and whether it is the last, only three bytes later.
         recent = Signal(data.ArrayLayout(8, _CRC_BYTES + 1))
         filled = Signal(_CRC_BYTES + 1)
@@ -63,12 +69,12 @@ class Framer(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.crc = crc = CRC16_IBM_3740(8).create()
+        m.submodules.crc = crc = _crc()
         byte, is_data, is_busy = Signal(8), Signal(), Signal()
         m.d.comb += [crc.data.eq(self.i.p.data), crc.valid.eq(fires(self.i))]
 
-        def send(value: object, *, as_data: bool) -> None:
-            m.d.sync += [byte.eq(value), is_data.eq(as_data), is_busy.eq(1)]  # pyright: ignore[reportArgumentType]
+        def send(value: Any, *, as_data: bool) -> None:
+            m.d.sync += [byte.eq(value), is_data.eq(as_data), is_busy.eq(1)]
 
         with m.FSM():
             with m.State("open"), m.If(~is_busy & self.i.valid):

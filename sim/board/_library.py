@@ -57,7 +57,8 @@ def library_for(name: str) -> ctypes.CDLL:
         *("-CFLAGS", "-fPIC -fvisibility=hidden"),
         *("-LDFLAGS", verilator.find_verilator().library_flags),
     ]
-    library = ctypes.CDLL(verilator.build(_top.TOP_MODULE, files, arguments, output="bench.so"))
+    path = verilator.build(_top.TOP_MODULE, files, arguments, output="bench.so")
+    library = ctypes.CDLL(str(path))
     for function, (result, parameters) in _FUNCTIONS.items():
         entry = getattr(library, function)
         entry.restype, entry.argtypes = result, parameters
@@ -70,7 +71,7 @@ def _generate(name: str) -> Path:
 
     def generate(folder: Path) -> None:
         announce("generating the board's Verilog; the result is cached")
-        baud = chip.clock_hz / CYCLES_PER_BIT
+        baud = chip.clock_hz // CYCLES_PER_BIT
         design = _top.design(find_board(name), chip, baud=baud, for_verilator=True)
         for file, text in verilog(design).items():
             (folder / file).write_text(text)

@@ -63,7 +63,7 @@ class Chip:
 
     async def write_registers(self, step: str) -> None:
         for address, word in self.image[step]:
-            response = await self.host.write(address, word.to_bytes(4, "little"))
+            response: Any = await self.host.write(address, word.to_bytes(4, "little"))
             assert response.resp == axi.AxiResp.OKAY, f"{address:#x} was refused"
 
     async def set_up(self) -> list[float]:

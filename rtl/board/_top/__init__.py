@@ -3,10 +3,13 @@
 It is written in Migen, as they are. `BoardCore` is in Amaranth, and enters as a Verilog module.
 """
 
+# Migen makes a module's `comb`, `sync` and `specials` on first use, which no checker can follow.
+# pyright: reportOperatorIssue=false
+
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from liteeth.mac.core import LiteEthMACCore
 from liteeth.phy.ecp5rgmii import LiteEthPHYRGMII
@@ -55,7 +58,7 @@ class Design:
 
 
 def design(
-    board: Board, config: ChipConfig, *, baud: float = BAUD, for_verilator: bool = False
+    board: Board, config: ChipConfig, *, baud: int = BAUD, for_verilator: bool = False
 ) -> Design:
     """Verilator misreads combinational blocks that set several signals, so it gets one for each."""
     platform = LatticeECP5Platform(board.device, list(board.pins), toolchain="trellis")
@@ -91,7 +94,7 @@ def _pin_constraints(ports: Any) -> Iterator[str]:
 
 
 class _Top(LiteXModule):
-    def __init__(self, platform: Any, board: Board, config: ChipConfig, baud: float) -> None:
+    def __init__(self, platform: Any, board: Board, config: ChipConfig, baud: int) -> None:
         self.dram = dram = Dram(platform.request("ddram"), board.dram, config.clock_hz)
         oscillator = platform.request("oscillator")
         self.clocks = Clocks(oscillator, board.oscillator_hz, config.clock_hz, dram.phy.init)
@@ -109,7 +112,7 @@ class _Top(LiteXModule):
                 connections[f"i_{port.name}"] = wires.pop(port.name)
                 continue
             # A wire as wide as the port, as LiteX's own signals may be narrower.
-            output = Signal(len(port.value), name=port.name)
+            output = Signal(len(cast(Any, port.value)), name=port.name)
             connections[f"o_{port.name}"] = output
             if port.name in wires:
                 self.comb += wires.pop(port.name).eq(output)
@@ -117,7 +120,7 @@ class _Top(LiteXModule):
             raise ValueError(f"{CORE_MODULE} has no port {', '.join(wires)}")
         self.specials += Instance(CORE_MODULE, name="core", **connections)
 
-    def _uart(self, pads: Any, clock_hz: int, baud: float) -> dict[str, Any]:
+    def _uart(self, pads: Any, clock_hz: int, baud: int) -> dict[str, Any]:
         self.uart = uart = RS232PHY(pads, clock_hz, baud)
         return {
             "uart_rx_valid": uart.source.valid,

@@ -1,5 +1,8 @@
 """The clocks and resets of an ECP5 that drives DDR3."""
 
+# Migen makes a module's `comb`, `sync` and `specials` on first use, which no checker can follow.
+# pyright: reportOperatorIssue=false
+
 from typing import Any
 
 from litex.gen import LiteXModule

@@ -1,5 +1,8 @@
 """LiteDRAM, with a port for the chip, a port for the host, and the registers that start it."""
 
+# Migen makes a module's `comb`, `sync` and `specials` on first use, which no checker can follow.
+# pyright: reportOperatorIssue=false, reportCallIssue=false
+
 from typing import Any
 
 from litedram.core import ControllerSettings, LiteDRAMCore
