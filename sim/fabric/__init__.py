@@ -9,7 +9,7 @@ from hccl_compiler._topology import Topology
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import System
 from rtl.spec.wire import MAX_PACKET_OVERHEAD_BYTES
-from sim.fabric.addresses import mac_address
+from sim.fabric.addresses import _AddressBook
 
 _SPARE_FRAMES = 8  # for frames under way at both ends when a pause is sent, and the NIC's reaction
 _HEADER_BYTES = 1 << MAX_PACKET_OVERHEAD_BYTES.bit_length()  # rounded up to a power of two
@@ -54,10 +54,11 @@ def _uplink_bytes_per_cycle(system: System) -> float:
 
 def switch_ports(system: System, ranks: int) -> list[SwitchPort]:
     """One for each NIC that is cabled, by rank and then NIC."""
-    return [_port(system, rank, nic) for rank in range(ranks) for nic in range(system.cabled_nics)]
+    book, nics = _AddressBook(system), range(system.cabled_nics)
+    return [_port(system, rank, nic, book.mac(rank, nic)) for rank in range(ranks) for nic in nics]
 
 
-def _port(system: System, rank: int, nic: int) -> SwitchPort:
+def _port(system: System, rank: int, nic: int, mac_address: int) -> SwitchPort:
     network = system.network
     rack = rank // network.rack_size if network.is_scale_up(nic) else 0
     round_trip_bytes = round(network.latency_ns(nic) * network.link_gbit_per_s / 8)
@@ -67,7 +68,7 @@ def _port(system: System, rank: int, nic: int) -> SwitchPort:
     return SwitchPort(
         rank=rank,
         nic=nic,
-        mac_address=mac_address(rank, nic),
+        mac_address=mac_address,
         switch_id=rack * system.cabled_nics + nic,
         buffer_bytes=network.switch_buffer_bytes,
         pause_above=pause_above,
