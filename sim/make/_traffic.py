@@ -17,11 +17,14 @@ class Flow(NamedTuple):
     size: int
 
 
-def small_fabric(*, rack_size: int, spines: int, **network: Any) -> System:
+def with_network(system: System, **fields: Any) -> System:
+    return override_system(system, {f"network.{name}": value for name, value in fields.items()})
+
+
+def small_fabric(*, rack_size: int, spines: int, **fields: Any) -> System:
     """`slice`, with its one NIC on a scale-out plane that is short enough for that NIC to pause."""
-    fields = {"scale_up_nics": 0, "scale_out_nics": 1, "scale_out_latency_ns": 1400}
-    fields |= {"rack_size": rack_size, "spines": spines, **network}
-    return override_system(SLICE, {f"network.{name}": value for name, value in fields.items()})
+    plane = {"scale_up_nics": 0, "scale_out_nics": 1, "scale_out_latency_ns": 1400}
+    return with_network(SLICE, rack_size=rack_size, spines=spines, **plane | fields)
 
 
 def flows_program(system: System, ranks: int, flows: Iterable[Flow]) -> Program:

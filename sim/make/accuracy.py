@@ -1,13 +1,10 @@
 """Compares the model with the RTL on programs that calibration never sees: `make accuracy`."""
 
 import argparse
-import hashlib
-import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import astuple, dataclass
-from itertools import groupby, islice
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +13,7 @@ from rich.progress import track
 
 from hccl_compiler import compile_graph
 from hccl_compiler._tabulate import render_table
+from hccl_compiler._topology import Topology
 from hccl_compiler.collective import Collective
 from hccl_compiler.compiler import compile_program
 from hccl_compiler.errors import HcclError
@@ -26,17 +24,19 @@ from rtl.spec.wqe import DType
 from sim.host.setup import port_writes
 from sim.inputs.sizes import format_size
 from sim.jobs.request import Request
+from sim.make._fabric_cases import Case, congested_cases, long_cases, rack_cases
 from sim.make._graphs import random_graph
+from sim.make._rtl_cycles import cached_file, rtl_cycles
 from sim.make._variants import Trial, edge_trials, random_trials
-from sim.model.engine import run_model
-from sim.native.session import RtlSession
+from sim.model.engine import Simulation, run_model, simulate
 from sim.run import run_program
 from sim.tools.files import replacing
 
 MEAN_LIMIT, WORST_LIMIT = 0.04, 0.10
-_PARTS = ("presets", "edges", "random", "graphs")
+_PARTS = ("presets", "edges", "random", "graphs", "congested", "racks", "long")
 _RANDOM_SYSTEMS = _RANDOM_GRAPHS = 30
-_GRAPH_MEAN_LIMIT = 0.05
+_GRAPH_MEAN_LIMIT, _FABRIC_MEAN_LIMIT = 0.05, 0.03
+_TRAIN_PACKETS, _ROUND_PACKETS = 8, 32
 _FILES = Path("build/accuracy")
 
 _Item = TypeVar("_Item")
@@ -135,24 +135,6 @@ POINTS = (
 )
 
 
-def rtl_cycles(programs: Sequence[Program], kept: Path | None = None) -> Iterator[int]:
-    """Runs each program, unless the file `kept` has its result from an earlier call."""
-    known: dict[str, int] = json.loads(kept.read_text()) if kept and kept.exists() else {}
-    for (system, ranks), group in groupby(programs, lambda each: (each.system, each.ranks)):
-        with ExitStack() as stack:
-            session = None
-            for program in group:
-                content = repr(astuple(system)).encode() + program.wqes.tobytes()
-                key = hashlib.sha256(content + program.subgraphs.tobytes()).hexdigest()
-                if key not in known:
-                    session = session or stack.enter_context(RtlSession(system, ranks))
-                    known[key] = session.run(program, check=False).cycles or 0
-                    if kept:
-                        with replacing(kept) as draft:
-                            draft.write_text(json.dumps(known))
-                yield known[key]
-
-
 def compare(points: Sequence[Point], kept: Path | None = None) -> list[float]:
     """Prints a row for each point, and gives the model's relative errors."""
     programs, errors, rows = [point.compile() for point in points], list[float](), []
@@ -172,14 +154,49 @@ def _in_progress(items: Sequence[_Item], name: str) -> Iterable[_Item]:
     return track(items, name, console=console, transient=True, disable=not console.is_terminal)
 
 
-def _check_presets(points: Sequence[Point], kept: Path | None) -> bool:
-    sizes = [abs(error) for error in compare(points, kept)]
+def _judge(errors: Sequence[float], what: str, mean_limit: float) -> bool:
+    sizes = [abs(error) for error in errors]
     mean = sum(sizes) / len(sizes)
     print(
-        f"\n{len(sizes)} points: mean error {mean:.2%} (limit {MEAN_LIMIT:.0%}), "
+        f"\n{len(sizes)} {what}: mean error {mean:.2%} (limit {mean_limit:.0%}), "
         f"worst {max(sizes):.2%} (limit {WORST_LIMIT:.0%})\n"
     )
-    return mean <= MEAN_LIMIT and max(sizes) <= WORST_LIMIT
+    return mean <= mean_limit and max(sizes) <= WORST_LIMIT
+
+
+def _check_cases(name: str, cases: Iterable[Case], kept: Path, *, short_cuts: bool = False) -> bool:
+    rows, errors = [], list[float]()
+    for case in _in_progress(list(cases), name):
+        program = case.compile()
+        (theirs,) = rtl_cycles([program], kept)
+        for model in _with_each_short_cut(program) if short_cuts else [simulate(program)]:
+            ours = model.result.cycles or 0
+            errors.append(ours / theirs - 1)
+            run = (*_cluster_of(program), case.traffic, case.network, _short_cut_of(model))
+            rows.append((*run, theirs, ours, f"{errors[-1]:+.1%}"))
+    header = ("system", "ranks", "racks", "spines", "routing", "traffic", "network", "short cut")
+    print(render_table((*header, "RTL", "model", "error"), rows, right=(1, 2, 3, 8, 9, 10)))
+    return _judge(errors, f"{name} runs", _FABRIC_MEAN_LIMIT)
+
+
+def _with_each_short_cut(program: Program) -> Iterator[Simulation]:
+    """As the model chooses for this run, and then as it would for a far larger one."""
+    yield simulate(program)
+    yield simulate(program, train_packets=_TRAIN_PACKETS)
+    if program.system.network.routing == "spray":
+        yield simulate(program, round_packets=_ROUND_PACKETS)
+
+
+def _short_cut_of(model: Simulation) -> str:
+    if model.round_packets:
+        return f"rounds of {model.round_packets}"
+    return f"trains of {model.train_packets}" if model.train_packets > 1 else ""
+
+
+def _cluster_of(program: Program) -> tuple[object, ...]:
+    system, topology = program.system, Topology(program.system, program.ranks)
+    fabric = (topology.spines, system.network.routing) if topology.spines else ("", "")
+    return system.name, program.ranks, topology.racks, *fabric
 
 
 def _compile(name: str, trial: Trial) -> Program:
@@ -225,24 +242,19 @@ def _check_variants(name: str, trials: Sequence[Trial], kept: Path | None, may_w
 
 def _check_graphs(seeds: Sequence[int]) -> bool:
     """A graph's seed also draws its data, and so the counts of its dynamic operations."""
-    rows, sizes = [], list[float]()
+    rows, errors = [], list[float]()
     for seed in _in_progress(seeds, "graphs"):
         program = compile_graph(random_graph(SLICE, seed))
         theirs, ours = (
             run_program(program, engine=engine, seed=seed).cycles or 1
             for engine in ("rtl", "model")
         )
-        sizes.append(abs(error := ours / theirs - 1))
+        errors.append(error := ours / theirs - 1)
         parts = (len(program.streams), len(program.operations), len(program.tasks))
         rows.append((seed, program.ranks, *parts, theirs, ours, f"{error:+.1%}"))
     header = ("seed", "ranks", "streams", "operations", "tasks", "RTL", "model", "error")
     print(render_table(header, rows, right=range(len(header))))
-    mean = sum(sizes) / len(sizes)
-    print(
-        f"\n{len(sizes)} graphs: mean error {mean:.2%} (limit {_GRAPH_MEAN_LIMIT:.0%}), "
-        f"worst {max(sizes):.2%} (limit {WORST_LIMIT:.0%})\n"
-    )
-    return mean <= _GRAPH_MEAN_LIMIT and max(sizes) <= WORST_LIMIT
+    return _judge(errors, "graphs", _GRAPH_MEAN_LIMIT)
 
 
 def main() -> None:
@@ -250,21 +262,29 @@ def main() -> None:
     parser.add_argument("--system", choices=tuple(PRESETS), help="only this one's points")
     parser.add_argument("--only", choices=_PARTS, help="only this part")
     parser.add_argument("--seed", type=int, default=1, help="of the random systems and graphs")
-    parser.add_argument("--keep", type=Path, help="a file of RTL results, to reuse and add to")
+    parser.add_argument(
+        "--keep", type=Path, help="a file of RTL results, to reuse even if the RTL has changed"
+    )
     options = parser.parse_args()
     parts = [options.only] if options.only else _PARTS[:1] if options.system else _PARTS
-    passed = []
+    passed, kept = [], options.keep or cached_file()
     if "presets" in parts:
         points = [point for point in POINTS if options.system in (None, point.system)]
-        passed.append(_check_presets(points, options.keep))
+        passed.append(_judge(compare(points, kept), "points", MEAN_LIMIT))
     if "edges" in parts:
-        passed.append(_check_variants("edge", list(edge_trials()), options.keep, may_warn=0))
+        passed.append(_check_variants("edge", list(edge_trials()), kept, may_warn=0))
     if "random" in parts:
         trials = list(islice(filter(_has_rtl_time, random_trials(options.seed)), _RANDOM_SYSTEMS))
-        passed.append(_check_variants("random", trials, options.keep, _RANDOM_SYSTEMS // 3))
+        passed.append(_check_variants("random", trials, kept, _RANDOM_SYSTEMS // 3))
     if "graphs" in parts:
         first = abs(options.seed - 1) * _RANDOM_GRAPHS
         passed.append(_check_graphs(range(first, first + _RANDOM_GRAPHS)))
+    if "congested" in parts:
+        passed.append(_check_cases("congested", congested_cases(), kept))
+    if "racks" in parts:
+        passed.append(_check_cases("rack", rack_cases(), kept))
+    if "long" in parts:
+        passed.append(_check_cases("long", long_cases(), kept, short_cuts=True))
     sys.exit(not all(passed))
 
 
