@@ -12,6 +12,7 @@ from sim.results.plots import _axes
 
 _FAILED_COLOUR = "tab:red"
 _ROW_INCHES = 2.6
+_MOST_CELLS = 80  # along an axis, so that each has a few pixels
 
 
 def plot_link_load(path: Path, title: str, use: NetworkUse) -> None:
@@ -57,7 +58,8 @@ def _draw(axes: Any, name: str, shares: NDArray[np.float64], works: Mask, across
     from matplotlib.ticker import MaxNLocator
 
     image = axes.imshow(
-        np.ma.masked_array(shares, ~works),
+        np.ma.masked_array(_pooled(shares), _pooled(~works)),
+        extent=(-0.5, shares.shape[1] - 0.5, shares.shape[0] - 0.5, -0.5),
         cmap=colormaps["viridis"].with_extremes(bad=_FAILED_COLOUR),
         vmin=0,
         vmax=1,
@@ -69,3 +71,11 @@ def _draw(axes: Any, name: str, shares: NDArray[np.float64], works: Mask, across
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     return image
+
+
+def _pooled(values: NDArray[Any]) -> NDArray[Any]:
+    """A cell that links share shows the worst, or a lone hot or failed one could vanish."""
+    for axis, count in enumerate(values.shape):
+        firsts = np.linspace(0, count, min(count, _MOST_CELLS), endpoint=False).astype(int)
+        values = np.maximum.reduceat(values, firsts, axis)
+    return values

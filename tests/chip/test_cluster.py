@@ -150,6 +150,13 @@ def test_make_sim_stores_the_splits_of_a_dynamic_program(make):
     assert "all_to_all_v   128 B of fp32" in make("SPLITS=splits.txt DYNAMIC=1 SIZE=1K")
 
 
+def test_make_sim_says_that_it_has_no_spines(make):
+    network = "scale_up_nics = 0\nscale_out_nics = 1\nscale_out_latency_ns = 300\nrack_size = 2"
+    Path("racks.toml").write_text(f"[network]\n{network}\nspines = 3")
+    shown = make("SYSTEM=racks.toml SIZE=1K")
+    assert "right: agrees" in shown and "warning        network.spines = 3 is ignored" in shown
+
+
 def test_make_sim_launches_a_graph_again_with_skew(make):
     def double(rank, x):
         return 2 * x

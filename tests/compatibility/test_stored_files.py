@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from hccl_compiler import load_program, load_system
+from hccl_compiler import load_program, load_system, override_system
 from hccl_compiler.splits import load_splits
 from sim.sweep import load_sweep, run_sweep
 from tests.compatibility import stored
@@ -21,7 +21,8 @@ def test_a_program_opens_whole_beside_its_system(name, released):
     assert stored.describe_program(FOLDER / name) == released
     file = FOLDER / f"{released['system']}.toml"
     system = load_system(file if file.exists() else released["system"])
-    assert load_program(FOLDER / name, system=system).system == system
+    built_for = override_system(system, {"network.spines": 0})  # it keeps its ideal switches
+    assert load_program(FOLDER / name, system=system).system == built_for
 
 
 def test_a_program_for_a_board_that_is_based_on_fpga_equals_its_system(tmp_path):
