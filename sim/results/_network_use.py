@@ -155,10 +155,10 @@ class NetworkUse:
         busiest = [
             LinkUse(
                 name=tier.name_of(*places[row].tolist()),
-                bytes=round(links["bytes"][row]),
+                bytes=round(links["bytes"].item(row)),
                 utilisation=float(shares[row]),
-                peak_queue_bytes=round(links["peak_queue_bytes"][row]),
-                paused_us=self._microseconds(links["paused_cycles"][row]),
+                peak_queue_bytes=round(links["peak_queue_bytes"].item(row)),
+                paused_us=self._microseconds(links["paused_cycles"].item(row)),
             )
             for row in np.argsort(-shares, kind="stable")[:_LISTED_LINKS].tolist()
             if shares[row]
