@@ -68,3 +68,9 @@ def test_each_job_gives_its_calls_from_either_profiler_or_both(recorded):
                 assert not workload.skipped
                 done = replay(workload, H100)
                 assert (done.compute_us > 0) == (part != "execution")
+
+
+def test_one_rank_s_execution_trace_may_join_the_kineto_traces_of_all(recorded):
+    paths = [recorded / "fsdp" / "kineto", recorded / "fsdp" / "execution" / "rank1.json"]
+    found = Counter(each.collective for each in load_workload(paths, step=2).steps)
+    assert found == Counter(CALLS["fsdp"])

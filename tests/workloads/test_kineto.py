@@ -196,14 +196,37 @@ def test_what_has_no_size_or_no_kernel_is_warned_of(tmp_path):
     assert warned(workload, "leave out 1 x allreduce (25.0% of the bytes)", "no kernel")
 
 
+def test_a_timeline_beside_the_traces_is_not_taken_for_a_rank(tmp_path):
+    record(tmp_path, tensor_parallel)
+    (tmp_path / "step.json").write_text('{"traceEvents": []}')
+    workload = load_workload(tmp_path)
+    assert workload.ranks == 2
+    assert warned(workload, "left out", "step.json")
+
+
+def test_what_our_backend_could_not_record_or_reduce_is_warned_of(tmp_path):
+    def program(gpu):
+        for number, op in ((1, "SUM"), (3, "PRODUCT")):
+            facts = f"id={number} collective=all_reduce group=0 ranks=0,1 async=0 op={op}"
+            name = f"mtia:call {facts} dtype=float32 count=8 in=8 out=8"
+            gpu.event("user_annotation", name, 10 * number, 1)
+
+    record(tmp_path, program)
+    workload = load_workload(tmp_path)
+    assert warned(workload, "50.0% of the bytes", "no PRODUCT")
+    assert warned(workload, "profiler did not see")
+
+
 def test_a_trace_reads_alike_however_it_was_saved(tmp_path):
     text = record(tmp_path / "run", data_parallel, ranks=[0]).text()
     wanted = as_recorded(load_workload(tmp_path / "run")).total_us
+    unmeasured = {"ph": "X", "cat": "kernel", "name": "gemm", "ts": 0, "dur": 0}
     for name, raw in {
         "packed.json.gz": gzip.compress(text.encode()),
         "no-suffix": text.encode(),
         "powershell.json": text.encode("utf-16"),
         "no-value.json": text.replace('Description": ""', 'Description": ').encode(),
+        "unmeasured.json": text.replace("[{", f"[{json.dumps(unmeasured)}, {{").encode(),
         "line-break.json": text.replace("gemm", "ge\nmm").encode(),
     }.items():
         (tmp_path / name).write_bytes(raw)
@@ -257,6 +280,11 @@ def test_the_dlrm_sample_replays_as_it_was_recorded():
     # The starts come from the graph: when collectives are slow, they follow each other.
     slow = as_recorded(with_collectives_taking(workload, 10_000))
     assert 80_000 < slow.total_us < 80_000 + step_us
+    # And the early ranks' hosts only waited: with one start, all take as long as the last did.
+    nodes = [replace(n, time_us=0) if n.name == "late start" else n for n in workload.nodes]
+    together = as_recorded(replace(workload, nodes=tuple(nodes)))
+    late_us = max(step["ts"] for step in steps) - begin_us
+    assert together.total_us == pytest.approx(step_us - late_us, rel=0.05)
 
 
 @needs_samples

@@ -105,7 +105,9 @@ def add_cpu_tasks(
     is_idle = [(e.start, e.end) for e in events if e.name.startswith(OURS)]
     is_idle += [launch.blocked for launch in launches if launch.blocked]
     calling = [(e.start, e.end) for e in events if e.name.startswith((OPERATOR, RECORD))]
-    operators = [(e.start, e.end) for e in events if e.category == OPERATION]
+    operators = [
+        (e.start, e.end) for e in events if e.category == OPERATION and step_of(e.name) is None
+    ]
     clock = _Clock(operators, calling, is_idle)
 
     launches = [launch for launch in launches if window[0] <= launch.event.start < window[1]]
@@ -143,6 +145,7 @@ def _our_launches(trace: Trace, host: list[Event]) -> list[_Launch]:
                     launch.blocked = launch.blocked or (event.start, event.end)
                 elif name == "source":
                     launch.call.peer = int(facts["peer"])
+    records.warn_of_gaps(trace, launches)
     return list(launches.values())
 
 

@@ -75,7 +75,8 @@ def trimmed_event(event: dict[str, Any]) -> dict[str, Any] | None:
 
 def read_events(raw: Iterable[Any]) -> tuple[float, list[Event]]:
     """The earliest time stamp, and the events timed from it. An outer one comes before an inner."""
-    found = [event for event in raw if event and event.get("ph") == "X"]
+    # CUPTI gives zeros for the times of a kernel that it failed to measure.
+    found = [e for e in raw if e and e.get("ph") == "X" and (e["ts"] or e.get("dur"))]
     origin = min((microseconds(event["ts"]) for event in found), default=0)
     events = []
     for event in found:

@@ -90,6 +90,7 @@ class _Reader:
             if first <= number < end:
                 self.where = f"node {number}"
                 self._follow(node, inside.get(number, []))
+        records.warn_of_gaps(self._trace, self._ours)
         if any("reads" in node for node in nodes.values()):
             self._trace.warnings.append(_NO_TIMES)
 

@@ -33,10 +33,15 @@ def read_traces(job: Job, paths: Sequence[Path], step: int | None) -> list[Trace
             job.groups |= {key: tuple(ranks) for key, ranks in found.items()}
         else:
             strangers.append(name)
+    if any(trace.calls for trace in traces):  # the rest may be timelines, such as our own
+        strangers += [trace.name for trace in traces if _is_of_no_rank(trace)]
+        traces = [trace for trace in traces if not _is_of_no_rank(trace)]
     if not traces:
         raise HcclError(f"{job.name} holds no execution trace, Kineto trace or Chakra trace")
     if strangers:
-        job.guesses.append(f"these files are no traces, and are left out: {listed(strangers)}")
+        job.guesses.append(
+            f"these files are no traces of a rank, and are left out: {listed(strangers)}"
+        )
     return _with_step(job, traces, step)
 
 
@@ -64,6 +69,10 @@ def _parse(name: str, raw: bytes) -> dict[str, Any]:
 
 def _trimmed(item: dict[str, Any]) -> dict[str, Any] | None:
     return trimmed_event(item) if "ph" in item else trimmed_node(item) if "inputs" in item else item
+
+
+def _is_of_no_rank(trace: Trace) -> bool:
+    return trace.format == "Kineto" and trace.rank is None and not trace.calls
 
 
 def _is_group(ranks: Any) -> bool:

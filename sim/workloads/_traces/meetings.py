@@ -38,14 +38,17 @@ def find_meetings(job: Job) -> list[Meeting]:
     """Calls match in order: those of one group, or of one sender, receiver and tag."""
     channels = defaultdict[tuple[Group, str, int | None], dict[int, list[Task]]](dict)
     from_anyone: list[tuple[int, Task]] = []
+    calls = (call for trace in job.traces.values() for call in trace.calls)
+    unnamed = {call.group for call in calls if not call.group_name}
     for rank, trace in job.traces.items():
         for task in trace.tasks:
             if not (call := task.call) or call.left_out or not (group := call.group):
                 continue
             if rank not in group or (call.peer or 0) >= len(group):
                 raise HcclError(f"{trace.name}, {call.label}: a rank is not in its process group")
+            name = "" if group in unnamed else call.group_name
             if call.kind not in MESSAGES:
-                channels[group, call.group_name, None].setdefault(rank, []).append(task)
+                channels[group, name, None].setdefault(rank, []).append(task)
             elif (peer := _peer(rank, group, call)) is None:
                 call.left_out = _NO_PEER
                 from_anyone += [(rank, task)] * (call.kind != SEND)
@@ -53,7 +56,7 @@ def find_meetings(job: Job) -> list[Meeting]:
                 call.left_out = TO_ITSELF
             else:
                 pair = (rank, peer) if call.kind == SEND else (peer, rank)
-                channels[pair, call.group_name, call.tag].setdefault(rank, []).append(task)
+                channels[pair, name, call.tag].setdefault(rank, []).append(task)
 
     meetings = [
         Meeting(group, _in_order(group, tasks, tag is not None), tag is not None)

@@ -5,7 +5,7 @@ A call may leave three, each inside the last: the `c10d::` operator, with the te
 leaves one, which has all the facts in its name.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 
 from hccl_compiler.collective import Kind
@@ -36,6 +36,7 @@ IDLE = {
 }
 """Records that take nothing from the times, and why."""
 
+_OPERATORS = ("SUM", "AVG", "PREMUL_SUM", "MIN", "MAX")
 _IN_PLACE = (Kind.ALL_REDUCE, Kind.BROADCAST, Kind.REDUCE, *MESSAGES)
 """These operators have one list of tensors. The others have outputs, and then inputs."""
 _PLACE_OF_ROOT = {Kind.BROADCAST: 2, Kind.REDUCE: 3, Kind.GATHER: 3, Kind.SCATTER: 3}
@@ -129,9 +130,21 @@ def from_facts(facts: dict[str, str], trace: Trace) -> Call:
     )
     if call.kind in (*ROOTED, *MESSAGES):  # some members lack one side
         call.input_count = call.output_count = whole(int(facts["count"]))
+    if facts.get("op", "SUM") not in _OPERATORS:
+        call.doubt(f"the hardware has no {facts['op'][:20]}, so a sum is timed")
     if "rank" in facts:
         trace.rank = whole(int(facts["rank"]), MAX_RANKS - 1)
     return call
+
+
+def warn_of_gaps(trace: Trace, ids: Iterable[str]) -> None:
+    """Our backend numbers each rank's calls."""
+    numbers = set(map(int, ids))
+    if numbers and len(numbers) <= max(numbers) - min(numbers):
+        trace.warnings.append(
+            "The times leave out calls (an unknown share of the bytes) that were made on threads "
+            "which the profiler did not see, as in a future's callback."
+        )
 
 
 def combine(operator: Call | None, records: Sequence[Call], label: Call | None) -> list[Call]:
