@@ -1,5 +1,6 @@
 """The `mtia` backend of torch.distributed. docs/pytorch.md is the manual."""
 
-from open_mtia_torch import register
+# Its source is in entry/, and it is installed at the top level.
+from open_mtia_torch import register  # pyright: ignore[reportMissingImports]
 
 __all__ = ["register"]

@@ -1,7 +1,7 @@
 """The process group that torch.distributed calls. Torch fixes the names of its methods."""
 
 # Torch's stubs declare overloads for Python callers, which neither it nor DDP uses on a backend.
-# pyright: reportIncompatibleMethodOverride=false
+# pyright: reportIncompatibleMethodOverride=false, reportAssignmentType=false
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
@@ -65,7 +66,7 @@ class Group(dist.ProcessGroup):
         """The group is its own backend. Torch would refuse to give a backend of Python's."""
         return self if device.type == "cpu" else super()._get_backend(device)
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:

@@ -59,7 +59,7 @@ class Job:
         share = {
             "rows": self._tally.rows(),
             "compiled": self.simulator.compiled,
-            "warnings": [*self.simulator.warnings, *self._tally.warnings()],
+            "warnings": [*self.simulator.warnings, *self._tally.warnings(), *self.profile.warnings],
             "journal": self._journal.entries,
         }
         try:
@@ -80,7 +80,7 @@ class Job:
             if settings.workload and any(journals):
                 afterwards.callback(save_journals, journals, settings.workload)
             elif settings.workload:
-                report["warnings"].append("The job made no call, so it has saved no workload.")
+                report["warnings"].append("The job completed no call, so it has saved no workload.")
             if settings.report:
                 afterwards.callback(_save_report, report, settings.report)
             print(format_report(report), file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """Carries out one rank's calls. The members of each hand their bytes to one, which simulates it."""
 
+import logging
 import threading
 import time
 from collections import Counter
@@ -26,6 +27,8 @@ from sim.torch_backend._simulator import Simulator
 
 _EVERY_GROUP = ""
 _GRACE_S = 2  # for threads to see that the job has ended
+_LONG_WAIT_S = 60  # not every deadlock can be seen, and torch's usual timeout is half an hour
+_LOG = logging.getLogger("mtia")
 
 
 class Meetings:
@@ -37,6 +40,7 @@ class Meetings:
         self._lock = threading.RLock()
         self._made, self._begun = Counter[str](), Counter[str]()
         self._blocked_on: str | None = None
+        self._noticed: set[str] = set()
 
     def start(self, meeting: Meeting, request: Request, timeout: timedelta) -> Task:
         """Returns at once. A call that is refused fails on every member alike."""
@@ -47,8 +51,7 @@ class Meetings:
             self._post.arrive(meeting)
         mark = self._journal.mark(request.call.kind)
         task = Task(meeting, timeout, partial(self._perform, request, mark))
-        self._lanes.add(task)
-        return task
+        return self._queue(task)
 
     def start_any(
         self, meeting: Meeting, choices: Sequence[Meeting], request: Request, timeout: timedelta
@@ -57,8 +60,7 @@ class Meetings:
         self._require_usable(meeting)
         task = Task(meeting, timeout, partial(self._choose, choices, request))
         task.is_from_any_rank = task.leads_to_calls = True
-        self._lanes.add(task)
-        return task
+        return self._queue(task)
 
     def wait(self, task: Task, timeout: timedelta | None) -> None:
         """`timeout` is for the members to make the call, as simulating may take far longer."""
@@ -84,6 +86,11 @@ class Meetings:
         self.failures[_EVERY_GROUP] = "its process group has been destroyed"
         self._simulator.cancel()
         return self._lanes.join(_GRACE_S)
+
+    def _queue(self, task: Task) -> Task:
+        task.outcome.add_done_callback(lambda outcome: self._tally.add_failure(outcome.exception()))
+        self._lanes.add(task)
+        return task
 
     def _late(self, task: Task) -> list[int]:
         meeting = task.meeting
@@ -187,8 +194,12 @@ class Meetings:
             self._post.block_on(meeting)
         else:
             self._unblock(meeting)
-        if late and since and time.monotonic() - since > task.timeout.total_seconds():
+        waited = time.monotonic() - since if late and since else 0
+        if waited > task.timeout.total_seconds():
             raise RankLost(_timed_out(meeting, task.timeout, late))
+        if waited > _LONG_WAIT_S and meeting.what not in self._noticed:
+            self._noticed.add(meeting.what)
+            _LOG.warning(_still_waiting(meeting, task.timeout, late))
 
     def _unblock(self, meeting: Meeting) -> None:
         if self._blocked_on == meeting.channel:
@@ -204,5 +215,15 @@ class Meetings:
 
 
 def _timed_out(meeting: Meeting, timeout: timedelta, late: list[int]) -> str:
-    who = f"rank {late[0]} has not" if meeting.number else "no rank has"
-    return f"{meeting.what} timed out after {timeout.total_seconds():g} s: {who} called it"
+    return f"{meeting.what} timed out after {timeout.total_seconds():g} s: {_absent(meeting, late)}"
+
+
+def _still_waiting(meeting: Meeting, timeout: timedelta, late: list[int]) -> str:
+    return (
+        f"mtia: {meeting.what} has waited {_LONG_WAIT_S} s, and fails after "
+        f"{timeout.total_seconds():g} s: {_absent(meeting, late)}"
+    )
+
+
+def _absent(meeting: Meeting, late: list[int]) -> str:
+    return f"rank {late[0]} has not called it" if meeting.number else "no rank has called it"

@@ -55,7 +55,8 @@ class Post:
     def __init__(self, store: Store, rank: int, ranks: int, settings: Mapping[str, str]) -> None:
         # torchrun's store outlives destroy_process_group, so each life gets keys of its own.
         # A clone has its own connection, which no wait of the script's can hold up.
-        self._store = store = PrefixStore(str(store.add(f"lives/{rank}", 1)), store.clone())
+        clone: Store = store.clone()  # pyright: ignore[reportAttributeAccessIssue]
+        self._store = store = PrefixStore(str(store.add(f"lives/{rank}", 1)), clone)
         self.rank, self._ranks = rank, range(ranks)
         mine = {"the machine": socket.gethostname(), **settings}
         store.set(f"joined/{rank}", json.dumps([os.getpid(), mine]))

@@ -4,6 +4,9 @@ Python cannot fill in `record_param_comms`, and a profile keeps arguments only i
 So what a replay needs is in the name of an event, which every profile keeps.
 """
 
+# Torch has no public way to give an event tensors, or to ask whether this thread is profiled.
+# pyright: reportPrivateImportUsage=false
+
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,9 +18,15 @@ from hccl_compiler.collective import REDUCING
 from sim.inputs.names import ROOTED
 from sim.torch_backend._requests import Request
 
+_UNSEEN = (
+    "Some calls were made on another thread than the profiler's, as in a future's callback. The "
+    "profile has them only if its experimental_config sets profile_all_threads."
+)
+
 
 class Profile:
     def __init__(self) -> None:
+        self.warnings: set[str] = set()
         self._ids = itertools.count(1)
 
     def record(self, request: Request, place: Mapping[str, object]) -> int:
@@ -35,6 +44,8 @@ class Profile:
             facts["out_splits"] = call.receives
         if call.sparse:
             facts |= {"in": call.count, "out": call.count, "sparse": 1}
+        if torch.autograd.profiler._is_profiler_enabled and not torch.autograd._profiler_enabled():
+            self.warnings.add(_UNSEEN)
         if not call.refusal:
             with event("call", facts):
                 pass

@@ -19,6 +19,7 @@ class Tally:
     def __init__(self) -> None:
         self._sums = defaultdict[tuple[str, tuple[int, ...], bool], Counter[str]](Counter)
         self._left_to_host: set[str] = set()
+        self._first_failure: str | None = None
         self._lock = threading.Lock()
 
     def add(self, call: Call, collectives: Sequence[Collective], cycles: int) -> None:
@@ -31,6 +32,11 @@ class Tally:
                 what = "sparse tensors" if call.sparse else call.dtype
                 self._left_to_host.add(f"{what} by {call.op}")
 
+    def add_failure(self, error: BaseException | None) -> None:
+        """If nobody waits for the call, the report is all that tells of it."""
+        if error and not self._first_failure:
+            self._first_failure = str(error)
+
     def rows(self) -> list[dict[str, Any]]:
         return [
             {"collective": kind, "group": group, "host_reduced": host_reduced, **sums}
@@ -38,11 +44,14 @@ class Tally:
         ]
 
     def warnings(self) -> list[str]:
-        return [
+        warnings = [
             f"The chips cannot reduce {what}, so they gathered the operands and the host reduced "
             "them. The host's time is not counted."
             for what in sorted(self._left_to_host)
         ]
+        if self._first_failure:
+            warnings.append(f"A call failed, and is not counted: {self._first_failure}.")
+        return warnings
 
 
 def make_report(

@@ -1,6 +1,7 @@
 """What goes wrong on one rank is an error on the others, never a hang."""
 
 import json
+import logging
 import os
 import signal
 import threading
@@ -11,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sim.torch_backend import _lanes
+from sim.torch_backend import _lanes, _meetings
 from tests.torch_backend.jobs import error_of, run_job
 
 
@@ -127,6 +128,27 @@ def stay_away(rank):
 def test_a_rank_that_stays_away_times_out(tmp_path):
     for error in run_job(tmp_path, stay_away, 2):
         assert "timed out after 0.5 s: rank 1 has not called it" in error
+
+
+def come_once_told(rank):
+    store, handler = dist.distributed_c10d._get_default_store(), logging.Handler()
+    if rank:
+        store.wait(["told"])
+    else:
+        handler.emit = lambda record: store.set("told", record.getMessage())
+        logging.getLogger("mtia").addHandler(handler)
+        _meetings._LONG_WAIT_S = 0
+    dist.barrier()
+    dist.all_reduce(torch.ones(1 + rank), async_op=True)
+    return store.get("told").decode()
+
+
+def test_a_long_wait_and_a_failure_that_nobody_waits_for_are_not_silent(tmp_path):
+    path = tmp_path / "report.json"
+    notice, _ = run_job(tmp_path, come_once_told, 2, MTIA_REPORT=str(path))
+    assert notice.endswith("and fails after 1800 s: rank 1 has not called it")
+    [warning] = json.loads(path.read_text())["warnings"]
+    assert warning.startswith("A call failed, and is not counted: mismatched collectives")
 
 
 def stay_away_from_a_group_made_again(rank):

@@ -1,6 +1,7 @@
 """A job can be replayed, from the workload that it saves and from PyTorch's two profilers."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -9,6 +10,9 @@ import torch.distributed as dist
 from torch.profiler import ExecutionTraceObserver, ProfilerActivity, profile
 
 from hccl_compiler import load_system
+from sim.torch_backend._calls import Call
+from sim.torch_backend._profiling import Profile
+from sim.torch_backend._requests import Request
 from sim.workloads import load_workload, replay
 from tests.torch_backend.jobs import run_job
 
@@ -21,8 +25,9 @@ def make_calls(rank, pair):
     dist.all_gather([torch.ones(size) for size in (100, 0, 300)], torch.ones((100, 0, 300)[rank]))
     if rank:
         dist.broadcast(torch.ones(64), src=2, group=pair)
-        dist.send(torch.ones(50), 0) if rank == 2 else None
-    else:
+    if rank == 2:
+        dist.send(torch.ones(50), 0)
+    if rank == 0:
         dist.recv(torch.ones(50))
     dist.all_reduce(torch.ones(8).long())
     dist.barrier()
@@ -74,3 +79,20 @@ def test_the_saved_workload_holds_what_the_chips_ran(folder):
     rows = json.loads((folder / "report.json").read_text())["collectives"]
     in_turn = sum(row["time_us"] for row in rows)
     assert replay(workload, load_system("slice")).total_us == pytest.approx(in_turn, rel=0.05)
+
+
+@pytest.mark.parametrize("profiler", ["kineto", "execution"])
+def test_a_profile_holds_every_call(folder, profiler):
+    """As the script made it, so the sum of int64 is still an AllReduce."""
+    workload = load_workload(folder / profiler)
+    assert moved(workload) == [*CALLS[:4], ("all_reduce", (0, 1, 2), 64), CALLS[5]]
+    assert any("cannot reduce int64" in warning for warning in workload.warnings)
+
+
+def test_a_call_that_the_profiler_may_miss_is_a_warning():
+    calls, request = Profile(), Request(Call(kind="barrier"))
+    with ThreadPoolExecutor() as other_thread, profile() as profiler:
+        calls.record(request, {})
+        assert not calls.warnings
+        other_thread.submit(calls.record, request, {}).result()
+    assert len(calls.warnings) == len(profiler.events()) == 1
