@@ -29,7 +29,7 @@ def load_algorithm(text: str) -> str | Algorithm:
         return parse_algorithm(text)
     if ":" not in text or not (name := text.rpartition(":")[2]):
         raise HcclError(f"name the algorithm in the file too, as in {path}:my_ring")
-    usable = {
+    usable: dict[str, Any] = {
         each: value
         for each, value in run_file(path).items()
         if isinstance(value, Algorithm) or callable(value)

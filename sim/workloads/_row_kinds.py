@@ -1,6 +1,7 @@
 """What a row of a workload table may be, and which cells suit each kind of row."""
 
 import functools
+from typing import Literal
 
 from hccl_compiler._names import choose
 from hccl_compiler.collective import REDUCING, Kind
@@ -10,7 +11,11 @@ from sim.workloads._cells import GRAPH_COLUMNS, TOTALS, WORK_COLUMNS
 from sim.workloads._columns import Cells
 from sim.workloads._mesh import names_axes
 
-UNITS = {"compute": "grid", "kernel": "recorded", "host": "host"}
+UNITS: dict[str, Literal["grid", "recorded", "host"]] = {
+    "compute": "grid",
+    "kernel": "recorded",
+    "host": "host",
+}
 """The kinds of row that only take time, each with its `Compute.unit`."""
 SEND, RECV = "send", "recv"
 
