@@ -5,7 +5,10 @@ in any of the receiver's streams, then wait for those flags. Nothing holds the s
 program with a put must not be launched again before all its ranks have ended.
 """
 
-from collections.abc import Iterator
+# These would be methods of `Graph` if users needed them.
+# pyright: reportPrivateUsage=false
+
+from collections.abc import Generator
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +30,7 @@ def put(
     source: Value,
     sender: int,
     receiver: int,
+    *,
     chunk_bytes: int | None,
     name: str | None = None,
     **placing: Any,
@@ -55,7 +59,7 @@ class OneSidedAssembly(Assembly):
     _waits: Waits | None = None
 
     @contextmanager
-    def sender_only(self) -> Iterator[Waits]:
+    def sender_only(self) -> Generator[Waits]:
         """Takes a send apart as it is added. The receiver's ready flags and their WAITs go."""
         self._waits = []
         yield self._waits

@@ -42,9 +42,10 @@ def of_whole(parts: Parts, tasks: Tasks, system: System) -> float:
     """To compile and to simulate the whole graph."""
     uses, distinct = Counter[int](), dict[int, Collective]()
     for node in parts.nodes:
-        for each in node.collectives if isinstance(node, Communication) else ():
-            uses[id(each)] += node.step.repeat
-            distinct[id(each)] = each
+        if isinstance(node, Communication):
+            for each in node.collectives:
+                uses[id(each)] += node.step.repeat
+                distinct[id(each)] = each
     packets = sum(_packets(distinct[key], system) * count for key, count in uses.items())
     wqes = sum(_wqes(distinct[key], system) * count for key, count in uses.items())
     streamed = tasks.time_us[tasks.streams] * hbm_bytes_per_us(system)

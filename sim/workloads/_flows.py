@@ -225,7 +225,7 @@ class _Run:
 
 def _view(array: NDArray[Any]) -> Any:
     """As compact as the array, and as quick to index as a list."""
-    return memoryview(np.ascontiguousarray(array))
+    return np.ascontiguousarray(array).data
 
 
 def _index(keys: NDArray[np.int64], values: NDArray[np.int64], size: int) -> tuple[Any, Any]:

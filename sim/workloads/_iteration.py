@@ -16,7 +16,7 @@ from sim.workloads._flows import Progress, run_flows
 from sim.workloads._limits import MAX_RTL_CYCLES, MAX_WHOLE_EFFORT_S
 from sim.workloads._parts import Parts
 from sim.workloads._schedule import Schedule
-from sim.workloads._streams import excess_streams
+from sim.workloads._streams import excess_streams, require_few_streams
 from sim.workloads._whole import Whole
 from sim.workloads._workload import Communication, sentence
 
@@ -39,6 +39,7 @@ def schedule_graph(
 ) -> Schedule:
     if engine == RECORDED:
         return _as_flows(parts, RecordedCosts(parts, tasks), progress)
+    require_few_streams(parts.nodes)
     if not isinstance(system, System):
         costs = GpuCosts(parts, tasks, system)
         schedule = _as_flows(parts, costs, progress)
@@ -105,10 +106,13 @@ class _OnChip:
 
     def _required_whole(self) -> Whole:
         advice = 'use a smaller workload, or the model engine with the method "auto"'
+        if self._engine != "model":
+            require_memory(_output_bytes(self._parts), "this graph", advice)
         if self._effort_s > MAX_WHOLE_EFFORT_S:
             raise HcclError(
-                f"this graph is too large to run as one program: even the model would take about "
-                f"{self._effort_s / 3600:,.1f} hours; {advice}"
+                f"this graph is too large to run as one program: that would be about "
+                f"{self._effort_s:,.0f} seconds of work for the compiler and the model, and the "
+                f"limit is {MAX_WHOLE_EFFORT_S}; {advice}"
             )
         cycles = self._tasks.time_us.sum() * self._system.chip.clock_hz / 1e6
         if self._engine == "rtl" and cycles > MAX_RTL_CYCLES:
@@ -116,8 +120,6 @@ class _OnChip:
                 f"this graph is too long for the RTL: its ranks compute for {cycles:.2g} cycles in "
                 f"all, and the limit is {MAX_RTL_CYCLES:.2g}; {advice}"
             )
-        if self._engine != "model":
-            require_memory(_output_bytes(self._parts), "this graph", advice)
         try:
             return Whole(self._parts, self._tasks, self._system)
         except HcclError as error:

@@ -16,7 +16,9 @@ MAX_PARTS = 1 << 24
 """The ranks of all nodes of a graph together, and also their dependencies."""
 MAX_FACTOR = 10**6
 """By which compute may be slowed."""
-MAX_WHOLE_EFFORT_S = 3600
+MAX_TALKING_STREAMS = 256
+"""Streams of communication on one rank."""
+MAX_WHOLE_EFFORT_S = 300
 """Of a graph that is run as one program, as `_effort` counts."""
 MAX_RTL_CYCLES = 10**10
 """Of the compute of a graph that runs on the RTL, over all its ranks."""

@@ -35,7 +35,7 @@ class Operations:
     def collective(self, step: Step, alike: Sequence[Collective], **placing: Any) -> hccl.Node:
         """`alike` differ only in their groups."""
         first, groups = alike[0], [each.group for each in alike]
-        if first.kind is Kind.BARRIER or first.members == 1:  # one member has nothing to do
+        if first.kind is Kind.BARRIER:
             return self.graph.barrier(group=groups, **placing)
         counts = [first.input_count(member) for member in range(first.members)]
         lengths = {rank: n for group in groups for rank, n in zip(group, counts, strict=True)}
@@ -54,7 +54,8 @@ class Operations:
         return output.writer
 
     def put(self, step: Step, pair: Collective, **placing: Any) -> hccl.Node:
-        return put(self.graph, self._source(pair), *pair.group, step.chunk_bytes, **placing)
+        (sender, receiver), source = pair.group, self._source(pair)
+        return put(self.graph, source, sender, receiver, chunk_bytes=step.chunk_bytes, **placing)
 
     def send(self, pair: Collective, tag: int, **placing: Any) -> hccl.Node:
         return _tagged(self.graph.send(self._source(pair), *pair.group, **placing), tag)
@@ -106,7 +107,7 @@ class Lowering:
             for _ in range(node.step.repeat):
                 placing = self._placing(node, its)
                 made = self._operations.collective(node.step, node.collectives, **placing)
-            self.last |= dict.fromkeys(its, made)
+                self.last |= dict.fromkeys(its, made)
         elif isinstance(node, Receive):
             for part in its:
                 self._lower_receive(node, part)

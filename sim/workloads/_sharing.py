@@ -14,6 +14,9 @@ from functools import lru_cache
 _SETTLED = 1e-4  # a change of pace that is not worth passing on
 _MOST_ROUNDS = 32
 
+_Use = tuple[int, float, float]
+"""A flow, its share of a resource, and its weight."""
+
 
 @dataclass(frozen=True, eq=False)
 class Need:
@@ -90,33 +93,38 @@ class Sharing:
 @lru_cache(maxsize=1 << 14)
 def _limits(asks: tuple[tuple[Need, float], ...]) -> tuple[float, ...]:
     """The pace that a place allows each flow, given the paces to which others hold the rest."""
-    resources = {resource: None for need, _ in asks for resource in need.of}
-    allowed = {resource: [1.0] * len(asks) for resource in resources}
-    for _ in range(_MOST_ROUNDS if len(asks) > 1 else 0):
-        before = dict(allowed)
-        for resource in resources:
-            others = [paces for other, paces in allowed.items() if other != resource]
-            paces = [min(each) for each in zip([pace for _, pace in asks], *others, strict=True)]
-            uses = [need.of.get(resource, (0.0, 0.0)) for need, _ in asks]
-            allowed[resource] = [_allowed(flow, uses, paces) for flow in range(len(asks))]
+    users: defaultdict[Hashable, list[_Use]] = defaultdict(list)
+    for flow, (need, _) in enumerate(asks):
+        for resource, (share, weight) in need.of.items():
+            if share:
+                users[resource].append((flow, share, weight))
+    crowded = [uses for uses in users.values() if sum(share for _, share, _ in uses) > 1]
+    allowed: list[dict[int, float]] = [{} for _ in asks]
+    """By flow and resource, where that is below 1."""
+    for _ in range(_MOST_ROUNDS):
+        before = [dict(each) for each in allowed]
+        for resource, uses in enumerate(crowded):
+            for flow, _, _ in uses:
+                allowed[flow].pop(resource, None)
+            paces = [min([asks[flow][1], *allowed[flow].values()]) for flow, _, _ in uses]
+            level = _level(uses, paces)
+            for flow, share, weight in uses:
+                if (pace := round(level * weight / share, 9)) < 1:
+                    allowed[flow][resource] = pace
         if allowed == before:
             break
-    return tuple(min(each) for each in zip([1.0] * len(asks), *allowed.values(), strict=True))
+    return tuple(min(each.values(), default=1.0) for each in allowed)
 
 
-def _allowed(flow: int, uses: list[tuple[float, float]], paces: list[float]) -> float:
-    """The pace that one resource allows `flow`, if it takes all that it can."""
-    share, weight = uses[flow]
-    if not share:
-        return 1.0
-    wants = [
-        (use * pace / its_weight, its_weight)
-        for other, ((use, its_weight), pace) in enumerate(zip(uses, paces, strict=True))
-        if use and other != flow
-    ]
-    left, weights = 1.0, weight + sum(its_weight for _, its_weight in wants)
-    for level, its_weight in sorted(wants):
-        if level * weights > left:
+def _level(uses: list[_Use], paces: list[float]) -> float:
+    """The most of a resource that a user gets for each unit of its weight."""
+    wants = sorted(
+        (share * pace / weight, weight)
+        for (_, share, weight), pace in zip(uses, paces, strict=True)
+    )
+    left, weights = 1.0, sum(weight for _, weight in wants)
+    for want, weight in wants[:-1]:
+        if want * weights > left:
             break
-        left, weights = left - level * its_weight, max(weights - its_weight, weight)
-    return min(1.0, round(left * weight / weights / share, 9))
+        left, weights = left - want * weight, weights - weight
+    return left / weights

@@ -61,7 +61,7 @@ def _wire_bytes(program: Program) -> NDArray[np.float64]:
 
     keys = key(ends["rank"], ends["nic"], ends["qp"])
     rows = np.searchsorted(keys, key(rank, wqes["nic"][sends], wqes["qp"][sends]))
-    return np.bincount(rows, wire, len(ends))
+    return np.bincount(rows, wire, len(ends)).astype(float)
 
 
 def _add(

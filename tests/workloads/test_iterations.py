@@ -191,6 +191,14 @@ def test_the_model_warns_of_more_streams_than_the_chip_has(streams, method):
     assert any(f"has {streams} streams of communication" in each for each in found.warnings)
 
 
+def test_many_streams_share_evenly_up_to_their_limit():
+    sends = [send(1 << 30, (0, 1), stream=str(each)) for each in range(257)]
+    alone_us = replay(graph(sends[0]), H100).total_us
+    assert replay(graph(*sends[:256]), H100).total_us == near(256 * alone_us, rel=0.02)
+    with pytest.raises(HcclError, match="257 streams of communication, and the limit is 256"):
+        replay(graph(*sends), H100)
+
+
 def test_a_stream_of_compute_is_not_one_too_many():
     assert replay(_on_streams(4), SLICE).warnings == ()
 
@@ -205,7 +213,7 @@ def test_the_rtl_refuses_more_streams_than_the_chip_has(engine):
     ("node", "options", "message"),
     [
         (compute(1e8), {"engine": "rtl"}, "too long for the RTL"),
-        (collective(1 << 30, repeat=500), {"engine": "reference"}, "GB of memory"),
+        (collective(1 << 30, repeat=10**6), {"engine": "reference"}, "GB of memory"),
         (collective(64, repeat=10**9), {"method": "whole"}, "too large to run as one program"),
         (compute(1), {"method": "hole"}, "whole"),
         (collective(64), {"engine": "recorded"}, "no recorded time"),
