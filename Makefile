@@ -58,12 +58,15 @@ compiler-bench: $(READY) ## Time the compiler and the verifier
 bench: $(READY) ## Measure docs/performance.md on the RTL, or ONLY="latency reduction"
 	$(BIN)/python -m sim.make.bench $(ONLY)
 
-.PHONY: calibrate accuracy model-bench auto-bench
+.PHONY: calibrate accuracy iterations model-bench auto-bench
 calibrate: $(READY) ## Derive the model's constants from the RTL
 	$(BIN)/python -m sim.make.calibrate
 
-accuracy: $(READY) ## Compare the model with the RTL, on presets and random systems: SEED=
-	$(BIN)/python -m sim.make.accuracy $(call option,SEED,seed)
+accuracy: $(READY) ## Compare the model with the RTL, on presets and random systems: ONLY= SEED=
+	$(BIN)/python -m sim.make.accuracy $(call option,ONLY,only) $(call option,SEED,seed)
+
+iterations: $(DEV) ## Compare whole iterations with the RTL, and flows with the whole program
+	$(BIN)/python -m pytest --verbose --capture=no --tb=short tests/workloads/slow_iterations.py
 
 model-bench: $(READY) ## Time the model on 128 and 4,096 ranks
 	$(BIN)/python -m sim.make.model_bench
