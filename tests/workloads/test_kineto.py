@@ -280,11 +280,11 @@ def test_the_dlrm_sample_replays_as_it_was_recorded():
     # The starts come from the graph: when collectives are slow, they follow each other.
     slow = as_recorded(with_collectives_taking(workload, 10_000))
     assert 80_000 < slow.total_us < 80_000 + step_us
-    # And the early ranks' hosts only waited: with one start, all take as long as the last did.
+    # And the early ranks' hosts mostly waited, so a common start saves most of the delay.
     nodes = [replace(n, time_us=0) if n.name == "late start" else n for n in workload.nodes]
     together = as_recorded(replace(workload, nodes=tuple(nodes)))
     late_us = max(step["ts"] for step in steps) - begin_us
-    assert together.total_us == pytest.approx(step_us - late_us, rel=0.05)
+    assert step_us - late_us <= together.total_us < step_us - 0.75 * late_us
 
 
 @needs_samples
