@@ -195,6 +195,7 @@ static struct sockaddr_in loopback(void) {
 static void listen_on(void) {
     struct sockaddr_in address = loopback();
     listener = new_socket();
+    REQUIRE(!setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
     REQUIRE(!bind(listener, (struct sockaddr *)&address, sizeof address) && !listen(listener, 1));
     puts("ok");
 }
