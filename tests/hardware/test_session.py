@@ -10,6 +10,7 @@ from hccl_compiler import Collective, compile_program
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import ECPIX5
 from hccl_compiler.system_file import override_system
+from rtl.spec._board import Operation
 from rtl.spec.control_registers import ControlRegisters
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.registers import nic_base
@@ -218,15 +219,16 @@ def reset_board(port):
     port.reset()
 
 
-def lose_a_request(port):
-    def spoil_once(*_):
-        port.spoils = lambda *_: False
-        return True
+def lose_the_next_store(port):
+    def spoil_once(_, packet):
+        if is_store := packet[1] != Operation.READ:
+            port.spoils = lambda *_: False
+        return is_store
 
     port.spoils = spoil_once
 
 
-@pytest.mark.parametrize("harm", [reset_board, lose_a_request])
+@pytest.mark.parametrize("harm", [reset_board, lose_the_next_store])
 def test_harm_at_any_moment_gives_an_error_or_the_right_sums(bench, harm):
     port, program, errors = bench.ports[1], all_reduce(), 0
     write, writes_left = port.write, -1
@@ -248,6 +250,6 @@ def test_harm_at_any_moment_gives_an_error_or_the_right_sums(bench, harm):
                 assert_sums(session.run(program, INPUTS).outputs)
             except BoardError:
                 errors += 1
-        writes_left = 0
+        writes_left, port.spoils = 0, lambda *_: False
         assert_sums(session.run(program, INPUTS).outputs)
     assert errors
