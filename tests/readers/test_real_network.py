@@ -10,6 +10,7 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.program_file import load_program, save_program
 from hccl_compiler.system import ECPIX5
 from sim.fpga.image import rank_files
+from sim.run import run_program
 from tests.manual.pages import code_blocks
 
 NIC = 0x40000
@@ -80,6 +81,13 @@ def test_a_program_takes_them_from_the_system_that_it_is_loaded_beside(system_of
     assert load_program(path, system=site).system.network == site.network
     save_program(all_reduce(site), path)
     assert load_program(path).system == site
+
+
+def test_the_rtl_runs_with_them(system_of):
+    system = system_of(EXAMPLE.replace('"ecpix5"', '"fpga"').replace("pfc =", "mtu = 256\npfc ="))
+    result = run_program(all_reduce(system))
+    assert (result.wrong, result.retransmits) == (0, 0)
+    assert result.counters["nic.tx_packets"] >= 2 * 4096 // 256
 
 
 @pytest.mark.parametrize(
