@@ -86,6 +86,7 @@ def test_each_collective_has_the_facts_of_its_kernel(tmp_path):
         gpu.collective(9, "all_gather", 10 + gpu.rank, 4 * (10 + gpu.rank))
         gpu.collective(9, "broadcast", 7, peer=2)
         gpu.collective(9, "allreduce", 5, group=range(gpu.rank % 2, 4, 2), stream=30 + gpu.rank)
+        gpu.runtime("cudaDeviceSynchronize")
 
     def wanted(kind, group=range(4), **fields):
         return Collective(kind=kind, group=group, dtype="bf16", **fields)
@@ -194,6 +195,16 @@ def test_what_has_no_size_or_no_kernel_is_warned_of(tmp_path):
     assert len(workload.steps) == 2
     assert warned(workload, "For 1 call", "no size", "record_shapes=True")
     assert warned(workload, "leave out 1 x allreduce (25.0% of the bytes)", "no kernel")
+
+
+def test_a_host_that_is_never_seen_to_wait_is_warned_of(tmp_path):
+    def program(gpu):
+        tensor_parallel(gpu)
+        gpu.now = gpu.end_us
+        gpu.step(1, 0)
+
+    record(tmp_path, program)
+    assert warned(load_workload(tmp_path), "never shows the host waiting")
 
 
 def test_a_timeline_beside_the_traces_is_not_taken_for_a_rank(tmp_path):

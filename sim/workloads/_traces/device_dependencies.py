@@ -72,7 +72,8 @@ def find_dependencies(
     if streams.unexplained_us > 0.05 * max(kernel.end for kernel in kernels):
         trace.warnings.append(
             "For more than 5% of the trace, kernels were held up by something that it does not "
-            "show. The figures leave out that delay."
+            "show, so events may be missing. The figures leave out that delay, and count any "
+            "missing wait of the host as its work."
         )
     return program
 

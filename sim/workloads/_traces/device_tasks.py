@@ -8,6 +8,10 @@ from sim.workloads._traces.trace import HOST, Task, Trace
 
 _LONGEST_RUN = 1 / 500
 """Kernels that follow each other become one task, up to this share of the trace."""
+_NEVER_WAITS = (
+    "The trace never shows the host waiting for the device, so no system can be much quicker than "
+    "the recording. If events were dropped from the trace, the host's time is too long."
+)
 
 
 @dataclass(eq=False)
@@ -55,6 +59,8 @@ def add_device_tasks(trace: Trace, program: list[Kernel | Block], begin: float, 
         trace.tasks += _tasks_of(run)
     # Without launches, the gaps between kernels already hold the host's time.
     if any(kernel.launch for kernel in run_of):
+        if not stops and end - begin > 0.95 * trace.length_us:
+            trace.warnings.append(_NEVER_WAITS)
         last: list[Task] = []
         for stretch, stop in zip(stretches, [*stops, end], strict=True):
             last = _add_host_tasks(trace, stretch, stop, last + ends_of(stretch.after))
