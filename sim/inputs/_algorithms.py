@@ -39,8 +39,12 @@ def load_algorithm(text: str) -> str | Algorithm:
             f"{path} has no function or Algorithm named {quoted(name)}{suggestion(name, usable)}"
         )
     algorithm = found if isinstance(found, Algorithm) else Algorithm(name, found)
-    chunks = algorithm.chunks and _reporting(algorithm.chunks, path, name)
+    chunks = algorithm.chunks and _reporting(_counting(algorithm.chunks), path, name)
     return replace(algorithm, route=_reporting(algorithm.route, path, name), chunks=chunks)
+
+
+def _counting(chunks: Callable[..., Any]) -> Callable[..., int]:
+    return lambda *arguments: int(chunks(*arguments))
 
 
 def _reporting(function: Callable[..., Any], path: Path, name: str) -> Callable[..., Any]:
@@ -52,7 +56,7 @@ def _reporting(function: Callable[..., Any], path: Path, name: str) -> Callable[
                 return function(*arguments)
         except HcclError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [frame.lineno for frame in frames if frame.filename == str(path)]
             place = f"{path}, line {lines[-1]}" if lines else str(path)

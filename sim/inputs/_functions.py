@@ -47,6 +47,8 @@ def run_file(path: Path) -> dict[str, Any]:
         path.open("rb").close()
     except OSError as error:
         raise HcclError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:  # a name that no file can have
+        raise HcclError(f"cannot read {quoted(str(path))}: {error}") from None
     search_path = sys.path[:]
     sys.path.insert(0, str(path.resolve().parent))
     try:

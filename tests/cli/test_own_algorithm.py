@@ -13,6 +13,12 @@ def forgetful(plan):
 
 def broken(plan):
     plan.redcue(plan.rank, 0)
+
+def quits(plan):
+    raise SystemExit(0)
+
+from hccl_compiler import Algorithm
+uncounted = Algorithm("uncounted", star, chunks=lambda kind, rack: None)
 """
 
 
@@ -34,6 +40,8 @@ def test_run_and_bench_take_an_algorithm_from_a_file(mtia):
         ("mine.py:stra", "did you mean star"),
         ("mine.py", "name the algorithm in the file too"),
         ("mine.py:broken", "mine.py, line 10: broken raised AttributeError"),
+        ("mine.py:quits", "line 13: quits raised SystemExit"),
+        ("mine.py:uncounted", "uncounted raised TypeError"),
         ("mine.py:forgetful", "rank"),
         ("mine.py:star --output mine.py", "would overwrite mine.py"),
     ],
