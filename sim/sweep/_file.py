@@ -29,6 +29,8 @@ MAX_POINTS = 100_000
 MAX_WORKLOADS = 256
 
 _RACK_SIZE = "network.rack_size"
+_ADDRESSES = "network.addresses"
+"""The field whose one value is a list of tables."""
 _FAILURES = ("network.failed_uplinks", "network.failed_nics")
 """The fields whose one value is a list of lists."""
 
@@ -212,6 +214,8 @@ def _choices(name: str, values: Any) -> list[Any]:
     is_one_list = name in _FAILURES and isinstance(values, list)
     if is_one_list and all(isinstance(v, list) and v and type(v[0]) is int for v in values):
         return [values]
+    if name == _ADDRESSES and all(isinstance(v, dict) for v in listed(values)):
+        return [listed(values)]
     return listed(values)
 
 

@@ -113,6 +113,8 @@ def _condition(name: str) -> PlainValidator:
     def validate(value: Any) -> object:
         if type(value) not in (int, float):
             raise HcclError(f"{quoted(value)} is not a number")
+        if abs(value) > _MAX_NUMBER:  # a whole number may be too large to become a float
+            raise HcclError(f"{quoted(value)} is far too large")
         return float(getattr(Conditions(**{name: value}), name))
 
     return PlainValidator(validate)

@@ -75,9 +75,8 @@ class Plot:
         lines: defaultdict[str, list[_Measured]] = defaultdict(list)
         for setting, member in zip(settings, measured, strict=True):
             label = _label(setting, others)
-            lines[label if self.axis == ("system",) else _led_by_system(setting, label)].append(
-                member
-            )
+            name = label if self.axis == ("system",) else _led_by_system(setting, label)
+            lines[name].append(member)
         return lines
 
 
@@ -96,12 +95,21 @@ def plan_plots(points: Sequence[AnyPoint]) -> list[Plot]:
     ]
     taken: set[str] = set()
     for subject, members in of_subject.items():
-        for axis in _axes([settings[index] for index in members]):
+        own = [settings[index] for index in members]
+        for axis in _axes(own):
             name = re.sub(r"[^\w.-]+", "_", f"{subject}-by-{axis[0]}")[-_LONGEST_NAME:].lstrip(".")
             name = f"{name}-{len(taken)}" if name.lower() in taken else name
             taken.add(name.lower())
-            plots.append(Plot(f"{name}.png", subject, axis, members))
+            plots.append(Plot(f"{name}.png", _title(subject, own), axis, members))
     return plots
+
+
+def _title(subject: str, settings: list[Row]) -> str:
+    """It has the size and the ranks if all share them, as the legend then leaves them out."""
+    differing, first = varied(settings), settings[0]
+    has_size = first.get("size") and "size" not in differing
+    size = f" of {format_size(first['size'])}" if has_size else ""
+    return subject + size + ("" if "ranks" in differing else f" on {first['ranks']} ranks")
 
 
 def _axes(settings: list[Row]) -> list[tuple[str, ...]]:

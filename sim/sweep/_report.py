@@ -6,6 +6,7 @@ from typing import Any
 from hccl_compiler._printable import printable
 from hccl_compiler._tabulate import render_table
 from sim.results._warnings import warning_lines
+from sim.sweep._best import idle_settings
 from sim.sweep._point import AnyPoint, Point, Row
 from sim.sweep._run import Outcome
 from sim.sweep._table import varied
@@ -77,7 +78,11 @@ def _best(points: Sequence[AnyPoint], outcome: Outcome) -> list[str]:
         best = [row for row in best if row.get("busbw")]
         best = [max(best, key=lambda row: row["busbw"])] if best else []
         title = "The best bus bandwidth:"
-    return ["", title, *_table(points, best, _MOST_ROWS)] if best else []
+    idle = [
+        f"No time changes with {printable(name)}, so any of its values is as good."
+        for name in idle_settings(points, outcome.rows)
+    ]
+    return ["", *idle, title, *_table(points, best, _MOST_ROWS)] if best else []
 
 
 def _table(points: Sequence[AnyPoint], rows: list[Row], most: int) -> list[str]:
@@ -90,13 +95,20 @@ def _table(points: Sequence[AnyPoint], rows: list[Row], most: int) -> list[str]:
         [
             *("-" if row[name] is None else row[name] for name in names),
             *(_figure(row, name) for name in figures),
-            "failed" if row["error"] else row.get("bottleneck", "") or "-" * ("bottleneck" in row),
+            _verdict(row),
         ]
         for row in rows[:most]
     )
     header = [*names, *map(_HEADINGS.__getitem__, figures), "bottleneck" * ("bytes" in columns)]
     table = render_table(header, cells, right=range(len(names), len(names) + len(figures)))
     return [table, *([f"... and {len(rows) - most:,} more"] * (len(rows) > most))]
+
+
+def _verdict(row: Row) -> str:
+    """The last column, which a workload leaves empty unless it failed."""
+    if row["error"]:
+        return "failed"
+    return (row["bottleneck"] or "-") if "bottleneck" in row else ""
 
 
 def _figure(row: Row, name: str) -> str:

@@ -1,8 +1,11 @@
 """Sweeps of workloads, groups, chunks and users' algorithms, measured in this process."""
 
+import re
+
 import pytest
 
 from hccl_compiler import Collective, compile_program, load_system
+from hccl_compiler.errors import HcclError
 from sim.run import run_program
 from sim.sweep import _report, _run, load_sweep, run_sweep
 from sim.sweep._plots import plan_plots
@@ -50,6 +53,12 @@ def test_a_workload_is_timed_on_each_design_and_the_best_is_named(sweep, tmp_pat
     assert sweep(grid)[1].resumed == 0
 
 
+def test_a_setting_that_changes_no_time_is_named(sweep):
+    grid = 'collectives = "barrier"\nsizes = 0\n[fields.network]\nretry_forever = [true, false]\n'
+    text = _report.as_text(*sweep(grid + "scale_up_latency_ns = [500, 900]"), table_saved=True)
+    assert re.findall(r"No time changes with (\S+),", text) == ["network.retry_forever"]
+
+
 def test_a_group_and_a_chunk_reach_the_compiler(sweep):
     grid = 'collectives = "all_reduce"\nsizes = "256K"\ngroups = "1-5:2"\nchunks = ["auto", "1K"]'
     expected = [alone((1, 3, 5), 1 << 18, chunk_bytes=chunk) for chunk in (None, 1024)]
@@ -73,12 +82,29 @@ def test_a_users_algorithm_is_measured_again_once_its_file_changes(sweep, tmp_pa
     assert outcome.resumed == 1 and outcome.rows[1]["time_us"] < own["time_us"]
 
 
+def test_the_tables_of_addresses_are_one_value(tmp_path):
+    tables = (
+        f'[[fields.network.addresses]]\nrank = {n}\nipv4 = "10.1.1.{n + 1}"\n' for n in (0, 1)
+    )
+    (tmp_path / "s.toml").write_text('collectives = "barrier"\nsizes = 0\n' + "".join(tables))
+    (point,) = load_sweep(tmp_path / "s.toml")
+    assert [row.ipv4 for row in point.system.network.addresses] == ["10.1.1.1", "10.1.1.2"]
+
+
+@pytest.mark.parametrize("line", [f"jitter = {'9' * 400}", 'algorithms = "a\\u0000.py:b"'])
+def test_an_absurd_value_is_refused_with_its_line(sweep, line):
+    with pytest.raises(HcclError, match="line 3"):
+        sweep(f'workloads = "llm-small"\n{line}')
+
+
 def test_fields_that_change_together_share_a_plot(tmp_path):
     (tmp_path / "s.toml").write_text(
         'collectives = "barrier"\nsizes = 0\n[fields]\nchip.engines = [4, 8]\nnetwork = ['
         "{ scale_up_nics = 8, scale_out_nics = 2 }, { scale_up_nics = 6, scale_out_nics = 4 }]"
     )
-    assert [plot.axis for plot in plan_plots(load_sweep(tmp_path / "s.toml"))] == [
+    plots = plan_plots(load_sweep(tmp_path / "s.toml"))
+    assert {plot.title for plot in plots} == {"barrier on 4 ranks"}
+    assert [plot.axis for plot in plots] == [
         ("size",),
         ("chip.engines",),
         ("network.scale_up_nics", "network.scale_out_nics"),
