@@ -157,6 +157,11 @@ class Network:
                 f"not {self.ack_timeout_us}"
             )
         object.__setattr__(self, "addresses", parse_addresses("network.addresses", self.addresses))
+        if self.direct_cable and any(row.gateway_mac for row in self.addresses):
+            raise ValueError(
+                "network.addresses has a gateway_mac, but a direct cable has no router; "
+                "set network.direct_cable = false"
+            )
 
     def _check_fabric(self) -> None:
         if not 0 <= self.spines <= _MAX_SPINES:

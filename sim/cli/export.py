@@ -95,12 +95,18 @@ def image(
             "earlier ones. [default: 0]",
         ),
     ] = 0,
+    system: Annotated[
+        str | None,
+        o.option("NAME|FILE", "Has the network's addresses and timers. [default: the program's]"),
+    ] = None,
 ) -> None:
     """Export one rank's memory image and register writes, for a real host."""
     from hccl_compiler.program_file import load_program
+    from hccl_compiler.system_file import load_system
     from sim.fpga.image import rank_files
 
-    _save(output, lambda: rank_files(load_program(path), rank, generation))
+    site = None if system is None else load_system(system)
+    _save(output, lambda: rank_files(load_program(path, system=site), rank, generation))
 
 
 def _warn_of_unchosen_ports(system: "System") -> None:

@@ -23,7 +23,7 @@ _LOG_SECONDS = 15
 @contextmanager
 def progress_of(program: Program, launches: int = 1) -> Iterator[Progress]:
     """A bar on a terminal, and a line now and then in a log."""
-    framing = 1 + PACKET_OVERHEAD_BYTES / program.system.chip.nic.mtu
+    framing = 1 + PACKET_OVERHEAD_BYTES / program.system.mtu
     total = None  # only the device knows what a dynamic program will send
     if not dynamic_operations(program):
         total = max(sum(traffic(program).by_nic) * framing * launches, 1)

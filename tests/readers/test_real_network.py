@@ -10,6 +10,7 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.program_file import load_program, save_program
 from hccl_compiler.system import ECPIX5
 from sim.fpga.image import rank_files
+from sim.host._unmodelled import site_warnings
 from sim.run import run_program
 from tests.manual.pages import code_blocks
 
@@ -104,6 +105,7 @@ def test_the_rtl_runs_with_them(system_of):
         (table(0, ipv4="192.0.2.255/24"), "the address of one host"),
         (table(0, ipv4="2001:db8::1"), "ipv4 must be like"),
         (table(0, gateway="192.0.2.254"), "unknown key 'gateway'.*gateway_mac"),
+        (table(0, gateway_mac="02:00:00:00:01:fe"), "a direct cable has no router"),
         (table(0) + table(0), "NIC 0 of rank 0 more than once"),
         (table(0, ipv4="10.0.0.2"), "both have 10.0.0.2"),
         ("direct_cable = false\n" + table(0, ipv4="192.0.2.1/24"), "needs a gateway_mac"),
@@ -117,3 +119,17 @@ def test_a_setting_that_cannot_work_is_refused(system_of, text, complaint):
 def test_a_direct_cable_joins_only_two_ranks():
     with pytest.raises(HcclError, match="joins 2 ranks, not 3"):
         image_of(all_reduce(ECPIX5, 3))
+
+
+@pytest.mark.parametrize(
+    ("text", "ranks", "causes"),
+    [
+        ("ack_timeout_us = 500\nwatchdog_ms = 1", 2, []),
+        ("ack_timeout_us = 0\nwatchdog_ms = 0", 2, []),
+        ("ack_timeout_us = 250\nwatchdog_ms = 0.9", 2, ["below the 524 us", "shorter than"]),
+        ("", 3, ["joins 2 ranks, not 3"]),
+    ],
+)
+def test_what_the_model_leaves_out_of_a_millisecond_gets_a_warning(system_of, text, ranks, causes):
+    warnings = site_warnings(all_reduce(system_of(text), ranks), 75_000)
+    assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
