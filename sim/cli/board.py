@@ -3,13 +3,16 @@
 import json as json_module
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sim.cli import bench as b
 from sim.cli import options as o
 from sim.cli._ending import end
+
+if TYPE_CHECKING:
+    from sim.jobs._boards import BoardChoice
 
 app = typer.Typer(help="Test real boards, and run collectives on them.", no_args_is_help=True)
 
@@ -33,7 +36,9 @@ _Generation = Annotated[
 ]
 
 
-def _choice(port: list[str] | None, window: list[str] | None, **others: int | None) -> Any:
+def _choice(
+    port: list[str] | None, window: list[str] | None, **others: int | None
+) -> "BoardChoice":
     from sim.jobs._boards import BoardChoice
 
     return BoardChoice(port=port or (), window=window or (), **others)
@@ -44,17 +49,16 @@ def list_(
     port: _Port = None, window: _Window = None, simulate: _Simulate = None, json: o.Json = False
 ) -> None:
     """Show the boards that answer, and the chip in each."""
-    from hccl_compiler._printable import printable
     from hccl_compiler._tabulate import render_table
+    from sim.results._warnings import warning_lines
 
     boards, warnings = _choice(port, window, simulate=simulate).describe()
     if json:
         print(json_module.dumps({"boards": boards, "warnings": warnings}))
     else:
         header = ("board", "system", "hash", "clock", "memory", "Ethernet")
-        print(render_table(header, map(_cells, boards)) if boards else "No board answers.")
-        for warning in warnings:
-            print(f"warning: {printable(warning)}")
+        table = render_table(header, map(_cells, boards)) if boards else "No board answers."
+        print(table, *warning_lines(warnings), sep="\n")
     end((), wrong=bool(warnings and (port or window)))
 
 
@@ -81,17 +85,18 @@ def self_test(
     """Test each board's link, DRAM, engine and NIC. It needs no Ethernet cable."""
     from sim import hardware
     from sim.jobs._board_jobs import board_system
+    from sim.results._warnings import warning_lines
 
-    built_for = board_system(system)
-    with _choice(port, window, simulate=simulate).opened() as boards:
+    built_for, choice = board_system(system), _choice(port, window, simulate=simulate)
+    with choice.opened() as boards:
         tests = [hardware.self_test(board, built_for) for board in boards]
     passed = all(test.passed for test in tests)
     if json:
-        warnings = [warning for test in tests for warning in test.warnings]
+        warnings = choice.warnings + [warning for test in tests for warning in test.warnings]
         found = [test.as_json() for test in tests]
         print(json_module.dumps({"passed": passed, "boards": found, "warnings": warnings}))
     else:
-        print("\n".join(test.summary() for test in tests))
+        print(*(test.summary() for test in tests), *warning_lines(choice.warnings), sep="\n")
     end((), wrong=not passed)
 
 

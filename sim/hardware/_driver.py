@@ -53,7 +53,7 @@ class BoardDriver(Driver):
             for board in cluster.boards.values():
                 board.ethernet_fault(patient=True)
         with cluster.unless_reset():
-            self._poison(program)
+            self.poison(program)
             await super().load(program, launches=launches, skew_cycles=skew_cycles)
         self.patience_cycles = self._patience_for(program, launches, skew_cycles)
 
@@ -84,6 +84,13 @@ class BoardDriver(Driver):
         with self._boards.unless_reset():
             super().check_memory(inputs)
 
+    def poison(self, program: Program) -> None:
+        """Memory outlasts a run, and an earlier one's results must not pass for this one's."""
+        for buffer in program.buffers:
+            if buffer.initial is None:
+                for board in self._boards.boards.values():
+                    board.store(buffer.address, bytes([POISON]) * buffer.bytes)
+
     async def close(self) -> None:
         await self._linger()
         self._chips = _Chips(generation=self._chips.generation)
@@ -92,13 +99,6 @@ class BoardDriver(Driver):
     @property
     def _has_all_ranks(self) -> bool:
         return len(self._ranks) == self.cluster.ranks
-
-    def _poison(self, program: Program) -> None:
-        """Memory outlasts a run, and an earlier one's results must not pass for this one's."""
-        for buffer in program.buffers:
-            if buffer.initial is None:
-                for board in self._boards.boards.values():
-                    board.store(buffer.address, bytes([POISON]) * buffer.bytes)
 
     def _needs_ethernet(self, program: Program) -> bool:
         return bool((program.connections["rank"] != program.connections["peer"]).any())

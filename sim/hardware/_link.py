@@ -128,12 +128,13 @@ class Link:
         port, waiting = self._port, len(self._under_way)
         deadline = self._clock.monotonic() + self._timeout_s
         while len(self._under_way) == waiting:
+            # A device that is no board may talk for ever. One more read follows the deadline, as
+            # the host itself may have been held up.
+            is_late = self._clock.monotonic() > deadline
             data = port.read(max(port.in_waiting, 1))
             *packets, self._received = (self._received + data).split(_END)
             for reply in filter(None, map(_decode, packets)):
                 self._take(reply)
-            # A device that is no board may talk for ever.
-            is_late = self._clock.monotonic() > deadline and not port.in_waiting
             if len(self._under_way) == waiting and (is_late or not data):
                 self._lose(waiting)
 

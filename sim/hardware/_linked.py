@@ -1,7 +1,10 @@
 """A board that the host reaches over its serial link, as `make board` builds it."""
 
+import errno
+import os
 import struct
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -26,6 +29,10 @@ from sim.hardware._link import MAX_WORDS, Link, Port, Transfer
 
 _USB_BRIDGES = {(0x0403, 0x6010), (0x0403, 0x6011)}
 """By vendor and product: FTDI's FT2232H and FT4232H, of which an ECPIX-5 has one."""
+_OBSTACLES = {
+    errno.EAGAIN: "another program has it open",
+    errno.EACCES: "permission denied; on Debian, join the group dialout",
+}
 _CHUNK_BYTES = MAX_WORDS * WORD_BYTES
 _SPEEDS = ("10 Mb/s", "100 Mb/s", "1 Gb/s", "an unknown speed")
 _NEGOTIATION_TIMEOUTS = 10  # a gigabit PHY takes a few seconds
@@ -49,7 +56,8 @@ class LinkedBoard(Board):
         try:
             port = serial.Serial(device, BAUD, write_timeout=5, exclusive=True)
         except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or error
+            code = getattr(error, "errno", None)
+            reason = _OBSTACLES.get(code, os.strerror(code)) if code else error
             raise HcclError(f"cannot use {name} as a board's link: {reason}") from None
         board = cls(port, name=name)
         try:
@@ -172,11 +180,27 @@ def find_boards() -> tuple[list[str], list[str]]:
     Only devices with the USB bridge of a known board are asked, so no other gets stray bytes.
     """
     found, reasons = list[str](), list[str]()
+    for channels in _bridges():
+        silences: list[str] = []
+        for device in channels:
+            try:
+                LinkedBoard.open(device).close()
+            except (HcclError, BoardError) as error:
+                silences.append(str(error))
+            else:
+                found.append(device)
+                break
+        else:
+            reasons += silences
+    return found, reasons
+
+
+def _bridges() -> list[list[str]]:
+    """The devices of each USB bridge. A board's link is one of them, and its JTAG another."""
+    channels = defaultdict[str, list[str]](list)
     for port in sorted(list_ports.comports()):
         if (port.vid, port.pid) in _USB_BRIDGES:
-            try:
-                LinkedBoard.open(port.device).close()
-                found.append(port.device)
-            except (HcclError, BoardError) as error:
-                reasons.append(str(error))
-    return found, reasons
+            # A location such as 1-2.3:1.0 names the channel after its colon.
+            bridge = port.location.partition(":")[0] if port.location else port.device
+            channels[bridge].append(port.device)
+    return list(channels.values())

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike
@@ -52,12 +53,13 @@ class MappedBoard(Board):
 
     def store_aligned(self, address: int, data: bytes) -> None:
         with self._memory.words(address, len(data)) as words:
-            words[:] = memoryview(data).cast("I")
+            for index, word in enumerate(memoryview(data).cast("I")):
+                words[index] = word
             _ = words[-1]  # as in `flush`
 
     def load_aligned(self, address: int, length: int) -> bytes:
         with self._memory.words(address, length) as words:
-            return words.tobytes()
+            return array("I", iter(words)).tobytes()
 
 
 class _File:
@@ -76,7 +78,10 @@ class _File:
 
     @contextmanager
     def words(self, address: int, length: int) -> Iterator[memoryview]:
-        """A view in which each item is one access of 32 bits."""
+        """A view in which each item is one access of 32 bits.
+
+        Take them one by one: a bulk copy makes unaligned accesses, which fault on an Arm SoC.
+        """
         start = self._offset + address
         skipped = start % mmap.ALLOCATIONGRANULARITY
         try:

@@ -75,7 +75,10 @@ class _PeerDriver(BoardDriver):
         writes = nic.connect_qp(_QP, **self.settings) if self.settings else []
         return relocate(nic_base(_NIC), writes)
 
-    def _poison(self, program: Program) -> None:
+    def _require_cabling(self) -> None:
+        """Rank 1 only stands for the peer, so the board may have the addresses of that rank."""
+
+    def poison(self, program: Program) -> None:
         """perftest checks no data."""
 
 

@@ -105,6 +105,9 @@ class BoardSession:
         own_cycles, wrong, outputs = list[list[int]](), 0, None
         for launch, its_delays in enumerate(delays):
             given = [list(members) for members in data(launch)]
+            # The same inputs give the same outputs. Another host's board may be writing already.
+            if launch and inputs is not None and driver._has_all_ranks:
+                driver.poison(program)
             own_cycles.append(self._launch(given, its_delays))
             outputs = self._outputs(program, given)
             wrong += count_wrong(program, given, outputs)

@@ -219,8 +219,11 @@ class Driver:
                 f"the program is for {program.ranks} ranks of {program.system.name}, "
                 f"which is not this cluster: {ranks} ranks of {system.name}"
             )
-        setup._require_cabling(system, ranks)
+        self._require_cabling()
         return fitted
+
+    def _require_cabling(self) -> None:
+        setup._require_cabling(self.cluster.system, self.cluster.ranks)
 
     def _connection_writes(self, program: Program, rank: int) -> list[RegisterWrite]:
         """A simulated network has only switches."""

@@ -67,12 +67,18 @@ def run_on_boards(
     if output and not result.wrong:
         with deferring(unsaved):
             save_outputs(output, result, packed=splits is not None)
-    return result.with_warnings(request.warnings), unsaved
+    return result.with_warnings([*request.warnings, *_warnings(choice, program.ranks)]), unsaved
+
+
+def _warnings(choice: BoardChoice, ranks: int) -> list[str]:
+    alone = ["Only one board took part, so nothing crossed a network."] if ranks == 1 else []
+    return choice.warnings + alone
 
 
 @dataclass(frozen=True, kw_only=True)
 class BoardBenchJob(BenchJob):
     session: BoardSession
+    choice: BoardChoice
 
     @property
     def title(self) -> str:
@@ -81,7 +87,8 @@ class BoardBenchJob(BenchJob):
     def _measure(self, request: Request, watch: Watcher) -> BaseResult:
         program, _ = request.build(self.seed)
         result = self.session.run(program, seed=self.seed, **asdict(self._launches))
-        return replace(result, outputs=None)  # a table's would not fit in memory
+        result = result.with_warnings(_warnings(self.choice, program.ranks))
+        return replace(result, outputs=None, _tensors=None)  # a table's would not fit in memory
 
 
 @contextmanager
@@ -91,7 +98,7 @@ def bench_on_boards(job: BenchJob, choice: BoardChoice) -> Iterator[BenchJob]:
     job.check()
     with choice.session(job.request.make_system(), job._ranks) as session:
         options = {name: getattr(job, name) for name in job.__dataclass_fields__}
-        yield BoardBenchJob(**options, session=session)
+        yield BoardBenchJob(**options, session=session, choice=choice)
 
 
 @dataclass(frozen=True, kw_only=True)

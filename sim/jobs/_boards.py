@@ -42,6 +42,12 @@ class BoardChoice:
             raise HcclError(f"found no board: {'; '.join(reasons)}")
         return count
 
+    @property
+    def warnings(self) -> list[str]:
+        """A search must not leave a board out in silence."""
+        reasons = self._search[1] if self._is_search else []
+        return [f"A device that may be a board was left out: {reason}" for reason in reasons]
+
     @contextmanager
     def opened(self, count: int | None = None) -> Iterator[list[Board]]:
         """The first `count` boards, or all."""
@@ -75,7 +81,7 @@ class BoardChoice:
             with self.opened() as boards:
                 return list(map(_describe, boards)), []
         rows = list[dict[str, object]]()
-        reasons = [] if self.port or self.window else list(self._search[1])
+        reasons = list(self._search[1]) if self._is_search else []
         for name in self._names:
             try:
                 with self._open(name) as board:
@@ -83,6 +89,10 @@ class BoardChoice:
             except (HcclError, SimulationError) as error:
                 reasons.append(str(error))
         return rows, reasons
+
+    @property
+    def _is_search(self) -> bool:
+        return not (self.port or self.window or self.simulate)
 
     @property
     def _names(self) -> Sequence[str]:

@@ -1,6 +1,7 @@
 """`mtia board`, on mock boards. It looks at none of this machine's serial ports."""
 
 import json
+import os
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from serial.tools import list_ports
 from serial.tools.list_ports_common import ListPortInfo
 
 from sim.hardware import LinkedBoard
+from tests.compatibility.release import FOLDER as RELEASED
 from tests.hardware.mock_boards import MockBoards
 
 SYSTEM = "--system lab.toml"
@@ -28,13 +30,20 @@ def usb(monkeypatch):
 
 @pytest.fixture
 def bench(mtia, usb, monkeypatch):
-    """Two boards, the silent second channel of one's bridge, and a modem."""
+    """Two boards, the JTAG channel of one's bridge, a board that is silent, and a modem."""
     Path("lab.toml").write_text('base = "ecpix5"\nchip.clock_hz = 80e6\n')
-    for name, product in (("usb10", 0x6011), ("usb9", 0x6010), ("silent", 0x6010), ("modem", 1)):
+    for name, product, location in (
+        ("usb10", 0x6011, "1-2:1.2"),
+        ("usb9", 0x6010, "1-1:1.1"),
+        ("usb8", 0x6010, "1-1:1.0"),
+        ("silent", 0x6010, None),
+        ("modem", 1, "1-3"),
+    ):
         usb.append(device := ListPortInfo(name, skip_link_detection=True))
-        device.vid, device.pid = 0x0403, product
+        device.vid, device.pid, device.location = 0x0403, product, location
     with MockBoards(3) as bench:
         ports = dict(zip(("usb9", "usb10", "silent"), bench.ports, strict=True))
+        ports["usb8"] = ports["silent"]
         ports["silent"].spoils = lambda *_: True
         monkeypatch.setattr(serial, "Serial", lambda device, *_, **__: ports[device])
         monkeypatch.setitem(LinkedBoard.__init__.__kwdefaults__, "clock", bench)
@@ -75,6 +84,23 @@ def test_run_saves_the_sum_of_its_input(mtia, bench):
     found = json.loads(ran.out)
     assert (found["wrong"], found["ranks"], found["counters"]["board.bad_frames"]) == (0, 2, 0)
     assert all(port.is_closed for port in bench.ports)
+
+
+@pytest.mark.parametrize("line", ["self-test", "run all_reduce --size 1K", "bench gather -b 1K"])
+def test_a_board_that_the_search_leaves_out_is_named(mtia, bench, line):
+    bench.ports[1].spoils = lambda *_: True
+    warnings = " ".join(json.loads(mtia(f"board {line} {SYSTEM} --json").out)["warnings"])
+    assert "left out: usb10 does not answer" in warnings
+    assert ("nothing crossed a network" in warnings) == (line != "self-test")
+
+
+def test_a_port_that_is_in_use_is_said_to_be(mtia):
+    ends = os.openpty()
+    with serial.Serial(os.ttyname(ends[1]), exclusive=True) as held:
+        ran = mtia(f"board self-test --port {held.port}")
+    for end in ends:
+        os.close(end)
+    assert (ran.status, "another program has it open" in ran.err) == (2, True)
 
 
 def test_bench_prints_a_row_for_each_size(mtia, bench):
@@ -129,6 +155,7 @@ GREETING = [b"6.06".ljust(16, b"\0"), struct.pack(">i", 4096), struct.pack(">i",
     [
         ("", [b"GET / HTTP/1.1\r\n"], "greets with 'GET / HTTP/1.1"),
         ("", GREETING, "broke off"),
+        ("--ip 10.0.0.2", [*GREETING, record()], "the board and its peer both have the address"),
         ("", [*GREETING, record("fe:80" + ":00" * 14)], "the board has only IPv4"),
         ("", [*GREETING, record(), record()], "give that address with --peer-mac"),
         (
@@ -160,3 +187,12 @@ def test_perftest_says_what_is_wrong_with_its_client(
         ran = mtia(f"board perftest --port usb9 {SYSTEM} -p 0 {options}")
     assert ran.status == 1
     assert complaint in ran.err
+
+
+def test_a_released_program_gets_its_addresses_from_the_system_of_its_image(mtia):
+    Path("lab.toml").write_text(
+        'base = "fpga"\nnetwork.addresses = [{rank = 0, ipv4 = "10.9.8.7"}]'
+    )
+    ran = mtia(f"image {RELEASED / 'fpga.hccl'} --rank 0 -o out {SYSTEM}")
+    assert ran.status == 0, ran.err
+    assert [0x40028, 0x0A09_0807] in json.loads(Path("out/image.json").read_text())["setup"]

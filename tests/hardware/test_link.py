@@ -74,6 +74,7 @@ def test_a_silent_board_is_given_up_after_three_timeouts_whatever_the_size(bench
 
 
 def test_a_device_that_never_stops_talking_is_given_up_too(bench):
+    bench.ports[0].replies = b"$"  # more is always waiting
     bench.ports[0].read = lambda _: bench.sleep(0.1) or b"$GPGGA,"
     with pytest.raises(BoardError, match="does not answer"):
         bench.boards[0].load(0, 4)

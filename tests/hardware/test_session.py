@@ -71,6 +71,18 @@ def test_what_an_earlier_run_left_in_memory_does_not_pass_for_a_result(bench):
         assert not np.equal(session.driver.read_outputs()[0], SUM).any()
 
 
+def test_an_earlier_launch_on_the_same_inputs_does_not_pass_for_a_later_one(bench):
+    with BoardSession(SYSTEM, bench.boards, generation=1) as session:
+        launch, cycles = session._launch, []
+
+        def launch_only_once(*arguments):
+            cycles[:] = cycles or launch(*arguments)
+            return cycles
+
+        session._launch = launch_only_once
+        assert session.run(all_reduce(), INPUTS, repeat=2).wrong == 2 * COUNT
+
+
 def test_a_board_that_is_launched_late_gives_a_warning_about_the_time(bench):
     post = bench.boards[1].post
 
