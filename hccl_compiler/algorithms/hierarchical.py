@@ -74,7 +74,9 @@ def _delegates(plan: Plan, racks: _Racks) -> tuple[Ints, Ints]:
         slot = racks.position[plan.owner] + plan.stripe * plan.ranks
         return home, np.where(every_rack == home, plan.owner, racks.rank_at(every_rack, slot))
     if plan.kind == Kind.ALL_REDUCE:
-        home = (plan.chunk + plan.stripe * _scattering_stride(racks.count)) % racks.count
+        # The racks just after a home do the most for its chunk, so homes lie far apart.
+        spacing = max(1, racks.count // racks.largest)
+        home = (plan.chunk * spacing + plan.stripe * _scattering_stride(racks.count)) % racks.count
     return home, racks.rank_at(every_rack, plan.chunk + plan.stripe * racks.largest)
 
 

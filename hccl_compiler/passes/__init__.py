@@ -4,7 +4,8 @@
 the algorithm, the lanes and the waves. `cost` builds on `_wave`, and that on `_hardware` and
 `_fabric_costs`. Then `lowering` takes each lane through `chunking`, `dataflow`, `storage`,
 `schedule`, `_flags` and `encode`, while `connections`, `_routes`, `_scratch` and `assembly` collect
-the program. A dynamic AllToAllv goes through `_dynamic` instead.
+the program. `_repeats` spares some lanes of a large AllReduce those passes, and a dynamic AllToAllv
+goes through `_dynamic` instead.
 
 A pass takes tables and gives tables. A table is a dataclass of NumPy columns of equal length, and
 one table refers to another by row number. docs/compiler.md explains lanes, waves and the protocol.

@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from hccl_compiler.columns import Floats, Ints, Mask
+from hccl_compiler.columns import Floats, Mask
 from hccl_compiler.passes._routes import Routes
 from hccl_compiler.passes.chunking import Problem
 from hccl_compiler.system import System
@@ -33,8 +33,8 @@ class FabricCosts:
         """The planes that some member cannot use within its rack, and that no spare replaces."""
 
         self.has_uplinks = bool(topology.spines) and rack.min() < rack.max()
-        self._uplinks: Ints = topology.uplink_works[np.unique(rack)].sum(axis=2).min(axis=0)
-        """For each scale-out plane, the fewest that work at any of the group's leaves."""
+        by_plane = topology.uplink_works[np.unique(rack)].swapaxes(0, 1)
+        self._uplinks: Floats = np.array([_useful_uplinks(works) for works in by_plane])
         self._uplink_speed = network.uplink_gbit_per_s / network.link_gbit_per_s
         self._uplink_rate = self._uplink_speed * system.link_payload_gb_per_s
 
@@ -67,6 +67,24 @@ class FabricCosts:
             taken = math.ceil(moved / max(1, int(helpers.sum()))) / moved
             most = np.maximum(most, shares + helpers * taken * shares[lost].sum())
         return most
+
+
+def _useful_uplinks(works: Mask) -> float:
+    """How many evenly loaded uplinks a plane's worst leaf is worth. `works` is by rack and spine.
+
+    Two racks spread their traffic over the spines that reach both. These two share only one:
+
+    >>> _useful_uplinks(np.array([[True, True, False], [False, True, True]]))
+    1.0
+    """
+    if works.all() or len(works) == 1:
+        return float(works[0].sum())
+    kinds, racks = np.unique(works, axis=0, return_counts=True)
+    shared = kinds @ kinds.T.astype(float)
+    if not shared.all():
+        return 0
+    others = (racks - np.eye(len(kinds))) / (len(works) - 1)
+    return float(1 / (kinds * (others / shared @ kinds)).max())
 
 
 def _distinct_failures(lost: Mask) -> Mask:

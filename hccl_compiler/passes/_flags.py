@@ -78,8 +78,8 @@ def _arrival_flags(schedule: Schedule, members: int) -> Flags:
     user, write = schedule.remote_needs
     np.minimum.at(first_user, batch[write], first_row[batch[user]])
     is_flagged = first_user < count
-    _, from_end = np.unique(link[starts][::-1], return_index=True)  # each link's last batch
-    is_flagged[len(first_row) - 1 - from_end] = True
+    by_link = stable_order(link[first_row])
+    is_flagged[by_link[np.roll(run_starts(link[first_row][by_link]), -1)]] = True  # its last batch
 
     flagged = np.flatnonzero(is_flagged & is_write[starts])
     row = last_row[flagged]
@@ -111,6 +111,8 @@ def _ready_flags(schedule: Schedule, collective: Collective, arrivals: Flags) ->
     order = stable_order(pair * (count + 1) + row)
     earliest = order[run_starts(pair[order])]
     needed = earliest[earliest >= len(arrivals.sender)]
+    if schedule.turn:  # so that the work of one rack looks like that of the next
+        needed = needed[stable_order(schedule.turn(writer[needed], owner[needed]))]
     writer, owner, row = writer[needed], owner[needed], row[needed]
     return Flags(owner, writer, np.full(len(row), AT_START), _gathered(writer, row, count))
 

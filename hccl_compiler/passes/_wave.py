@@ -205,7 +205,7 @@ class Wave:
             (remote, load.remote, self._survey.remote_peers),
         ):
             # Where there is no scale-out NIC, the lanes' bridge is one past the last NIC.
-            shares, count = (np.bincount(nic, each, nics)[:nics] for each in (share, None))
+            shares, count = (_totals(nic, each, nics) for each in (share, None))
             shares = self._fabric.rerouted(shares, count * peers, is_near=nic is local)
             payload += np.outer(shares, size / self.count)
             lanes += np.outer(count, size / total)
@@ -218,8 +218,8 @@ class Wave:
             return 0
         planes, survey = self._network.scale_out_nics, self._survey
         plane = [lane.bridge - self._network.scale_up_nics for lane in self._lanes]
-        shares = np.bincount(plane, [lane.share for lane in self._lanes], planes)
-        flows = np.bincount(plane, None, planes) * survey.remote_peers * survey.bridging_members
+        shares = _totals(plane, [lane.share for lane in self._lanes], planes)
+        flows = _totals(plane, None, planes) * survey.remote_peers * survey.bridging_members
         return load.of_rack / self.count * self._fabric.uplink_time(shares, flows)
 
     def _core_time(self, load: Load, merging: Floats | float) -> Floats:
@@ -230,6 +230,10 @@ class Wave:
         wqes = (load.writes + load.reductions) * merging * self._stripes_in_lane
         in_window = wqes * self._round_trip / self._window  # each waits for a place in it
         return np.maximum(self.stripes * issuing + held, in_window * self._fills_window)
+
+
+def _totals(bins: list[int], weights: list[float] | None, count: int) -> Floats:
+    return np.bincount(bins, weights, count)[:count].astype(float)
 
 
 def _after_merging(wqes: Floats, merging: Floats | float) -> Floats:

@@ -246,6 +246,13 @@ def slice_blocks(
     )
 
 
+def units_in_block(problem: Problem, parts: int, total_stripes: int) -> int:
+    """How many pieces of the largest block `slice_blocks` shares out among the waves."""
+    chunk_bytes = np.array([problem.largest_block / (parts * total_stripes)])
+    granule = _granule(chunk_bytes, problem.collective.element_bytes)
+    return problem.largest_block // (granule.item() * parts)
+
+
 def deal_blocks(problem: Problem, edges: Floats, stripes: Ints) -> Chunks:
     """Wave w takes whole blocks, about the fraction from `edges[w]` to `edges[w + 1]` of them.
 

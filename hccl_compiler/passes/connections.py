@@ -52,7 +52,8 @@ class Connections:
         """The NIC of each pair, which is the planned one unless that has failed, and its QP."""
         low, high = np.minimum(rank, peer), np.maximum(rank, peer)
         key = np.ravel_multi_index((low, high, planned), self._shape)
-        wanted, row = np.unique(key, return_inverse=True)
+        wanted = np.sort(key)
+        wanted = wanted[run_starts(wanted)]
         none_yet = np.zeros(0, np.int64), np.zeros((0, 3), np.int64)
         keys, ends = self._lanes.get((self.owner, lane), none_yet)
         new = wanted[~np.isin(wanted, keys, assume_unique=True)]
@@ -60,7 +61,7 @@ class Connections:
             keys, ends = joined(keys, new), np.concatenate([ends, self._number(new, lane)])
             order = stable_order(keys)
             keys, ends = self._lanes[self.owner, lane] = keys[order], ends[order]
-        row = np.searchsorted(keys, wanted)[row]
+        row = np.searchsorted(keys, key)
         return ends[row, 2], ends[row, (rank == high).astype(np.int64)]
 
     def table(self) -> NDArray[np.void]:

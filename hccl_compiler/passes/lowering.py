@@ -1,12 +1,17 @@
 """Lowers one tuned collective to work packets, by running the passes on each of its lanes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import Kind
 from hccl_compiler.columns import Floats, Ints
+from hccl_compiler.passes._repeats import Pattern, Unlinked, alike_edges, can_repeat, members_after
 from hccl_compiler.passes._wave import SMALL_SCRATCH_BYTES
 from hccl_compiler.passes.assembly import Assembly
 from hccl_compiler.passes.chunking import (
@@ -18,7 +23,7 @@ from hccl_compiler.passes.chunking import (
     slice_blocks,
 )
 from hccl_compiler.passes.dataflow import trace_values
-from hccl_compiler.passes.encode import encode
+from hccl_compiler.passes.encode import Links, encode
 from hccl_compiler.passes.lanes import Lane, wave_edges
 from hccl_compiler.passes.schedule import MAX_CHUNK_BYTES, Timeline, order_operations
 from hccl_compiler.passes.storage import place_values
@@ -31,6 +36,17 @@ LANDING_ALIGNMENT = 2 * ALTERNATE_ALIGNMENT  # the widest beat, so that all laun
 _LEAST_PACKETS_TO_ROUND = 2.5
 _SMALLEST_COPY_BYTES = 1 << 15
 _LARGEST_COPY_BYTES = MAX_CHUNK_BYTES // 64
+
+_Space = Literal["scratch", "landing", "flags"]
+
+
+class _Known(NamedTuple):
+    """A lane that has been through the passes."""
+
+    pattern: Pattern
+    spaces: list[tuple[_Space, int]]
+    """Those that it took, with their sizes."""
+    stripe: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,16 +63,57 @@ class Lowering:
         collective = self.problem.collective
         if collective.in_place and collective.kind in _EXCHANGES:
             inputs = self._snapshot(inputs)
-        for number, lane in enumerate(self.tuning.lanes):
-            self._lower_lane(number, lane, inputs, outputs)
+        if can_repeat(self.problem, self.tuning):
+            self._lower_alike_lanes(inputs, outputs)
+        else:
+            for number in range(len(self.tuning.lanes)):
+                self._lower_lane(number, inputs, outputs)
         self.assembly.end_packet()
         self.assembly.scratch.free_all()
 
-    def _lower_lane(self, number: int, lane: Lane, inputs: Ints, outputs: Ints) -> None:
-        problem, tuning, window = self.problem, self.tuning, self._window(lane)
-        chunks = self._chunks(number)
-        if not len(chunks.wave):
-            return
+    def _lower_lane(self, number: int, inputs: Ints, outputs: Ints) -> None:
+        lane, chunks = self.tuning.lanes[number], self._chunks(number, self._edges(number))
+        if len(chunks.wave):
+            take = partial(self._take, number)
+            wqes, counts = self._encode(lane, chunks, inputs, outputs, take, self._links(number))
+            window = self._window(lane)
+            self.assembly.add(self._group, counts, wqes, engine=lane.engine, window=window)
+
+    def _lower_alike_lanes(self, inputs: Ints, outputs: Ints) -> None:
+        """Runs the passes for the first lane of each kind, and moves its WQEs for the others."""
+        problem, tuning = self.problem, self.tuning
+        known: dict[tuple[bytes, int], _Known] = {}
+        for number, lane in enumerate(tuning.lanes):
+            chunks = self._chunks(number, alike_edges(problem, tuning, number, self._edges(number)))
+            window, stripe = self._window(lane), int(chunks.stripe[0])
+            starts = [int(each[0] + chunks.spans.input_offset[0]) for each in (inputs, outputs)]
+            kind = chunks.spans.bytes.tobytes(), window
+            if kind in known:
+                starts += [self._take(number, *space).start for space in known[kind].spaces]
+            else:
+                spaces: list[tuple[_Space, int]] = []
+                take = partial(self._take_and_note, number, spaces, starts)
+                wqes, counts = self._encode(lane, chunks, inputs, outputs, take, Unlinked())
+                known[kind] = _Known(Pattern(wqes, counts, starts), spaces, stripe)
+            pattern, members = (
+                known[kind].pattern,
+                members_after(problem, stripe - known[kind].stripe),
+            )
+            wqes = pattern.placed(starts, members, self._links(number))
+            ranks = self._group[members]
+            self.assembly.add(ranks, pattern.counts, wqes, engine=lane.engine, window=window)
+
+    def _encode(
+        self,
+        lane: Lane,
+        chunks: Chunks,
+        inputs: Ints,
+        outputs: Ints,
+        take: Callable[[_Space, int], range],
+        links: Links,
+    ) -> tuple[NDArray[np.void], Ints]:
+        """Takes a lane through the passes. Gives what `encode` does."""
+        problem, tuning = self.problem, self.tuning
         steps = route(problem, tuning.algorithm, chunks, tuning.parts, MAX_WQES)
         timeline, early_waves = self._timeline(lane), tuning.early_waves
         if early_waves:
@@ -65,7 +122,7 @@ class Lowering:
 
         def allocate_landing(size: int) -> int:
             nonlocal landing
-            landing = self._landing(f"landing{number}", size)
+            landing = take("landing", size)
             return landing.start
 
         placed = place_values(
@@ -75,27 +132,50 @@ class Lowering:
             inputs=inputs,
             outputs=outputs,
             staging=tuning.estimate.staging,
-            allocate_scratch=lambda size: self._scratch(f"scratch{number}", size),
+            allocate_scratch=lambda size: take("scratch", size).start,
             early_waves=early_waves,
             allocate_landing=allocate_landing,
         )
         schedule = order_operations(placed, chunks, timeline, problem.members)
         del steps, placed
-        wqes, counts = encode(
+        return encode(
             schedule,
             problem.collective,
-            _Links(self.assembly, self._group, problem.rack, number, lane),
-            window=window,
-            allocate_flags=lambda size: self._flags(f"flags{number}", size),
+            links,
+            window=self._window(lane),
+            allocate_flags=lambda size: take("flags", size).start,
             landing=landing,
         )
-        self.assembly.add(self._group, counts, wqes, engine=lane.engine, window=window)
+
+    def _links(self, number: int) -> Links:
+        lane = self.tuning.lanes[number]
+        return _Links(self.assembly, self._group, self.problem.rack, number, lane)
+
+    def _take(self, number: int, space: _Space, size: int) -> range:
+        name = f"{space}{number}"
+        if space == "landing":
+            return self._landing(name, size)
+        start = self._scratch(name, size) if space == "scratch" else self._flags(name, size)
+        return range(start, start + size)
+
+    def _take_and_note(
+        self,
+        number: int,
+        spaces: list[tuple[_Space, int]],
+        starts: list[int],
+        space: _Space,
+        size: int,
+    ) -> range:
+        taken = self._take(number, space, size)
+        spaces.append((space, size))
+        starts.append(taken.start)
+        return taken
 
     @property
     def _group(self) -> Ints:
         return np.array(self.problem.collective.group, np.int64)
 
-    def _chunks(self, lane: int) -> Chunks:
+    def _edges(self, lane: int) -> Floats:
         lanes, waves = self.tuning.lanes, self.tuning.waves
         expected = self.tuning.estimate
         edges = wave_edges(
@@ -104,6 +184,10 @@ class Lowering:
         if expected.timeline.sizes:
             chunk = self.problem.largest_block / self.tuning.parts
             edges = _in_whole_packets(edges, self.problem.system.mtu / chunk)
+        return edges
+
+    def _chunks(self, lane: int, edges: Floats) -> Chunks:
+        lanes, waves = self.tuning.lanes, self.tuning.waves
         stripes = lane * (waves | 1) + np.arange(waves)  # odd, so that lanes differ in each wave
         if self.tuning.dealt:
             return deal_blocks(self.problem, edges, stripes)

@@ -18,7 +18,9 @@ row  action  member  moment  target  length
 [[0, 1], [0, 2]]
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -40,6 +42,8 @@ from rtl.spec.wqe import MAX_LENGTH
 
 MAX_CHUNK_BYTES = MAX_LENGTH // 2
 """A merged row is cut once it is this long, so with its last chunk it still fits in a WQE."""
+FEW_RACKS = 8
+"""On more, the compiler takes care that racks and lanes come out alike, which saves time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +94,8 @@ class Schedule:
     local_needs: tuple[Ints, Ints]
     """Pairs of a row and an earlier one of the same member that must have completed first."""
     wide: WideReduces = field(default_factory=WideReduces)
+    turn: Callable[[Ints, Ints], Ints] | None = None
+    """On many racks, when a member sends to a peer, as `Chunks.turn` gives it."""
 
 
 def order_operations(placed: Placed, chunks: Chunks, timeline: Timeline, members: int) -> Schedule:
@@ -110,35 +116,39 @@ def order_operations(placed: Placed, chunks: Chunks, timeline: Timeline, members
     starts = run_starts(key[order])
     starts[1:] |= (np.diff(source) != length[:-1]) | (np.diff(target) != length[:-1])
     starts[1:] |= np.diff(operand) != length[:-1] * (ops.action[order[1:]] == Action.REDUCE)
+    place = positions(order)
     form = np.zeros((3, len(order)), np.int64)
-    form[:, placed.wide.row] = placed.wide.operands, placed.wide.place, placed.wide.stride
-    starts |= run_starts(*form[:, order])
+    form[:, place[placed.wide.row]] = placed.wide.operands, placed.wide.place, placed.wide.stride
+    starts |= run_starts(*form)
     starts |= run_starts(offsets_in_runs(starts, length) // MAX_CHUNK_BYTES)
-    row_of = run_numbers(starts)[positions(order)]  # for each operation
-    kept = order[starts]  # for each row, its first operation
+    row_of = run_numbers(starts)[place]  # for each operation
+    firsts = np.flatnonzero(starts)
+    kept = order[firsts]  # for each row, its first operation
 
     # Read-after-write dependencies, in pairs of operations.
     operands = ops.first, ops.second
     consumer = joined(*(np.flatnonzero(values >= 0) for values in operands), ops.more.operation)
     producer = joined(*(values[values >= 0] for values in operands), ops.more.value)
-    wide = np.flatnonzero(form[0, kept])
+    wide = np.flatnonzero(form[0][firsts])
     remote = ops.action[producer] == Action.WRITE
+    has_many_racks = chunks.rack.max(initial=0) >= FEW_RACKS
     return Schedule(
         action=ops.action[kept],
         member=ops.member[kept],
         holder=ops.holder[kept],
         moment=moment[kept],
-        source=source[starts],
-        operand=operand[starts],
-        target=target[starts],
-        length=np.add.reduceat(length, np.flatnonzero(starts)),
+        source=source[firsts],
+        operand=operand[firsts],
+        target=target[firsts],
+        length=np.add.reduceat(length, firsts),
         needs_ready=placed.needs_ready[kept],
         remote_needs=(row_of[consumer[remote]], row_of[producer[remote]]),
         local_needs=(
             row_of[joined(consumer[~remote], placed.overwriter)],
             row_of[joined(producer[~remote], placed.reader)],
         ),
-        wide=WideReduces(wide, *form[:, kept[wide]]),
+        wide=WideReduces(wide, *form[:, firsts[wide]]),
+        turn=partial(chunks.turn, members=members) if has_many_racks else None,
     )
 
 

@@ -21,7 +21,6 @@ def in_blocks(wqes: NDArray[np.void]) -> Iterator[NDArray[np.void]]:
 class Census:
     """Of one launch, over all ranks."""
 
-    messages: int
     sent_bytes: int
     reduced_bytes: int
     """Counted once for each pass of the NMC."""
@@ -31,12 +30,11 @@ class Census:
 
 def census_of(wqes: NDArray[np.void]) -> Census:
     is_sending = np.isin(np.arange(256), SENDING_OPCODES)
-    messages = writes = sent = reduced = others = 0
+    sent = reduced = others = 0
     for block in in_blocks(wqes):
         opcode, length = block["opcode"].copy(), block["length"].astype(np.int64)
         sends, reduces = is_sending[opcode], np.flatnonzero(opcode == Opcode.REDUCE.value)
-        messages += np.count_nonzero(sends)
-        writes += np.count_nonzero(opcode == Opcode.WRITE.value)
+        others += np.count_nonzero(sends & (opcode != Opcode.WRITE.value))
         others += np.count_nonzero(opcode == Opcode.RECV.value)
         others += np.count_nonzero(block["mode"][opcode == Opcode.WAIT.value] == 0)
         sent += int(length @ sends)
@@ -44,8 +42,7 @@ def census_of(wqes: NDArray[np.void]) -> Census:
         passes[block["op"][reduces] == ReduceOp.COPY.value] = 1
         reduced += int(length[reduces] @ passes)
     return Census(
-        messages=int(messages),
         sent_bytes=sent,
         reduced_bytes=reduced,
-        only_writes_and_flags=bool(messages == writes and not others),
+        only_writes_and_flags=not others,
     )

@@ -15,7 +15,9 @@ from numba.core import event
 from hccl_compiler._topology import Topology
 from hccl_compiler.builder import ProgramBuilder
 from hccl_compiler.system import SLICE
+from sim.model._folding import unfolded
 from sim.model._loop import run_events
+from sim.model._network_setup import network_tables
 from sim.model._pace import Pace
 from sim.model._pointers import directory_of
 from sim.model._setup import build_state
@@ -70,7 +72,7 @@ if __name__ == "__main__":
         build_state(
             bind_for_timing(idle, None),
             streams_of(idle),
-            Topology(SLICE, 1),
+            network_tables(idle, unfolded(Topology(SLICE, 1)), Pace(1)),
             measured_costs(),
             delays=np.zeros((1, 1)),
             pace=Pace(1),

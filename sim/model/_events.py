@@ -45,7 +45,7 @@ class Kind(enum.IntEnum):
     AT_LEAF = 20  # the sending QP: and in the last leaf
     SENT = 21  # an uplink: a train of `offset` bytes has passed it, which came by the link `wqe`
     ROUND = 22  # a NIC: it sends a round
-    ACKED = 23  # a WQE: the ACK from the NIC `offset` to the NIC `wqe` is due, if nothing queues
+    ACKED = 23  # a WQE: its ACK, by the leaf `offset` to the NIC `wqe`, is due if nothing queues
 
 
 @compiled

@@ -12,10 +12,9 @@ from sim.model._tables import State
 @compiled
 def on_switched(m: State, now: float, tail_at: float, qp_row: int, wqe: int, offset: int) -> None:
     qp = m.qps[qp_row]
-    leaf = m.nics[qp.receiver].leaf
-    if leaf != NONE and m.config[0].sprays:
+    if m.config[0].sprays and m.nics[qp.receiver].leaf != NONE:
         spray.on_switched(m, now, tail_at, qp_row, wqe, offset)
-    elif leaf != NONE and leaf != m.nics[qp.nic].leaf:
+    elif qp.crosses:
         ecmp.send_on(m, now, tail_at, Kind.AT_SPINE, qp_row, wqe, offset)
     else:
         forward(m, now, now, qp_row, wqe, offset, link_from(qp.nic), False)

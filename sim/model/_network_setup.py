@@ -11,19 +11,20 @@ from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from sim.fabric import switch_ports
 from sim.model import _tables as t
+from sim.model._folding import Fold
 from sim.model._limits import require_small_table
 from sim.model._pace import Pace
 from sim.model._records import NONE, table
 from sim.results._network_use import LINK_DTYPE, NetworkUse
 
 
-def network_tables(program: Program, topology: Topology, pace: Pace) -> dict[str, Any]:
-    """By their names in `State`."""
-    network, ends = program.system.network, program.connections
-    qps, qp_rows = _connect(program, topology)
-    widths = _widths(topology)
+def network_tables(program: Program, fold: Fold, pace: Pace) -> dict[str, Any]:
+    """By their names in `State`, for the ranks that `fold` keeps."""
+    network, ends, topology = program.system.network, program.connections, fold.topology
+    qps, qp_rows = _connect(program, fold)
+    widths = _widths(topology)[: fold.racks * topology.planes]
 
-    rank, nic = np.divmod(np.arange(topology.ranks * topology.nics), topology.nics)
+    rank, nic = np.divmod(np.arange(fold.ranks * topology.nics), topology.nics)
     plane = nic - network.scale_up_nics
     has_leaf = (plane >= 0) & (plane < topology.planes) & (topology.spines > 0)
     connected = np.bincount(qps["nic"], minlength=len(nic))
@@ -56,15 +57,18 @@ def network_tables(program: Program, topology: Topology, pace: Pace) -> dict[str
     }
 
 
-def network_use(m: t.State, topology: Topology, cycles: int) -> NetworkUse:
+def network_use(m: t.State, fold: Fold, cycles: int) -> NetworkUse:
+    topology = fold.topology
     use = NetworkUse.idle(topology, cycles)
     at_nics, uplinks = np.split(m.links.reshape(-1, 2).T, [len(m.nics)], axis=1)
-    leaves = np.arange(len(m.widths)).reshape(topology.racks, -1, 1)
-    bundles = leaves * m.widths.shape[1] + _bundles(topology) if topology.spines else None
     for name in LINK_DTYPE.names or ():
-        use.nic_links[name] = at_nics[name].reshape(use.nic_links.shape)
-        if bundles is not None:
-            use.uplinks[name] = uplinks[name][:, bundles] * topology.uplink_works
+        use.nic_links[name] = at_nics[name].reshape(2, fold.ranks, -1)[:, fold.stand_ins]
+    if topology.spines:
+        rack, plane, spine = np.indices(topology.uplink_works.shape)
+        leaf = rack % fold.racks * topology.planes + plane
+        rows = leaf * m.widths.shape[1] + _bundles(topology)[plane, spine]
+        for name in LINK_DTYPE.names or ():
+            use.uplinks[name] = uplinks[name][:, rows] * topology.uplink_works
     return use
 
 
@@ -97,8 +101,8 @@ def _planes(program: Program) -> Any:
     )
 
 
-def _connect(program: Program, topology: Topology) -> tuple[Any, Any]:
-    """The QPs, and the row of each by NIC and number."""
+def require_cabled(program: Program, topology: Topology) -> None:
+    """Refuses a pair of QPs between which no packet could pass."""
     ends, nics = program.connections, topology.nics
     rank, peer, nic = (ends[name].astype(np.int64) for name in ("rank", "peer", "nic"))
     is_joined = (np.maximum(rank, peer) < program.ranks) & (nic < nics)
@@ -110,6 +114,12 @@ def _connect(program: Program, topology: Topology) -> tuple[Any, Any]:
             f"NIC {nic[row]} does not join rank {rank[row]} to rank {peer[row]}"
             + (f", with the failures of {program.system.name}" if has_failures else "")
         )
+
+
+def _connect(program: Program, fold: Fold) -> tuple[Any, Any]:
+    """The QPs, and the row of each by NIC and number. If ranks are left out, no QP has a peer."""
+    ends, topology, nics = program.connections, fold.topology, fold.topology.nics
+    rank, peer, nic = (ends[name].astype(np.int64) for name in ("rank", "peer", "nic"))
     numbers = int(max(ends["qp"].max(initial=0), ends["peer_qp"].max(initial=0))) + 1
     shape = (program.ranks * nics, numbers)
     require_small_table(f"{numbers:,} QP numbers on each NIC", math.prod(shape) * np.int32().nbytes)
@@ -121,4 +131,12 @@ def _connect(program: Program, topology: Topology) -> tuple[Any, Any]:
         raise HcclError(
             f"QP {ends['qp'][row]} of NIC {nic[row]} of rank {rank[row]} has no other end"
         )
-    return table(t.Qp, len(ends), nic=sender, peer=others, receiver=receiver), rows
+    crosses = (rank // topology.rack_size != peer // topology.rack_size) & (topology.spines > 0)
+    receiver = fold.stand_ins[peer] * nics + nic
+    qps = table(t.Qp, len(ends), nic=sender, peer=others, receiver=receiver, crosses=crosses)
+    if fold.ranks == program.ranks:
+        return qps, rows
+    is_kept, rows = rank < fold.ranks, rows[: fold.ranks * nics]
+    rows[sender[is_kept], ends["qp"][is_kept]] = np.arange(is_kept.sum())
+    qps["peer"] = NONE
+    return qps[is_kept], rows

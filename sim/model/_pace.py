@@ -3,15 +3,29 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
+from hccl_compiler._topology import Topology
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from sim.model._census import Census
+from sim.model._tables import State
 
 LONGEST_TRAIN = 32
+"""That has been compared with single packets."""
 _MOST_PACKETS = 1024
-_AFFORDABLE_TRAINS = 2 << 20  # about a second's work; a run with more packets has longer trains
-_LONGEST_CLOSE_TRAIN = 16  # longer ones make bursts that fill switches which single packets do not
+_AFFORDABLE_TRAINS = 2 << 20  # about a second's work; a run with more packets takes a short cut
+_MOST_REPEATED = 32 << 20  # packets; about half a minute's work under ECMP
+
+# These limits keep a short cut within 2% of single packets, as `make model-bench` checks.
+_LONGEST_CLOSE_TRAIN = 8
+_TRAINS_OF_A_NIC = 2048  # at least, in the run
 _TRAINS_IN_SWITCH_BUFFER = 7  # at least, or PFC would act in steps that are too coarse
+_ROUNDS_OF_A_NIC = 256
+_SHORTEST_ROUND, _LONGEST_ROUND = 8, 128
+_SHARES_IN_ROUND = 16
+_LEAST_FOR_ROUNDS = 768  # packets of a NIC
+_ROUND_TRIP = 1.5  # of a read, with its burst, in latencies of memory
 
 
 @dataclass(frozen=True)
@@ -21,18 +35,86 @@ class Pace:
     round: int = 0
     """If the NICs send rounds, the most packets in one. A train is then one flow's share."""
 
+    @property
+    def step(self) -> int:
+        """The most packets that one event moves."""
+        return self.round or self.train
+
+
+def choose_pace(
+    program: Program,
+    topology: Topology,
+    census: Census,
+    *,
+    train: int | None,
+    rounds: int | None,
+    has_kernel: bool,
+) -> Pace:
+    """`train` and `rounds` are what the user has asked for."""
+    if train is not None and not 1 <= train <= _MOST_PACKETS:
+        raise HcclError(f"a train has 1 to {_MOST_PACKETS:,} packets, not {train}")
+    if rounds is not None and not 0 <= rounds <= _MOST_PACKETS:
+        raise HcclError(f"a round has up to {_MOST_PACKETS:,} packets, not {rounds}")
+    obstacle = _obstacle_to_rounds(program, topology, census, has_kernel)
+    if rounds and obstacle:
+        raise HcclError(f"the model cannot send rounds {obstacle}; leave out round_packets")
+    if rounds is None and train is None and not obstacle:
+        rounds = _packets_in_round(program, census)
+    if rounds:
+        return Pace(train or max(1, rounds // _SHARES_IN_ROUND), rounds)
+    return Pace(train or packets_in_train(program, census))
+
 
 def packets_in_train(program: Program, census: Census) -> int:
-    """One if the run can afford it. A train stays a small part of a switch's buffer."""
+    """One if the run can afford it."""
     system = program.system
-    buffer_packets = system.network.switch_buffer_bytes // system.mtu
-    longest = min(_LONGEST_CLOSE_TRAIN, buffer_packets // _TRAINS_IN_SWITCH_BUFFER)
-    packets = census.sent_bytes / system.mtu
-    return max(1, min(longest, math.ceil(packets / _AFFORDABLE_TRAINS)))
+    longest = min(
+        _LONGEST_CLOSE_TRAIN,
+        _packets_of_a_nic(program, census) // _TRAINS_OF_A_NIC,
+        system.network.switch_buffer_bytes // system.mtu // _TRAINS_IN_SWITCH_BUFFER,
+    )
+    return max(1, min(longest, math.ceil(census.sent_bytes / system.mtu / _AFFORDABLE_TRAINS)))
 
 
-def choose_pace(program: Program, census: Census, train: int | None, rounds: int | None) -> Pace:
-    train = packets_in_train(program, census) if train is None else train
-    if not 1 <= train <= _MOST_PACKETS:
-        raise HcclError(f"a train has 1 to {_MOST_PACKETS:,} packets, not {train}")
-    return Pace(train, rounds or 0)
+def has_blocked_trains(m: State) -> bool:
+    """Whether trains met pauses between switches, which turn on the order of single packets."""
+    has_trains = m.config[0]["train_bytes"] > m.config[0]["mtu"]
+    return bool(has_trains and m.links["paused_cycles"][2 * len(m.nics) :].any())
+
+
+def must_follow_packets(program: Program, census: Census, m: State) -> bool:
+    """Whether a run that has ended should be done again, with no short cut."""
+    return has_blocked_trains(m) and census.sent_bytes // program.system.mtu <= _MOST_REPEATED
+
+
+def _packets_in_round(program: Program, census: Census) -> int:
+    """Zero if the run can afford single packets, or is too short to hide the length of a round."""
+    packets = _packets_of_a_nic(program, census)
+    if census.sent_bytes // program.system.mtu <= _AFFORDABLE_TRAINS or packets < _LEAST_FOR_ROUNDS:
+        return 0
+    return min(max(packets // _ROUNDS_OF_A_NIC, _SHORTEST_ROUND), _LONGEST_ROUND)
+
+
+def _packets_of_a_nic(program: Program, census: Census) -> int:
+    """The mean of those that are connected."""
+    ends, system = program.connections, program.system
+    is_used = np.zeros((program.ranks, system.cabled_nics), bool)
+    is_used[ends["rank"], ends["nic"]] = True
+    return census.sent_bytes // system.mtu // max(1, int(is_used.sum()))
+
+
+def _obstacle_to_rounds(
+    program: Program, topology: Topology, census: Census, has_kernel: bool
+) -> str | None:
+    system = program.system
+    if topology.spines and system.network.routing == "ecmp":
+        return "under ECMP, whose pauses spread from hop to hop"
+    if not census.only_writes_and_flags:
+        return "for a program that has SENDs, RECVs, or WAITs for other words than launch flags"
+    if has_kernel or any(task.kernel for task in program.tasks):
+        return "beside a kernel, which contends for memory in far shorter steps"
+    latency = max(system.memory.hbm.latency_ns, system.memory.sram.latency_ns)
+    nic = system.chip.nic
+    if nic.tx_buffer_bytes < _ROUND_TRIP * system.cycles(latency) * nic.width:
+        return "where the latency of memory may limit a NIC"
+    return None

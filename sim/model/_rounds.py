@@ -52,7 +52,7 @@ def on_doorbell(m: State, now: float, qp_row: int, wqe: int) -> None:
     if qp.send_first == NONE:
         nic = m.nics[qp.nic]
         flow = m.flows[_flow_row(nic, nic.flows)]
-        flow.qp, flow.receiver = qp_row, qp.receiver
+        flow.qp, flow.receiver, flow.crosses = qp_row, qp.receiver, qp.crosses
         _begin(m, nic, flow, wqe)
         nic.flows += 1
         keep_reading(m, now, qp.nic)
@@ -143,14 +143,14 @@ def _send(
     link.free_at = start + wire / config.link_rate
     link.bytes += wire
     through_at = max(tail_at, link.free_at)
-    if nic.leaf != receiver.leaf:
+    if flow.crosses:
         crossed_at = spray_both(m, opens_at, nic.leaf, receiver.leaf, wire)
         through_at = max(through_at, crossed_at) + 2 * packet / config.uplink_rate
     written_at = _write(m, now, opens_at, through_at, flow, size)
 
     acks = acks_within(flow.packets_sent, packets - ends) + ends
     if acks:
-        return_acks(m, now, flow.qp, row, flow.receiver, acks)
+        return_acks(m, now, flow.qp, row, flow.receiver, flow.crosses, acks)
     nic.sent_bytes += size + FLAG_BYTES * signals
     receiver.received_bytes += size + FLAG_BYTES * signals
     flow.left -= size
@@ -220,21 +220,20 @@ def _land(m: State, written_at: float, row: int, flow: Any, size: int) -> None:
 
     way_back = 2 * (ACK_BYTES / config.link_rate + m.planes[entry.nic].cable_delay)
     acked = schedule(m, landed_at + way_back + m.costs[0].acknowledge, Kind.ACKED, wqe)
-    acked.wqe, acked.offset = row, flow.receiver
+    acked.wqe, acked.offset = row, m.nics[flow.receiver].leaf if flow.crosses else NONE
     flow.wqe = qp.send_first = m.behind[wqe]
     if flow.wqe != NONE:
         _begin(m, nic, flow, flow.wqe)
 
 
 @compiled
-def ack_delay(m: State, now: float, sender: int, receiver: int) -> float:
-    """How long an ACK that is due now has had to queue on its way back."""
+def ack_delay(m: State, now: float, sender: int, leaf: int) -> float:
+    """How long an ACK that is due now has had to queue. It crossed from `leaf`, if any."""
     config, link = m.config[0], m.links[link_to(sender)]
-    free_at, far = link.free_at, m.nics[sender].leaf if config.bundles else NONE
-    if far != NONE and far != m.nics[receiver].leaf:
-        for bundle in range(config.bundles):
-            up = m.links[uplink(m, m.nics[receiver].leaf, bundle, UP)]
-            free_at = max(free_at, up.free_at, m.links[uplink(m, far, bundle, DOWN)].free_at)
+    free_at = link.free_at
+    for bundle in range(0 if leaf == NONE else config.bundles):
+        down = m.links[uplink(m, m.nics[sender].leaf, bundle, DOWN)]
+        free_at = max(free_at, m.links[uplink(m, leaf, bundle, UP)].free_at, down.free_at)
     # Links are booked ahead by the reads, by a cable, and by up to a round.
     ahead = config.read_ahead + m.planes[link.plane].cable_delay + config.round_cycles
     return free_at - now - ahead

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hccl_compiler._topology import Topology
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from hccl_compiler.system import MemoryTier, System
@@ -21,7 +20,6 @@ from rtl.spec.wqe import WQE_BYTES, WQE_DTYPE
 from sim.fabric import _credit_bytes, _uplink_bytes_per_cycle, link_bytes_per_cycle
 from sim.model import _tables as t
 from sim.model._events import BUCKETS, GROUP
-from sim.model._network_setup import network_tables
 from sim.model._pace import Pace
 from sim.model._records import table
 from sim.model._sizing import Bound
@@ -49,7 +47,7 @@ _SIGNED_WQE = np.dtype([(name, kind.replace("u8", "i8")) for name, kind, *_ in W
 def build_state(
     bound: Bound,
     streams: Streams,
-    topology: Topology,
+    network: dict[str, Any],
     costs: Costs,
     *,
     delays: NDArray[np.float64],
@@ -58,11 +56,10 @@ def build_state(
     kernel: Kernel | None,
     until: float,
 ) -> State:
-    """The tables before the run. `until` is as in `Config`."""
+    """The tables before the run. `network_tables` gives `network`; `until` is as in `Config`."""
     program = bound.program
     system, ranks, wqes = program.system, program.ranks, len(program.wqes)
-    chip, nics = system.chip, topology.nics
-    network = network_tables(program, topology, pace)
+    chip, nics = system.chip, system.cabled_nics
     config = _config(program, pace, trace=trace)
     config["qps"], config["bundles"] = network["qp_rows"].shape[1], network["widths"].shape[1]
     config["streams"], config["grid_until"] = streams.per_rank, until
@@ -146,6 +143,9 @@ def _config(program: Program, pace: Pace, *, trace: bool) -> Any:
     buffered_packets = nic.tx_buffer_bytes // system.mtu + _SERIALIZER_PACKETS
     started_packets = min(Records(nic).in_flight, t.TRAINS_KEPT // 2)
     packets_ahead = max(started_packets - buffered_packets, _LEAST_PACKETS_AHEAD)
+    # A new message waits behind all that its NIC has started, so rounds are booked as far ahead.
+    packet_cycles = packet_bytes / link_rate
+    least_read_ahead = system.cycles(system.memory.hbm.latency_ns) + 2 * packet_cycles
     return table(
         t.Config,
         1,
@@ -169,8 +169,8 @@ def _config(program: Program, pace: Pace, *, trace: bool) -> Any:
         packet_bytes=packet_bytes,
         train_bytes=pace.train * system.mtu,
         round_packets=pace.round,
-        round_cycles=pace.round * packet_bytes / link_rate,
-        read_ahead=system.cycles(system.memory.hbm.latency_ns) + 2 * packet_bytes / link_rate,
+        round_cycles=pace.round * packet_cycles,
+        read_ahead=max(least_read_ahead, (started_packets - pace.round / 2) * packet_cycles),
         tick_bits=_ROUND_TICK_BITS if pace.round else 0,
         looks_ahead=program.ranks * system.cabled_nics >= _MANY_NICS,
         time_slice=(pace.round or pace.train) * system.mtu // nic.width,  # a NIC's reads of one

@@ -69,7 +69,7 @@ def _admit(
 ) -> None:
     qp, wire = m.qps[qp_row], wire_bytes(m, wqe, offset)
     near, far, inlet = m.nics[qp.nic].leaf, m.nics[qp.receiver].leaf, link_from(qp.nic)
-    if near == far:
+    if not qp.crosses:
         forward(m, now, now, qp_row, wqe, offset, inlet, is_held)
         return
     m.links[link_to(qp.receiver)].admitted_bytes += wire

@@ -84,7 +84,7 @@ def forward(
     ends_message = offset == FLAG_TRAIN or offset + size == m.wqes[wqe].length
     acks = acks_within(packets_before, packets_of(m, size) - ends_message)
     if acks:
-        return_acks(m, now, qp_row, m.qps[qp_row].nic, row, acks)
+        return_acks(m, now, qp_row, m.qps[qp_row].nic, row, m.qps[qp_row].crosses, acks)
     head_at = min(start + config.mtu / config.link_rate, end) + cable
     receive(m, now, head_at, end + cable, qp_row, wqe, offset)
 
@@ -96,14 +96,16 @@ def acks_within(packets_before: int, packets: int) -> int:
 
 
 @compiled
-def return_acks(m: State, now: float, qp_row: int, sender: int, receiver: int, acks: int) -> None:
+def return_acks(
+    m: State, now: float, qp_row: int, sender: int, receiver: int, crosses: int, acks: int
+) -> None:
     """Takes their share of the links on the way back, but gives them no event."""
     size, near, far = acks * ACK_BYTES, m.nics[receiver].leaf, m.nics[sender].leaf
     occupy(m, now, link_from(receiver), size)
     occupy(m, now, link_to(sender), size)
-    if near != far and m.config[0].sprays:
+    if crosses and m.config[0].sprays:
         spray_both(m, now, near, far, size)
-    elif near != far:
+    elif crosses:
         spine = m.spines[m.qps[qp_row].peer]
         m.links[uplink(m, near, spine, UP)].bytes += size
         m.links[uplink(m, far, spine, DOWN)].bytes += size

@@ -405,6 +405,7 @@ class Flow:
     left: Long  # bytes
     packets_sent: Int
     word: Int  # the place of the flag that it raises, or NONE
+    crosses: Byte
     source_tier: Byte
     target_tier: Byte
 
@@ -415,6 +416,7 @@ class Qp:
     nic: Int
     peer: Int  # the QP at the other end
     receiver: Int  # and its NIC
+    crosses: Byte  # whether the way there leads through the spines
     next: Int  # in its NIC's queue of ready QPs
     send_first: Row  # messages that are not yet wholly scheduled
     send_last: Row

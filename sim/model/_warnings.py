@@ -17,7 +17,7 @@ from rtl.nic.sender import ACK_INTERVAL
 from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.wire import MAX_PACKET_OVERHEAD_BYTES
 from sim.host import setup
-from sim.model._pace import LONGEST_TRAIN
+from sim.model._pace import LONGEST_TRAIN, has_blocked_trains
 from sim.model._tables import HBM, SRAM, UP, State
 
 CHECKED_CHIPS = {
@@ -128,7 +128,7 @@ def _ack_timeout(program: Program, m: State) -> Iterator[str]:
 
     if wait_ns(program.ranks) <= timeout_ns:  # spares large runs the counting of peers
         return
-    if (wait := wait_ns(_most_peers(m) if has_queued else 1)) > timeout_ns:
+    if (wait := wait_ns(_most_peers(program) if has_queued else 1)) > timeout_ns:
         yield (
             f"network.switch_buffer_bytes = {system.network.switch_buffer_bytes} gives an ACK "
             f"timeout of {timeout_ns / 1000:,.0f} us, but at chip.clock_hz = "
@@ -137,11 +137,11 @@ def _ack_timeout(program: Program, m: State) -> Iterator[str]:
         )
 
 
-def _most_peers(m: State) -> int:
+def _most_peers(program: Program) -> int:
     """The most NICs that are connected to any one."""
-    count = len(m.nics)
-    pairs = np.unique(m.qps["nic"].astype(np.int64) * count + m.qps["receiver"])
-    return int(np.bincount(pairs // count).max(initial=0))
+    ends, ranks = program.connections, program.ranks
+    nic = ends["nic"].astype(np.int64) * ranks + ends["rank"]
+    return int(np.bincount(np.unique(nic * ranks + ends["peer"]) // ranks).max(initial=0))
 
 
 def _memory(system: System, m: State) -> Iterator[str]:
@@ -185,3 +185,8 @@ def _long_trains(m: State) -> Iterator[str]:
     packets = m.config[0]["train_bytes"] // m.config[0]["mtu"]
     if packets > LONGEST_TRAIN and not m.config[0]["round_packets"]:
         yield f"train_packets = {packets} is more than the {LONGEST_TRAIN} that have been checked."
+    elif has_blocked_trains(m):
+        yield (
+            f"Pauses spread between switches under ECMP, while the model moved trains of {packets} "
+            "packets. Single packets may give a time that differs by several percent."
+        )

@@ -16,10 +16,11 @@ from sim.model._census import census_of
 from sim.model._compile import prepare_loop
 from sim.model._diagnosis import diagnose
 from sim.model._events import MAX_CYCLES
+from sim.model._folding import Fold, find_fold, unfolded
 from sim.model._limits import require_few_events, require_few_steps
 from sim.model._loop import run_events
-from sim.model._network_setup import network_use
-from sim.model._pace import choose_pace
+from sim.model._network_setup import network_tables, network_use, require_cabled
+from sim.model._pace import Pace, choose_pace, must_follow_packets
 from sim.model._pointers import directory_of
 from sim.model._setup import build_state
 from sim.model._sizing import bind_for_timing
@@ -29,6 +30,7 @@ from sim.model._warnings import warnings_of
 from sim.model.costs import Costs, measured_costs
 from sim.model.grid import PES, Kernel
 from sim.results.result import Result
+from sim.results.trace import Timeline
 
 __all__ = ["Simulation", "run_model", "simulate"]
 
@@ -57,6 +59,8 @@ class Simulation:
     Cycles count as in `Result.task_cycles`, and rows are in the order of `Program.packets`."""
     round_packets: int = 0
     """If the NICs sent rounds, the most packets in one."""
+    simulated_ranks: int = 0
+    """Fewer than the program has, if racks behave alike and some stood in for the others."""
 
 
 def run_model(
@@ -81,11 +85,15 @@ def simulate(
     delays: ArrayLike | None = None,
     splits: Splits | None = None,
     round_packets: int | None = None,
+    fold_racks: bool = True,
 ) -> Simulation:
     """`run_model`, with more control and more detail.
 
     Every rank's grid runs `kernel` until the program ends, and for at least `kernel_cycles`.
-    `train_packets` is by default 1, or as many as keep a large run quick.
+
+    A large run takes short cuts, unless `train_packets` or `round_packets` chooses one. So
+    `train_packets=1` follows every packet. Racks that behave alike are simulated once if the NICs
+    send rounds, unless `fold_racks` is false.
 
     `delays` has a row for each launch, with the cycles for which each rank idles before it: from
     its own last interrupt, or from 0. By default there is one launch, with no delay. The result's
@@ -101,31 +109,53 @@ def simulate(
     bound = bind_for_timing(program, splits)
     given, program = program, bound.program
     census, topology = census_of(program.wqes), Topology(program.system, program.ranks)
-    pace = choose_pace(program, census, train_packets, round_packets)
+    require_cabled(program, topology)
+    pace = choose_pace(
+        program,
+        topology,
+        census,
+        train=train_packets,
+        rounds=round_packets,
+        has_kernel=bool(kernel),
+    )
     if not 0 <= kernel_cycles < math.inf:
         raise HcclError(f"kernel_cycles must be finite, and zero or more, not {kernel_cycles}")
     delays = _checked_delays(program, delays)
-    require_few_steps(program, census, pace.train, kernel_cycles if kernel else 0, len(delays))
-    m = build_state(
-        bound,
-        streams,
-        topology,
-        costs or measured_costs(),
-        delays=delays,
-        pace=pace,
-        trace=trace,
-        kernel=kernel,
-        until=kernel_cycles,
-    )
-    m = _run(program, m)
-    if m.run[0]["fault"] or m.ranks["running"].any():
-        raise diagnose(given, m)
-    interrupts = np.ceil(m.interrupts).astype(np.int64)
+    require_few_steps(program, census, pace.step, kernel_cycles if kernel else 0, len(delays))
+
+    def run(fold: Fold, pace: Pace) -> tuple[State, Streams]:
+        part = fold.kept_part(program)
+        kept = streams if part is program else streams_of(part)
+        m = build_state(
+            bound if part is program else bind_for_timing(part, None),
+            kept,
+            network_tables(program, fold, pace),
+            costs or measured_costs(),
+            delays=delays[:, : fold.ranks].copy(),
+            pace=pace,
+            trace=trace,
+            kernel=kernel,
+            until=kernel_cycles,
+        )
+        return _run(program, m), kept
+
+    may_fold = pace.round and fold_racks and not len(bound.sizings)
+    fold = find_fold(program, topology, delays) if may_fold else unfolded(topology)
+    m, kept = run(fold, pace)
+    if train_packets is None and must_follow_packets(program, census, m):
+        m, kept = run(fold, pace := Pace(1))
+    if _has_failed(m):  # the error must name the ranks that are at fault
+        raise diagnose(
+            given, m if fold.ranks == program.ranks else run(unfolded(topology), pace)[0]
+        )
+    interrupts = np.ceil(m.interrupts[:, fold.stand_ins]).astype(np.int64)
     cycles = int(interrupts.max(initial=1))
-    nics, network = m.nics.reshape(program.ranks, -1), network_use(m, topology, cycles)
+    nics, network = m.nics.reshape(fold.ranks, -1)[fold.stand_ins], network_use(m, fold, cycles)
     steps = int(m.pes["steps"].sum()) if kernel else 0
     last_start = ((interrupts[-2] if len(delays) > 1 else 0) + delays[-1]).min()
-    packet_cycles, task_cycles = _spans(streams, int(last_start))
+    listed = streams.listed
+    packets = kept.packets[kept.of_listed][fold.rows_for(listed["rank"])]
+    packet_cycles, task_cycles = _spans(listed, packets, int(last_start))
     busy = _busy_cycles(m)
     if program.tasks:  # the last launch stands for all, as each has the same tasks
         rank, _, start, end = task_cycles.T
@@ -136,7 +166,7 @@ def simulate(
         cycles=cycles,
         utilisation=network.utilisation | {name: each / cycles for name, each in busy.items()},
         network=network,
-        timeline=(m.timeline[ISSUE], m.timeline[COMPLETION]) if trace else None,
+        timeline=_timeline(program, m, fold) if trace else None,
         warnings=(*topology.warnings, *warnings_of(program, m, cycles)),
         task_cycles=task_cycles if program.tasks else None,
         wall_s=time.monotonic() - began,
@@ -146,6 +176,7 @@ def simulate(
         events=int(m.run[0]["handled"]),
         train_packets=pace.train,
         round_packets=pace.round,
+        simulated_ranks=fold.ranks,
         sent_bytes=nics["sent_bytes"].copy(),
         received_bytes=nics["received_bytes"].copy(),
         wire_bytes=network.nic_links["bytes"].astype(np.int64),
@@ -155,9 +186,19 @@ def simulate(
     )
 
 
-def _spans(streams: Streams, origin: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """`Simulation.packet_cycles` and `Result.task_cycles`."""
-    listed, packets = streams.listed, streams.packets[streams.of_listed]
+def _has_failed(m: State) -> bool:
+    return bool(m.run[0]["fault"] or m.ranks["running"].any())
+
+
+def _timeline(program: Program, m: State, fold: Fold) -> Timeline:
+    rows = fold.rows_for(np.repeat(program.subgraphs["rank"], program.subgraphs["count"]))
+    return m.timeline[ISSUE, rows], m.timeline[COMPLETION, rows]
+
+
+def _spans(
+    listed: NDArray[np.void], packets: NDArray[np.void], origin: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """`Simulation.packet_cycles` and `Result.task_cycles`. `packets` has a row for each listed."""
 
     def rows(names: NDArray[np.integer], *times: str) -> NDArray[np.int64]:
         cycles = (np.floor(packets[name]).astype(np.int64) - origin for name in times)

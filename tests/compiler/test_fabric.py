@@ -155,6 +155,14 @@ def test_a_plane_with_few_uplinks_gets_less_of_the_traffic():
     assert far[1] / far[0] == pytest.approx(4, rel=0.05)
 
 
+def test_the_costs_count_only_the_spines_that_two_racks_share():
+    failed = [[spine // 3, 0, spine] for spine in range(6)]  # of the five left, two are shared
+    system = racks_of(4, spines=8, failed_uplinks=failed)
+    program = compile_program(Collective.of_size("all_to_all", 8, 64 << 20), system)
+    far = sent_by_nic(program, 5)[8:10]
+    assert far[1] / far[0] == pytest.approx(4, rel=0.05)
+
+
 def test_inherited_uplinks_that_are_too_few_give_a_warning():
     [warning] = Topology(racks_of(32), 64).warnings
     assert "16,000 Gb/s and its downlinks 25,600" in warning

@@ -1,0 +1,110 @@
+"""Each short cut of a large run, against the model that follows every packet of every rank."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from hccl_compiler import HcclError, ProgramBuilder
+from hccl_compiler.system import MTIA300, SLICE
+from rtl.spec.wqe import Opcode
+from sim.host.diagnosis import DeviceFault
+from sim.model.engine import simulate
+from tests.model.support import MIB, program_of
+
+PAIRS = {"network.rack_size": 2, "network.spines": 5}
+
+
+@pytest.mark.parametrize(
+    ("kind", "network"),
+    [
+        ("all_reduce", {}),
+        ("all_reduce", {"spines": 0}),
+        ("all_to_all", {"spines": 3}),
+        ("all_to_all", {"spines": 6, "failed_uplinks": [[0, 0, 1], [1, 0, 2], [2, 1, 0]]}),
+        ("gather", {}),
+    ],
+)
+def test_rounds_give_the_time_and_the_bytes_of_single_packets(kind, network):
+    changes = {f"network.{name}": value for name, value in {"rack_size": 4, **network}.items()}
+    program = program_of(kind, 12, 48 * MIB, MTIA300, changes)
+    full, quick = simulate(program, train_packets=1), simulate(program, round_packets=16)
+    assert quick.result.cycles == pytest.approx(full.result.cycles, rel=0.02)
+    assert quick.events < full.events / 2
+    assert np.array_equal(quick.received_bytes, full.received_bytes)
+    assert quick.wire_bytes == pytest.approx(full.wire_bytes, rel=0.01)
+    uplinks = [each.result.network.uplinks["bytes"] for each in (quick, full)]
+    assert uplinks[0] == pytest.approx(uplinks[1], rel=0.01)
+
+
+def test_only_a_large_run_sends_rounds():
+    small, large = (simulate(program_of("all_reduce", 8, n * MIB, MTIA300)) for n in (16, 1024))
+    assert (small.round_packets, small.train_packets) == (0, 1)
+    assert large.round_packets == 128
+
+
+def test_rounds_are_refused_where_they_would_be_wrong():
+    hashed = program_of("all_to_all", 4, MIB, MTIA300, PAIRS | {"network.routing": "ecmp"})
+    with pytest.raises(HcclError, match="cannot send rounds under ECMP"):
+        simulate(hashed, round_packets=16)
+    builder = ProgramBuilder(SLICE, 2)
+    data, (near, far) = builder.buffer("data", 64), builder.connect(0, 1)
+    builder.subgraph(0).send(near, data.address, 64)
+    builder.subgraph(1).recv(far, data.address, 64)
+    with pytest.raises(HcclError, match="has SENDs"):
+        simulate(builder.build(), round_packets=16)
+
+
+def test_trains_are_dropped_where_pauses_spread_between_switches(monkeypatch):
+    monkeypatch.setattr("sim.model._pace.packets_in_train", lambda *_: 4)
+    hashed = {"network.rack_size": 4, "network.routing": "ecmp", "network.spines": 3}
+    program = program_of("all_to_all", 12, 24 * MIB, MTIA300, hashed)
+    chosen, forced = simulate(program), simulate(program, train_packets=4)
+    assert (chosen.train_packets, chosen.result.warnings) == (1, ())
+    assert "Pauses spread between switches" in forced.result.warnings[0]
+
+
+@pytest.fixture(scope="module")
+def on_ten_racks():
+    return program_of("all_reduce", 20, 16 * MIB, MTIA300, PAIRS, algorithm="hierarchical")
+
+
+def test_racks_that_behave_alike_are_simulated_once(on_ten_racks):
+    exchange = program_of("all_to_all", 20, 16 * MIB, MTIA300, PAIRS, algorithm="direct")
+    for program, kept in ((on_ten_racks, 10), (exchange, 2)):
+        folded, whole = (
+            simulate(program, round_packets=8, fold_racks=folds, trace=True, delays=[[9] * 20] * 2)
+            for folds in (True, False)
+        )
+        assert (folded.simulated_ranks, whole.simulated_ranks) == (kept, 20)
+        assert folded.interrupts == pytest.approx(whole.interrupts, rel=0.02)
+        assert folded.packet_cycles == pytest.approx(whole.packet_cycles, rel=0.02, abs=2000)
+        assert np.array_equal(folded.received_bytes, whole.received_bytes)
+        uplinks = [each.result.network.uplinks["bytes"] for each in (folded, whole)]
+        assert uplinks[0] == pytest.approx(uplinks[1])
+        ends = [each.result.timeline[1] for each in (folded, whole)]
+        assert np.abs(ends[0] - ends[1]).mean() < 0.01 * whole.result.cycles
+
+
+def test_a_slow_rank_or_a_failure_has_every_rank_simulated(on_ten_racks):
+    late = simulate(on_ten_racks, round_packets=8, delays=[[0] * 19 + [500_000]])
+    assert late.simulated_ranks == 20
+    assert late.interrupts.min() > 500_000
+    for failure in ({"network.failed_uplinks": [[9, 0, 0]]}, {"network.failed_nics": [[19, 0]]}):
+        program = program_of("all_to_all", 20, MIB, MTIA300, PAIRS | failure, algorithm="direct")
+        assert simulate(program, round_packets=8).simulated_ranks == 20
+
+
+@pytest.mark.parametrize("field", ["length", "wqe_sync", "qp", "operand"])
+def test_one_wqe_that_differs_has_every_rank_simulated(on_ten_racks, field):
+    wqes = on_ten_racks.wqes.copy()
+    raises_flag = (wqes["opcode"] == Opcode.WRITE) & (wqes["mode"] & 1 != 0) & (wqes["length"] > 0)
+    last = np.flatnonzero(raises_flag)[-1]
+    was = int(wqes[field][last])
+    wqes[field][last] = {"length": 0, "wqe_sync": was + 1, "qp": was ^ 1, "operand": was + 8}[field]
+    changed = replace(on_ten_racks, wqes=wqes)
+    if field in ("qp", "operand"):  # its flag goes astray
+        with pytest.raises(DeviceFault):
+            simulate(changed, round_packets=8)
+    else:
+        assert simulate(changed, round_packets=8).simulated_ranks == 20
