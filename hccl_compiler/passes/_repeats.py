@@ -3,6 +3,12 @@
 Every member has the same part in an AllReduce. So a lane stays right when each member's WQEs go to
 the member some racks on, and its addresses move to other data and to buffers of its own. On equal
 racks, `hierarchical` routes one lane in just that way from another.
+
+Of ten racks of two, a lane that is one stripe on has each member's part seven racks on:
+
+>>> pairs = override_system(load_system("mtia300"), {"network.rack_size": 2})
+>>> members_after(pose(Collective.of_size("all_reduce", 20, 4096), pairs), stripes=1)[:8]
+array([14, 15, 16, 17, 18, 19,  0,  1])
 """
 
 from collections.abc import Sequence

@@ -75,4 +75,5 @@ CASES = (
     Case(Kind.ALL_TO_ALL, 32, 512, "ECMP, 4 spines", {"routing": "ecmp", "spines": 4}),
     Case(Kind.ALL_TO_ALL_V, 16, 1024, "skewed"),
     Case(Kind.ALL_TO_ALL_V, 40, 256, "skewed"),
+    Case(Kind.ALL_TO_ALL_V, 40, 256, "skewed, small buffers", {"switch_buffer_bytes": 400_000}),
 )

@@ -23,6 +23,7 @@ _TRAINS_OF_A_NIC = 2048  # at least, in the run
 _TRAINS_IN_SWITCH_BUFFER = 7  # at least, or PFC would act in steps that are too coarse
 _ROUNDS_OF_A_NIC = 256
 _SHORTEST_ROUND, _LONGEST_ROUND = 8, 128
+_ROUND_IN_SWITCH_BUFFER = 0.6  # at most
 _SHARES_IN_ROUND = 16
 _LEAST_FOR_ROUNDS = 768  # packets of a NIC
 _ROUND_TRIP = 1.5  # of a read, with its burst, in latencies of memory
@@ -71,7 +72,7 @@ def packets_in_train(program: Program, census: Census) -> int:
     longest = min(
         _LONGEST_CLOSE_TRAIN,
         _packets_of_a_nic(program, census) // _TRAINS_OF_A_NIC,
-        system.network.switch_buffer_bytes // system.mtu // _TRAINS_IN_SWITCH_BUFFER,
+        _packets_in_buffer(program) // _TRAINS_IN_SWITCH_BUFFER,
     )
     return max(1, min(longest, math.ceil(census.sent_bytes / system.mtu / _AFFORDABLE_TRAINS)))
 
@@ -92,7 +93,13 @@ def _packets_in_round(program: Program, census: Census) -> int:
     packets = _packets_of_a_nic(program, census)
     if census.sent_bytes // program.system.mtu <= _AFFORDABLE_TRAINS or packets < _LEAST_FOR_ROUNDS:
         return 0
-    return min(max(packets // _ROUNDS_OF_A_NIC, _SHORTEST_ROUND), _LONGEST_ROUND)
+    longest = min(_LONGEST_ROUND, int(_ROUND_IN_SWITCH_BUFFER * _packets_in_buffer(program)))
+    wanted = max(packets // _ROUNDS_OF_A_NIC, _SHORTEST_ROUND)
+    return min(wanted, longest) if longest >= _SHORTEST_ROUND else 0
+
+
+def _packets_in_buffer(program: Program) -> int:
+    return program.system.network.switch_buffer_bytes // program.system.mtu
 
 
 def _packets_of_a_nic(program: Program, census: Census) -> int:

@@ -9,7 +9,7 @@ from hccl_compiler import columns, passes
 IN_ORDER = [
     *("chunking", "survey", "lanes", "_hardware", "_wave", "cost", "_screening", "tuning"),
     *("dataflow", "storage", "schedule", "_flags", "encode", "connections", "_scratch", "assembly"),
-    *("_dynamic_parts", "_dynamic_subgraphs", "_dynamic", "_routes", "_fabric_costs"),
+    *("_dynamic_parts", "_dynamic_subgraphs", "_dynamic", "_routes", "_repeats", "_fabric_costs"),
 ]
 
 
