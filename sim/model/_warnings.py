@@ -17,6 +17,7 @@ from rtl.nic.sender import ACK_INTERVAL
 from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.wire import MAX_PACKET_OVERHEAD_BYTES
 from sim.host import setup
+from sim.host._unmodelled import site_warnings
 from sim.model._pace import LONGEST_TRAIN, has_blocked_trains
 from sim.model._tables import HBM, SRAM, UP, State
 
@@ -47,7 +48,7 @@ _NOTICEABLE_SHARE = 0.05  # of a run's time
 def warnings_of(program: Program, m: State, cycles: int) -> tuple[str, ...]:
     """`m` holds the tables of a run that has ended after `cycles`."""
     system = program.system
-    refusal = _refusal_of_the_rtl(system, program.ranks)
+    refusal = _refusal_of_the_rtl(system, program.ranks) or site_warnings(program, cycles)
     return (
         *(refusal or _ack_timeout(program, m)),
         *_switch_buffer(system, m),
