@@ -26,6 +26,7 @@ def test_the_page_lists_every_package_that_offers_names():
     files = [file for package in PACKAGES for file in (ROOT / package).rglob("__init__.py")]
     folders = [file.parent for file in files if "\n__all__ = " in file.read_text()]
     offering = {".".join(folder.relative_to(ROOT).parts) for folder in folders}
+    offering = {name for name in offering if "._" not in name}
     assert {"sim", "hccl_compiler"} <= offering <= set(SUPPORTED)
 
 
