@@ -12,6 +12,7 @@ import logging
 import random
 import struct
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,7 @@ async def cable(sent: Any, arriving: Any) -> None:
 @cocotb.test(timeout_time=10, timeout_unit="ms")
 async def all_reduce_gives_the_sum_on_both_chips(dut: Any) -> None:
     logging.getLogger(f"cocotb.{dut._name}").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="cocotbext")
     dut.rst.value = 1
     start_clock(dut.clk, settings()["clock_hz"])
     start_clock(dut.mac_clk, settings()["mac_clock_hz"] or settings()["clock_hz"])

@@ -8,12 +8,12 @@ import pytest
 from hccl_compiler import Collective, compile_program
 from hccl_compiler.system import ECPIX5
 from hccl_compiler.system_file import override_system
-from rtl.spec._board import BoardRegisters
+from rtl.spec._board import BoardRegisters, DramRegisters
 from rtl.spec.registers import relocate
 from sim.board import SimulatedBoards, linked_boards
 from sim.errors import SimulationError
 from sim.hardware import BoardError, BoardSession, self_test
-from sim.hardware._dram import BOARD_BLOCK
+from sim.hardware._dram import BOARD_BLOCK, DRAM_BLOCK, _initialise
 from sim.host.bus import BusError
 
 SIZE = 256 * 1024
@@ -124,6 +124,16 @@ def test_a_reset_in_mid_run_is_reported_and_the_next_run_is_right(pair, what):
         with pytest.raises(BoardError, match="was reset"):
             cluster.run(driver.wait())
         run_and_check(session, all_reduce(), seed=4)
+
+
+def test_the_drams_model_objects_to_a_forbidden_command():
+    with SimulatedBoards(1) as bench:
+        (board,) = linked_boards(bench)
+        _initialise(board)
+        activate = DramRegisters.P0_COMMAND.writes(cs=1, ras=1) + DramRegisters.P0_ISSUE.writes(1)
+        board.write(relocate(DRAM_BLOCK, activate))
+        with pytest.raises(SimulationError, match="a bank that was open was activated"):
+            board.write(relocate(DRAM_BLOCK, activate))
 
 
 def test_a_bench_refuses_what_it_cannot_do(pair):
