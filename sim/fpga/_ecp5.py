@@ -11,6 +11,7 @@ from sim.tools.process import ToolError, announce, run_logged
 from sim.tools.yosys import run_yosys
 
 LOG = "nextpnr.log"
+_UNCONSTRAINED = "at 12.00 MHz"  # what nextpnr assumes of a clock that it knows nothing of
 _EFFORT = ("--placer-heap-timingweight", "30")
 
 # ABC's usual script lets every path grow as deep as the deepest, and the placer cannot keep
@@ -58,3 +59,13 @@ def frequencies(log: str) -> list[str]:
     if not lines:
         raise ToolError("nextpnr reported no frequency")
     return list(lines.values())
+
+
+def require_timing(clocks: Sequence[str]) -> None:
+    """Takes the lines of `frequencies`."""
+    for line in clocks:
+        name = line.split("'")[1]
+        if _UNCONSTRAINED in line:
+            raise ToolError(f"the clock {name} has no constraint")
+        if "PASS" not in line:
+            raise ToolError(f"the clock {name} is too slow; SEED= tries another placement")

@@ -9,8 +9,8 @@ from hccl_compiler.system import PRESETS
 from rtl.board import _top
 from sim.board._sources import find_board, verilog
 from sim.cli import main
-from sim.fpga._ecp5 import LOG, frequencies, place_and_route, program, resources
-from sim.tools.process import ToolError, run_logged
+from sim.fpga._ecp5 import LOG, frequencies, place_and_route, program, require_timing, resources
+from sim.tools.process import run_logged
 
 _ROUTED = "routed.config"
 
@@ -32,8 +32,7 @@ def build(board: str = "ecpix5", seed: int = 1, out: Path = Path("build/board"))
     log = Path(shutil.copy(routed / LOG, out))
     clocks = frequencies(log.read_text())
     print(*resources(log.read_text()), *clocks, f"The critical paths are in {log}", sep="\n")
-    if not all("PASS" in line for line in clocks):
-        raise ToolError(f"a clock misses its frequency; try another placement with SEED={seed + 1}")
+    require_timing(clocks)
 
     shutil.copy(routed / _ROUTED, out)
     pack = [program("ecppack"), "--compress", _ROUTED, bitstream.name]
