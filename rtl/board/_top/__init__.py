@@ -149,7 +149,9 @@ class _Top(LiteXModule):
                 rx_cdc_buffered=True,
             )
         )
-        self.comb += [mac.source.ready.eq(1), mac.sink.last_be.eq(mac.sink.last)]
+        self.comb += mac.source.ready.eq(1)
+        # A MAC of 8 bits does not derive `last_be`, and without it would pass every FCS as good.
+        self.comb += [stream.last_be.eq(stream.last) for stream in (mac.sink, phy.source)]
         status = phy.rx.inband_status.fields
         return {
             "eth_clk": ClockSignal("eth_rx"),
