@@ -35,26 +35,40 @@ def doubt(parts: Parts, tasks: Tasks, costs: ChipCosts, spans: Spans) -> float:
         return 0
     took_us = spans["end_us"] - spans["start_us"]
     attends = parts.meeting != NONE
+    meeting = parts.meeting[attends]
+    crowding_us = np.zeros(len(parts.collectives))
+    np.maximum.at(crowding_us, meeting, _crowding_us(parts, tasks, costs, spans)[attends])
     margin_us = _OF_STRETCH * np.maximum(took_us - costs.alone_us, 0)
-    of_meeting = np.zeros(len(parts.collectives))
-    overlap_us = _overlap_us(parts, spans, attends | tasks.streams)
-    np.maximum.at(of_meeting, parts.meeting[attends], overlap_us[attends])
-    margin_us[attends] += (costs.doubt_us + _OF_OVERLAP * of_meeting)[parts.meeting[attends]]
+    margin_us[attends] += (costs.doubt_us + crowding_us)[meeting]
     longer = run_flows(parts, _Fixed(parts, took_us + margin_us))
     return float((longer["end_us"].max() + _needless_waits_us(parts, spans)) / total_us - 1)
 
 
-def _overlap_us(parts: Parts, spans: Spans, is_traffic: NDArray[np.bool_]) -> Floats:
-    """For how long each part that has traffic runs beside another such, on its rank."""
-    some = np.flatnonzero(is_traffic)
-    times = np.concatenate([spans["start_us"][some], spans["end_us"][some]])
-    order = np.lexsort((times, np.tile(parts.rank[some], 2)))
-    running = np.repeat([1, -1], len(some))[order].cumsum()
-    crowded_us = np.zeros(len(times))
-    crowded_us[order[1:]] = (np.diff(times[order]) * (running[:-1] > 1)).cumsum()
-    overlap_us = np.zeros(len(parts))
-    overlap_us[some] = crowded_us[len(some) :] - crowded_us[: len(some)]
-    return overlap_us
+def _crowding_us(parts: Parts, tasks: Tasks, costs: ChipCosts, spans: Spans) -> Floats:
+    """The margin of each part for the other traffic on its rank."""
+    attends = parts.meeting != NONE
+    overlap_us = _beside_us(spans, spans[attends | tasks.streams], more_than=1)
+    # The first member to come may send to all the others at once. That slows nothing in the flows,
+    # so it counts in full.
+    meeting, early = parts.meeting[attends], spans[attends]
+    first_us = np.full(len(parts.collectives), np.inf)
+    np.minimum.at(first_us, meeting, early["ready_us"])
+    early["end_us"] = np.minimum(first_us[meeting] + costs.alone_us[attends], early["start_us"])
+    early["start_us"] = first_us[meeting]
+    return _OF_OVERLAP * overlap_us + _beside_us(spans, early, more_than=0)
+
+
+def _beside_us(spans: Spans, others: Spans, *, more_than: int) -> Floats:
+    """For how much of each span more than so many of `others` are under way on its rank."""
+    both = np.concatenate([spans, others])
+    times = np.concatenate([both["start_us"], both["end_us"]])
+    order = np.lexsort((times, np.tile(both["rank"], 2)))
+    counts = np.repeat([0, 1], [len(spans), len(others)])
+    under_way = np.concatenate([counts, -counts])[order].cumsum()
+    so_far_us = np.zeros(len(times))
+    so_far_us[order[1:]] = (np.diff(times[order]) * (under_way[:-1] > more_than)).cumsum()
+    at_start, at_end = so_far_us.reshape(2, -1)[:, : len(spans)]
+    return at_end - at_start
 
 
 def _needless_waits_us(parts: Parts, spans: Spans) -> float:

@@ -49,7 +49,7 @@ def of_whole(parts: Parts, tasks: Tasks, system: System) -> float:
     packets = sum(_packets(distinct[key], system) * count for key, count in uses.items())
     wqes = sum(_wqes(distinct[key], system) * count for key, count in uses.items())
     streamed = tasks.time_us[tasks.streams] * hbm_bytes_per_us(system)
-    loads = np.maximum(streamed / system.chip.nic.mtu / _train(packets), PES).sum()
+    loads = np.maximum(streamed / system.mtu / _train(packets), PES).sum()
     nodes = len(parts.nodes) + len(np.unique(streamed))
     compiling = _NODE_S * nodes + _TUNING_S * len(set(distinct.values()))
     compiling += _LANE_S * system.chip.engines * uses.total()
@@ -63,7 +63,7 @@ def _packets(collective: Collective, system: System) -> float:
         sent = collective.members * size_of(collective) * bus_factor(collective)
     else:
         sent = sum(map(sum, collective.splits)) * collective.element_bytes
-    return sent / system.chip.nic.mtu
+    return sent / system.mtu
 
 
 def _wqes(collective: Collective, system: System) -> float:

@@ -54,7 +54,7 @@ def _wire_bytes(program: Program) -> NDArray[np.float64]:
     sends = np.isin(wqes["opcode"], SENDING_OPCODES) & (wqes["length"] > 0)
     rank = np.repeat(program.subgraphs["rank"], program.subgraphs["count"])[sends]
     length = wqes["length"][sends].astype(np.int64)
-    wire = length + -(-length // program.system.chip.nic.mtu) * PACKET_OVERHEAD_BYTES
+    wire = length + -(-length // program.system.mtu) * PACKET_OVERHEAD_BYTES
 
     def key(rank: Ints, nic: Ints, qp: Ints) -> Ints:
         return rank.astype(np.int64) << 32 | nic.astype(np.int64) << 16 | qp

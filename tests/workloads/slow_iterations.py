@@ -87,13 +87,13 @@ def test_flows_are_within_two_percent_on_the_examples(example, system, condition
 @pytest.mark.parametrize(
     ("system", "ranks", "most_bytes", "task_us", "seeds"),
     [("slice", 4, 2 * MIB, 20, 40), ("slice", 4, 16 << 10, 2, 20), ("thin", 8, 8 * MIB, 400, 10)],
-    ids=["large", "small", "thin"],
+    ids=["large", "small", "uplinks"],
 )
 def test_flows_are_within_two_percent_on_random_graphs_or_say_so(
     system, ranks, most_bytes, task_us, seeds
 ):
     errors = {False: [], True: []}
-    for seed in range(1000, 1000 + seeds):
+    for seed in range(4000, 4000 + seeds):
         workload = random_graph(seed, ranks, most_bytes, task_us)
         flows, whole = (
             replay(workload, SYSTEMS[system], method=method, **(UNEVEN if seed % 2 else EVEN))

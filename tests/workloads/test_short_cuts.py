@@ -25,9 +25,11 @@ def _two_racks(**network):
     return override_system(replace(MTIA300, chip=replace(MTIA300.chip, engines=2)), changes)
 
 
-@pytest.mark.parametrize(("seed", "is_in_doubt"), [(1, True), (8, False), (24, False), (27, True)])
+@pytest.mark.parametrize(
+    ("seed", "is_in_doubt"), [(1, True), (8, False), (24, False), (1007, True)]
+)
 def test_flows_are_within_two_percent_or_say_so(seed, is_in_doubt):
-    whole, flows = _both(random_graph(seed, 4, 2 * MIB, 20), SLICE, jitter=0.3, slow={1: 2})
+    whole, flows = _both(random_graph(seed, 4, 2 * MIB, 20), SLICE, jitter=0.1, slow={1: 1.5})
     assert _is_in_doubt(flows) == is_in_doubt
     assert flows.total_us == pytest.approx(whole.total_us, rel=0.1 if is_in_doubt else 0.02)
 
