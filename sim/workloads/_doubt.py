@@ -7,7 +7,6 @@ longer by its margin, so a margin counts only as far as nothing hides it.
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hccl_compiler.collective import Collective, Kind
 from sim.workloads._analysis import Spans, critical_parts

@@ -96,7 +96,7 @@ class _OnChip:
             "flows only estimate what collectives take if they overlap or start unevenly."
         )
         if not self._is_trace and self._effort_s <= MAX_WHOLE_EFFORT_S:
-            warning += ' The method "whole" simulates every packet.'
+            warning += ' The method "whole" avoids that.'
         return _with_warning(schedule, warning)
 
     def _whole_if_possible(self) -> Schedule | None:

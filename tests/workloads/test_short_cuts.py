@@ -1,4 +1,4 @@
-"""Flows against the whole program, which follows every packet. slow_iterations.py has more."""
+"""Flows against the whole program. slow_iterations.py has more."""
 
 from dataclasses import replace
 
