@@ -85,10 +85,14 @@ def _files_at(path: Path, budget: "_Budget") -> tuple[list[Path], str]:
     if not _exists(path):
         if found := _PART_OF_ARCHIVE.match(str(path)):
             return [Path(found[1])], found[2]
-        return _with_prefix(path), ""
+        groups = Path(f"{path}.json")
+        return _with_prefix(path) + [groups] * _exists(groups), ""
     files = list(islice(path.rglob("*"), MAX_FILES + 1)) if path.is_dir() else [path]
     budget.count_files(len(files))
-    return [f for f in sorted(files) if f is path or (_is_trace(f.name) and f.is_file())], ""
+    traces = (
+        f for f in files if f is path or (_is_trace(str(f.relative_to(path))) and f.is_file())
+    )
+    return sorted(traces), ""
 
 
 def _exists(path: Path) -> bool:
@@ -148,8 +152,9 @@ class _BoundedHeader(tarfile.TarInfo):
 
 
 def _is_trace(name: str) -> bool:
-    """Not the hidden files that macOS adds to archives."""
-    return name.lower().endswith(_TRACE_SUFFIXES) and not PurePath(name).name.startswith(".")
+    """Not a hidden one, such as macOS adds to archives, or Jupyter keeps a copy in."""
+    is_hidden = any(part.startswith(".") and part != ".." for part in PurePath(name).parts)
+    return name.lower().endswith(_TRACE_SUFFIXES) and not is_hidden
 
 
 def _is_tar(head: bytes) -> bool:

@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 
 from hccl_compiler.collective import Kind
+from hccl_compiler.system import MAX_RANKS
 from rtl.spec.wqe import DType
 
 Group = tuple[int, ...]
@@ -27,11 +28,15 @@ _ALIASES = {
     "float32": ("float",),
     "float16": ("half",),
     "float64": ("double",),
-    "int64": ("long", "long int", "long long"),
+    "int64": ("long", "long int", "long long", "long long int"),
     "int32": ("int",),
     "int16": ("short", "short int"),
     "int8": ("char", "signed char"),
     "uint8": ("byte", "unsigned char"),
+    "uint16": ("unsigned short", "short unsigned int"),
+    "uint32": ("unsigned int",),
+    "uint64": ("unsigned long", "long unsigned int", "unsigned long long"),
+    "complex32": ("complexhalf", "complex<half>"),
     "complex64": ("complexfloat", "complex<float>"),
     "complex128": ("complexdouble", "complex<double>"),
 }
@@ -186,6 +191,28 @@ def type_name(spelled: str) -> str:
     """Python's name for a type that C++ or a profiler has spelled."""
     name = spelled.lower().replace("c10::", "")
     return _TYPE_NAMES.get(name, name)
+
+
+def numbers_in(listed: object, size: int) -> tuple[int, ...]:
+    """PyTorch writes lists as text, with `...` for the middle or the end of a long one."""
+    words = re.findall(r"\.\.\.|-?\d+", str(listed))
+    numbers = [UNKNOWN if word == "..." else whole(int(word)) for word in words]
+    if UNKNOWN in numbers:
+        at = numbers.index(UNKNOWN)
+        numbers[at : at + 1] = [UNKNOWN] * max(size - len(numbers) + 1, 1)
+    return tuple(numbers)
+
+
+def group_in(listed: object, size: int) -> Group | None:
+    """A list that was cut short is continued, if its ranks are evenly spaced."""
+    ranks = numbers_in(listed, size)
+    if UNKNOWN not in ranks:
+        return tuple(whole(rank, MAX_RANKS - 1) for rank in ranks) or None
+    if UNKNOWN in ranks[:2]:
+        return None
+    guess = range(ranks[0], MAX_RANKS, max(ranks[1] - ranks[0], 1))[:size]
+    fits = all(rank in (UNKNOWN, each) for rank, each in zip(ranks, guess, strict=False))
+    return tuple(guess) if fits and len(guess) == len(ranks) else None
 
 
 def whole(value: object, most: int = 1 << 44) -> int:

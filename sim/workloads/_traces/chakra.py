@@ -34,6 +34,8 @@ _KINDS = dict(
         ]
     )
 )
+_PEER_IN_RECORD = re.compile(r", (\d{1,9}), '(?:send|recv)', ")
+"""Chakra's converter gives a message no peer, but keeps the inputs of PyTorch's record."""
 _MOST_STREAMS = 16
 """For compute that names no stream."""
 
@@ -65,7 +67,7 @@ def _read(trace: Trace, found: list[Any], step: int | None) -> None:
         number: {*node.data_deps, *(() if converted else node.ctrl_deps)} - {number}
         for number, node in nodes.items()
     }
-    if any(set(node.data_deps) - nodes.keys() for node in found):
+    if any(other not in nodes for node in found for other in node.data_deps):
         trace.warnings.append("Some dependencies name no node of the trace, and are left out.")
 
     tasks: dict[int, Task] = {}
@@ -143,6 +145,8 @@ def _call(node: Any, facts: dict[str, Any]) -> Call:
         call.tag = int(facts.get("comm_tag", 0))
         if (peer := facts.get("comm_dst" if node.type == _SEND else "comm_src")) is not None:
             call.group_name, call.peer = "", whole(peer, MAX_RANKS - 1)  # a rank of the whole job
+        elif member := _PEER_IN_RECORD.search(node.inputs.values):
+            call.peer = whole(int(member[1]), MAX_RANKS - 1)
     if "comm_size" in facts:
         size = whole(facts["comm_size"])
         spelled = re.search(r"Tensor\(([^)]*)\)", node.inputs.types)

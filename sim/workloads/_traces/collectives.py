@@ -1,5 +1,7 @@
 """Makes a `Collective` of what the members of a meeting recorded."""
 
+import re
+
 import numpy as np
 
 from hccl_compiler.collective import REDUCING, Collective, Kind
@@ -15,7 +17,7 @@ from sim.workloads._traces.trace import Job
 _SHARED = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER)
 _NO_SIZE = (
     "the trace has no size, so one element stands in and the time is far too short; "
-    "profile with record_shapes=True"
+    "profile the CPU too, with record_shapes=True and without CUDA graphs"
 )
 
 
@@ -56,6 +58,8 @@ def _collective(meeting: Meeting) -> Collective:
     doubts = [] if first.is_sized else [_NO_SIZE]
     if first.is_sized and not first.dtype:
         doubts.append("the trace has no type, so float32 stands in")
+    elif first.is_sized and not re.search(r"\d|^bool$", first.dtype):
+        doubts.append(f"the type {first.dtype[:40]} is unknown, so each element counts as a byte")
     # What is only moved may be of any type, and goes as bytes.
     dtype = DTYPES.get(first.dtype or "float32", DType.UINT8)
     scale = first.element_bytes if dtype is DType.UINT8 else 1

@@ -42,9 +42,8 @@ def find_works(host: Iterable[Event]) -> list[Event]:
 
 def describe_calls(sites: list[Site], works: list[Event]) -> None:
     """Gives each call the times and the type that its work has."""
-    started = sorted(
-        ((site.event.start, call) for site in sites for call in site.calls), key=lambda s: s[0]
-    )
+    sites = [site for site in sites if not site.is_for_a_device]
+    started = [(site.event.start, call) for site in sites for call in site.calls]
     made_us = {call: time for time, call in started}
     waiting = deque[Call](maxlen=_MOST_QUEUED)
     in_parts, seen = None, 0
@@ -125,10 +124,10 @@ def add_cpu_tasks(
         now = time
     trace.length_us = window[1] - window[0]
     trace.notes.append("compute is the time of the operators on the CPU that was traced")
-    if any(re.match(r"[nrx]ccl:", event.name) for event in host):
+    if any(site.calls and site.is_for_a_device for site in sites):
         trace.warnings.append(
-            "The trace has no kernels, so it shows neither the compute nor what waits for a "
-            "collective. Profile with ProfilerActivity.CUDA too."
+            "The trace has no GPU's kernels, so it shows neither the device's compute nor what "
+            "waits for a collective. On GPUs, profile with ProfilerActivity.CUDA too."
         )
 
 

@@ -11,8 +11,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hccl_compiler.collective import Kind
+from sim.workloads._traces.calls import MESSAGES
 from sim.workloads._traces.cpu import NEEDS_GRADIENTS
-from sim.workloads._traces.events import RUNTIME, SYNC, Event, Site, sequence_of
+from sim.workloads._traces.events import RUNTIME, SYNC, Event, Site, group_name_of, sequence_of
 from sim.workloads._traces.kernels import Kernel
 from sim.workloads._traces.records import RECORD
 from sim.workloads._traces.trace import Trace
@@ -116,7 +117,7 @@ class _Streams:
         self._last: dict[str, Kernel] = {}
         self._of_thread: dict[object, Kernel] = {}
         self._collectives = defaultdict[str, list[Kernel]](list)
-        self._by_sequence: dict[int | None, Kernel] = {}
+        self._by_sequence: dict[tuple[str, int | None], Kernel] = {}
         self._fronts = defaultdict[str, list[tuple[int, list[Kernel]]]](list)
         """For each stream, what its next kernel waits for, as of each correlation id."""
         self._named: list[Kernel] = []
@@ -124,7 +125,8 @@ class _Streams:
 
     def wait(self, event: Event) -> None:
         if not self.is_told:
-            named = self._by_sequence.get(sequence_of(event)) if event.name == RECORD else None
+            key = group_name_of(event), sequence_of(event) if event.name == RECORD else None
+            named = self._by_sequence.get(key)
             self._named += [named] if named else []
             self._has_waited |= not named
         elif sync := self._syncs.get(event.correlation):
@@ -157,7 +159,9 @@ class _Streams:
         self._fronts[kernel.stream].append((kernel.event.correlation or 0, [kernel]))
         if kernel.calls:
             self._collectives[kernel.stream].append(kernel)
-        self._by_sequence |= {c.sequence: kernel for c in kernel.calls if c.sequence is not None}
+        for call in kernel.calls:
+            if call.sequence is not None and call.kind not in MESSAGES:  # those count apart
+                self._by_sequence[call.group_name, call.sequence] = kernel
 
     def holding_up(self, call: Event) -> list[Kernel]:
         """The kernels for which a call of the runtime waited."""

@@ -15,8 +15,9 @@ from sim.workloads._traces.calls import (
     MESSAGES,
     UNKNOWN,
     Call,
-    Group,
+    group_in,
     kind_of,
+    numbers_in,
     type_name,
     whole,
 )
@@ -59,6 +60,12 @@ class Site:
     event: Event
     inner: list[Event] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+
+    @property
+    def is_for_a_device(self) -> bool:
+        """gloo leaves no such event."""
+        names = (each.name for each in (self.event, *self.inner))
+        return any(name == RECORD or _DEVICE_LABEL.match(name) for name in names)
 
 
 def trimmed_event(event: dict[str, Any]) -> dict[str, Any] | None:
@@ -118,15 +125,23 @@ def from_metadata(event: Event, trace: Trace) -> Call | None:
     )
     rank = int(args["Rank"]) if "Rank" in args else None
     call = records.from_record(str(args[_COLLECTIVE]), inputs, outputs, rank, size)
-    call.group_name = str(args.get("Process Group Name", args.get("Process Group ID", "")))
-    call.group = _group(args, size) or trace.groups.get(call.group_name)
+    call.group_name = group_name_of(event)
+    call.group = (
+        group_in(args.get("Process Group Ranks"), size)
+        or trace.groups.get(call.group_name)
+        or records.regular_group(
+            args.get("Global rank start"), args.get("Global rank stride"), size
+        )
+    )
     call.sequence = int(args["Seq"]) if "Seq" in args else None
     peer = args.get("Dst Rank", args.get("Src Rank"))
     if call.kind in MESSAGES and call.group and peer in call.group:
         call.peer = call.group.index(peer)
     if call.kind in EXCHANGES:
-        call.input_splits = _numbers(args.get("In split size"), size)
-        call.output_splits = _numbers(args.get("Out split size"), size)
+        call.input_splits, call.output_splits = (
+            numbers_in(args[key], size) if key in args else None
+            for key in ("In split size", "Out split size")
+        )
         if call.name == "all_to_all" and call.output_splits and UNKNOWN not in call.output_splits:
             call.output_count = sum(call.output_splits)  # of a list, which repeats its input's
     elif call.name == "all_gather":  # of a list, for which it is the rank's share times the size
@@ -148,6 +163,10 @@ def number_calls(calls: Iterable[Call]) -> None:
         word = call.family or call.name
         seen[word] += 1
         call.label = f"{word} {seen[word]}"
+
+
+def group_name_of(record: Event) -> str:
+    return str(record.args.get("Process Group Name", record.args.get("Process Group ID", "")))
 
 
 def sequence_of(record: Event) -> int | None:
@@ -192,27 +211,3 @@ def _arguments(event: Event) -> list[Argument]:
         else:
             arguments.append(Argument((whole(math.prod(map(whole, shape))),), spelled))
     return arguments
-
-
-def _numbers(listed: Any, size: int) -> tuple[int, ...] | None:
-    """PyTorch writes lists as text, with `...` for the middle or the end of a long one."""
-    if listed is None:
-        return None
-    words = re.findall(r"\.\.\.|-?\d+", str(listed))
-    numbers = [UNKNOWN if word == "..." else whole(int(word)) for word in words]
-    if UNKNOWN in numbers:
-        at = numbers.index(UNKNOWN)
-        numbers[at : at + 1] = [UNKNOWN] * (size - len(numbers) + 1)
-    return tuple(numbers)
-
-
-def _group(args: dict[str, Any], size: int) -> Group | None:
-    ranks = _numbers(args.get("Process Group Ranks"), size) or ()
-    if ranks and UNKNOWN not in ranks:
-        return tuple(whole(rank, MAX_RANKS - 1) for rank in ranks)
-    if len(ranks) < 2:
-        start, stride = args.get("Global rank start"), args.get("Global rank stride")
-        return records.regular_group(start, stride, size)
-    guess = range(ranks[0], MAX_RANKS, max(ranks[1] - ranks[0], 1))[:size]
-    fits = len(guess) == size and all(r in (UNKNOWN, g) for r, g in zip(ranks, guess, strict=True))
-    return tuple(guess) if fits else None

@@ -1,19 +1,17 @@
 """Finds the format of each file, and hands it to that format's reader."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hccl_compiler._decoding import decode
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
 from sim.workloads._archives import documents
 from sim.workloads._traces.chakra import read_chakra
-from sim.workloads._traces.events import trimmed_event
-from sim.workloads._traces.execution import read_execution_trace, trimmed_node
+from sim.workloads._traces.execution import read_execution_trace
 from sim.workloads._traces.kineto import read_kineto
+from sim.workloads._traces.parsing import parse_json
 from sim.workloads._traces.trace import Job, Trace, listed, require_few_tasks
 
 _CHAKRA_NAME = re.compile(r"\.et(\.\w+)?$", re.IGNORECASE)
@@ -49,26 +47,12 @@ def _read(name: str, raw: bytes, step: int | None) -> Trace | dict[str, Any]:
     """JSON that is no trace is given as it is."""
     if _CHAKRA_NAME.search(name) and not _JSON_START.match(raw):
         return read_chakra(name, raw, step)
-    document = _parse(name, raw)
+    document = parse_json(name, raw)
     if "traceEvents" in document:
         return read_kineto(name, document, step)
     if document.keys() & {"schema", "nodes"}:
         return read_execution_trace(name, document, step)
     return document
-
-
-def _parse(name: str, raw: bytes) -> dict[str, Any]:
-    try:
-        # Kineto has written no value for an empty description, and line breaks in names raw.
-        text = decode(raw, "it").replace('Description": ,', 'Description": "",')
-        document = json.loads(text, object_hook=_trimmed, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise HcclError(f"{name} is not valid JSON, and may be cut short: {error}") from None
-    return document if isinstance(document, dict) else {}
-
-
-def _trimmed(item: dict[str, Any]) -> dict[str, Any] | None:
-    return trimmed_event(item) if "ph" in item else trimmed_node(item) if "inputs" in item else item
 
 
 def _is_of_no_rank(trace: Trace) -> bool:

@@ -67,7 +67,8 @@ class _Finder:
         group = trace.groups.get(name) or self._job.groups.get(name)
         if not group and name and len(self._job.traces) == self._job.world:
             users = tuple(sorted(self._users[name]))
-            group = users if len(users) > 1 and _fits(users, rank, calls, size) else None
+            is_all = len(users) > 1 or trace.format == "Chakra"  # elsewhere a name may be local
+            group = users if is_all and _fits(users, rank, calls, size) else None
         groups, doubt = ([group], None) if group else self._candidates(rank, calls, size)
         if not groups:
             self._strays.add(turn)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from hccl_compiler.collective import Kind
-from sim.workloads._traces.calls import EXCHANGES, MESSAGES, Call, kind_of
+from sim.workloads._traces.calls import EXCHANGES, MESSAGES, Call, Group, kind_of
 from sim.workloads._traces.events import DEVICE, RUNTIME, Event, Site, from_metadata
 from sim.workloads._traces.records import fill
 from sim.workloads._traces.trace import Trace
@@ -64,6 +64,7 @@ def find_kernels(
     for kernel in kernels:
         if communicates(kernel.event):
             finder.attach(kernel)
+    _guess_groups([call for kernel in kernels for call in kernel.calls])
     for site in finder.unclaimed:
         if window[0] <= site.event.start < window[1]:
             for call in site.calls:
@@ -81,6 +82,17 @@ def communicates(kernel: Event) -> bool:
     return bool(_COMMUNICATES.match(kernel.name)) or "Collective name" in kernel.args
 
 
+def _guess_groups(calls: list[Call]) -> None:
+    """A kernel with no record, as of a CUDA graph, is likely on a group that uses its stream."""
+    groups = defaultdict[object, dict[Group, None]](dict)
+    for call in calls:
+        if call.group:
+            groups[call.worker][call.group] = None
+    for call in calls:
+        if not call.group:
+            call.likely_groups = tuple(groups[call.worker])
+
+
 def _stream(event: Event) -> str:
     return f"stream {str(event.args.get('stream', event.thread[1])).removeprefix('stream ')}"
 
@@ -93,6 +105,7 @@ class _CallFinder:
         self.unclaimed = dict.fromkeys(site for site in sites if site.calls)
         self.absorbed: set[Kernel] = set()
         self._first: dict[Site, Kernel] = {}
+        self._sites = list(self.unclaimed)
         self._by_thread = defaultdict[object, list[Site]](list)
         self._by_id: dict[object, Site] = {}
         for site in self.unclaimed:
@@ -132,18 +145,30 @@ class _CallFinder:
         if not (launch := kernel.launch):
             site = self._by_id.get(_external_id(kernel.event))
             return [site] if site else []
-        sites = self._by_thread[launch.thread]
+        # NCCL may launch from a thread of its own, and some releases number threads in two ways.
+        sites = self._by_thread.get(launch.thread, self._sites)
         at = bisect_right(sites, launch.start, key=lambda site: site.event.start)
         if at and launch.start <= sites[at - 1].event.end:
             return [sites[at - 1]]
-        # A batch, as of batch_isend_irecv, is launched as one kernel after its last call.
-        named, first = _from_name(kernel.event.name).kind, at
-        while first and sites[first - 1] in self.unclaimed:
-            kind = sites[first - 1].calls[0].kind
-            if named not in (None, kind) and not (named == Kind.ALL_TO_ALL and kind in MESSAGES):
-                break
+        if "Graph" in launch.name:  # its calls were made when it was captured
+            return []
+        # A batch, as of batch_isend_irecv, is launched after its last call.
+        first = at
+        while first and sites[first - 1] in self.unclaimed and _may_run(kernel, sites[first - 1]):
             first -= 1
+        if first == at and at and (other := self._first.get(sites[at - 1])):
+            is_batch = other.launch and other.launch.start > sites[at - 1].event.end
+            if is_batch and (other.stream, other.event.name) == (kernel.stream, kernel.event.name):
+                return [sites[at - 1]]  # a large batch takes several kernels
         return sites[first:at]
+
+
+def _may_run(kernel: Kernel, site: Site) -> bool:
+    """Not a call that gloo has run, nor one on a single rank, which needs no kernel."""
+    call, named = site.calls[0], _from_name(kernel.event.name).kind
+    if call.time_us is not None or call.group_size == 1:
+        return False
+    return named in (None, call.family) or (named == Kind.ALL_TO_ALL and call.kind in MESSAGES)
 
 
 def _external_id(event: Event) -> int | None:

@@ -1,6 +1,7 @@
 """Reads the Chrome JSON that torch.profiler writes with Kineto."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 from hccl_compiler.system import MAX_RANKS
@@ -50,6 +51,7 @@ def _read(trace: Trace, document: dict[str, Any], step: int | None) -> None:
     last_us = max((e.end for e in events if e.category not in (DEVICE, SYNC)), default=0)
     trace.begin_us = origin + begin
 
+    events = _of_one_device(trace, events)
     sites = find_sites(events, trace)
     works = cpu.find_works(host)
     on_device = [event for event in events if event.category == DEVICE]
@@ -73,6 +75,25 @@ def _read(trace: Trace, document: dict[str, Any], step: int | None) -> None:
         if call := task.call:
             task.name = call.label
             call.start_us = None if call.start_us is None else call.start_us + origin
+
+
+def _of_one_device(trace: Trace, events: list[Event]) -> list[Event]:
+    """A rank is one device: the busiest of those that communicate."""
+    busy_us, communicating = defaultdict[str, float](float), set[str]()
+    for event in events:
+        if event.category == DEVICE:
+            busy_us[event.thread[0]] += event.end - event.start
+            if communicates(event):
+                communicating.add(event.thread[0])
+    if len(busy_us) < 2:
+        return events
+    kept = max(busy_us, key=lambda device: (device in communicating, busy_us[device]))
+    share = 1 - busy_us[kept] / (sum(busy_us.values()) or 1)
+    trace.warnings.append(
+        f"A process drives {len(busy_us)} devices, and a rank is one. Only device {kept[:20]} is "
+        f"replayed, which leaves out {share:.0%} of the kernels' time."
+    )
+    return [e for e in events if e.category not in (DEVICE, SYNC) or e.thread[0] == kept]
 
 
 def _window(trace: Trace, host: list[Event], step: int | None) -> tuple[float, float]:

@@ -136,6 +136,8 @@ def _world_size(job: Job, ranks: int | None) -> int:
     calls = [call for trace in traces for call in trace.calls if call.kind]
     groups = {*job.groups.values(), *(call.group for call in calls if call.group)}
     groups |= {group for trace in traces for group in trace.groups.values()}
+    if len(sizes := sorted({trace.world for trace in traces if trace.world})) > 1:
+        raise HcclError(f"{job.name} holds traces of jobs of {listed(sizes)} ranks; give one job's")
     stated = max(
         [*(trace.world or 0 for trace in traces), *(call.group_size or 0 for call in calls)]
         + [max(group) + 1 for group in groups]

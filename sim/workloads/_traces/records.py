@@ -15,6 +15,7 @@ from sim.workloads._traces.calls import (
     EXCHANGES,
     MESSAGES,
     RECEIVE,
+    UNKNOWN,
     Call,
     Group,
     kind_of,
@@ -190,10 +191,18 @@ def _with_tensors(name: str, inputs: Argument, outputs: Argument) -> Call:
 def fill(call: Call, *others: Call | None) -> Call:
     """`call`, with what it lacks taken from the others."""
     for other in filter(None, others):
+        if call.kind in EXCHANGES and _has_all_splits(other) and not _has_all_splits(call):
+            # A record may cut its splits short, or have none for a list and a wrong total.
+            call.input_splits, call.output_splits = other.input_splits, other.output_splits
+            call.output_count = other.output_count or call.output_count
         for name in (each.name for each in fields(Call)):
             if getattr(call, name) in (None, "") or (name == "tag" and not call.tag):
                 setattr(call, name, getattr(other, name))
     return call
+
+
+def _has_all_splits(call: Call) -> bool:
+    return all(each and UNKNOWN not in each for each in (call.input_splits, call.output_splits))
 
 
 def _number(argument: Argument, most: int = 1 << 44) -> int | None:

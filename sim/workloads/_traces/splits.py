@@ -27,7 +27,8 @@ def shares_of(members: int, calls: dict[int, Call], doubts: list[str]) -> Counts
 def exchanged(members: int, calls: dict[int, Call], doubts: list[str]) -> Counts:
     """Of an AllToAllv. `calls` go by member."""
     traced = np.isin(np.arange(members), list(calls))
-    if any(None in (call.input_splits, call.output_splits) for call in calls.values()):
+    splits = [each for call in calls.values() for each in (call.input_splits, call.output_splits)]
+    if None in splits or not any(splits):  # even ones would have given every rank the same totals
         doubts.append("the trace has no splits, so they are estimated from each rank's totals")
         return _from_totals(traced, [calls[member] for member in sorted(calls)])
     sends, receives = np.zeros((2, members, members), np.int64)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import MAX_RANKS
-from sim.workloads._traces.calls import Call, Group, whole
+from sim.workloads._traces.calls import Call, Group, group_in, whole
 
 HOST = "host"
 MAX_TASKS = 4_000_000
@@ -62,11 +62,12 @@ class Trace:
         return [task.call for task in self.tasks if task.call]
 
     def learn_groups(self, groups: Iterable[Any]) -> None:
-        """From the list that PyTorch gives both profilers. No ranks means all of them."""
+        """From the list that PyTorch gives both profilers, or that Kineto makes of its kernels."""
         for group in groups:
-            ranks = tuple(whole(rank, MAX_RANKS - 1) for rank in group.get("ranks") or ())
-            if not ranks:
-                size = whole(group.get("group_size", group.get("pg_size", 0)), MAX_RANKS)
+            size = whole(group.get("group_size", group.get("pg_size", 0)), MAX_RANKS)
+            members = group.get("ranks") or []
+            ranks = group_in(list(members) if isinstance(members, dict) else members, size)
+            if not members:  # PyTorch's way to say all ranks
                 ranks, self.world = tuple(range(size)), self.world or size or None
             for key in ("pg_name", "pg_id", "backend_id"):
                 if key in group and ranks:
