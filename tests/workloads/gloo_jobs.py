@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn, ones
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.profiler import ExecutionTraceObserver, profile, schedule
+from torch.profiler import ExecutionTraceObserver, profile, record_function, schedule
 
 WORLD = 3
 
@@ -92,7 +92,8 @@ def run(rank, folder):
             execution_trace_observer=observer,
         ) as profiler:
             for _ in range(4):
-                step()
+                with record_function('a "label" in C:\\jobs'):  # PyTorch does not escape it
+                    step()
                 profiler.step()
     dist.barrier()
     dist.destroy_process_group()

@@ -36,6 +36,8 @@ def edit(folder, change):
         (b'"stream": 7', b'"memory bandwidth (GB/s)": inf, "stream": 7'),
         (b'"stream": 7', b'"warps per SM": -nan, "occupancy": N/A, "stream": 7'),
         (b'"gemm"', b'"C:\\users\\x.py \\"a\\" \\\\"'),
+        (b'"gemm"', b'"layer "a", "b" in \\"'),
+        (b'"traceEvents"', b'"traceName": "C:\\users\\x.json", "traceEvents"'),
         (b'"gemm"', b'"ge\x81\xff\x00mm"'),
         (b"}}]}", b"}},\n]}"),
         (b"}}, {", b"}},\n, {"),
@@ -177,6 +179,15 @@ def test_a_kernel_of_a_cuda_graph_is_on_the_group_of_its_stream(tmp_path):
     assert warned(load_workload(tmp_path), "no size", "CUDA graphs")
 
 
+def test_a_kernel_that_nothing_explains_is_warned_of(tmp_path):
+    def program(gpu):
+        gpu.collective(9, "allreduce", 8)
+        gpu.kernel(9, "rccl_main_kernel", stream=21)
+
+    record(tmp_path, program)
+    assert warned(load_workload(tmp_path), "1 x rccl_main_kernel", "says which collective")
+
+
 def test_a_wait_is_for_the_call_of_its_own_group(tmp_path):
     def program(gpu, time_us=10):
         first = gpu.collective(time_us, "allreduce", 8, group=[0, 1])
@@ -201,6 +212,22 @@ def test_records_of_a_device_with_no_kernels_are_warned_of(tmp_path):
 
     record(tmp_path, program)
     assert warned(load_workload(tmp_path), "no GPU's kernels")
+
+
+def test_an_exchange_that_a_rank_can_end_alone_says_nothing_of_the_clocks(tmp_path):
+    def program(gpu):
+        gpu.kernel(1 + 5000 * gpu.rank)
+        splits = [str([4 * (gpu.rank == other) for other in range(2)])] * 2
+        gpu.collective(9, "all_to_allv", 4, splits=splits)
+
+    record(tmp_path, program)
+    assert not warned(load_workload(tmp_path), "clocks")
+
+
+def test_a_monitored_barrier_takes_the_time_of_its_operator(tmp_path):
+    record(tmp_path, lambda gpu: gpu.event("cpu_op", "c10d::monitored_barrier_", 0, 70))
+    done = as_recorded(load_workload(tmp_path))
+    assert (done.ops[0].time_us, round(done.total_us)) == (70, 70)
 
 
 def test_traces_of_jobs_of_two_sizes_are_refused(tmp_path):

@@ -3,17 +3,11 @@
 from collections import defaultdict
 from statistics import median
 
-from hccl_compiler.collective import Kind
+from hccl_compiler.collective import Collective, Kind
 from sim.workloads._traces.meetings import Meeting
 from sim.workloads._traces.trace import Job, Trace
 
-_END_TOGETHER = (
-    Kind.ALL_REDUCE,
-    Kind.ALL_GATHER,
-    Kind.REDUCE_SCATTER,
-    Kind.ALL_TO_ALL,
-    Kind.BARRIER,
-)
+_END_TOGETHER = (Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL)
 _TOLERANCE_US = 10
 
 
@@ -23,7 +17,7 @@ def align_clocks(job: Job, meetings: list[Meeting]) -> None:
     for meeting in meetings:
         calls = meeting.calls
         is_timed = len(calls) > 1 and all(call.start_us is not None for call in calls.values())
-        if is_timed and (meeting.is_message or next(iter(calls.values())).family in _END_TOGETHER):
+        if is_timed and (meeting.is_message or _needs_every_member(meeting.collective)):
             for rank in calls:
                 by_rank[rank].append(meeting)
     references: dict[Meeting, int] = {}
@@ -47,6 +41,15 @@ def align_clocks(job: Job, meetings: list[Meeting]) -> None:
             f"the ranks' clocks differ by up to {largest_us:,.0f} us, so they are set by the ends "
             "of their collectives"
         )
+
+
+def _needs_every_member(collective: Collective) -> bool:
+    """A member need not wait for one from which it gets no data."""
+    if collective.splits:
+        return all(map(all, collective.splits))
+    return collective.kind is Kind.BARRIER or (
+        collective.kind in _END_TOGETHER and bool(collective.count)
+    )
 
 
 def _ahead_us(rank: int, shared: list[tuple[Meeting, int]]) -> float:

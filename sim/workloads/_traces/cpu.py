@@ -91,6 +91,10 @@ def add_cpu_tasks(
     """Operators are compute. The time between them is the host's, unless it waits for a call."""
     describe_calls(sites, works)
     launches = [_Launch(call, site.event) for site in sites for call in site.calls]
+    for launch in launches:
+        if "monitored_barrier" in launch.event.name:  # it runs in its caller, with no work
+            start, end = launch.blocked = launch.event.start, launch.event.end
+            launch.call.start_us, launch.call.time_us = start, end - start
     _guess_groups(trace, [launch.call for launch in launches])
     launches += _our_launches(trace, host)
     launches.sort(key=lambda launch: launch.event.start)

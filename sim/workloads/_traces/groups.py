@@ -29,7 +29,7 @@ def _sharing_a_group(trace: Trace) -> list[list[Call]]:
     found = defaultdict[object, list[Call]](list)
     for call in trace.calls:
         if not call.kind:
-            call.left_out = "HCCL has no such collective"
+            call.left_out = call.left_out or "HCCL has no such collective"
         elif not call.group and call.kind in MESSAGES:
             found[call.group_name, call.signature, call.peer].append(call)
         elif not call.group:

@@ -15,6 +15,7 @@ _COMMUNICATES = re.compile(r"(void )?([nr]ccl|msccl)", re.IGNORECASE)
 _NAMED_KIND = re.compile(r"Kernel_([A-Za-z]+)")
 _OTHER_LIBRARY = re.compile(r"deep_ep|nvshmem|cross_device_reduce|multimem|shot_all_reduce")
 _NO_KERNEL = "the trace has no kernel for it"
+_NO_RECORD = "neither the kernel's name nor a record of the host says which collective it is"
 
 
 @dataclass(eq=False)
@@ -178,4 +179,5 @@ def _external_id(event: Event) -> int | None:
 def _from_name(name: str) -> Call:
     """As in `ncclDevKernel_AllReduce_Sum_f32_RING_LL`. AllToAll runs as SendRecv."""
     word = found[1] if (found := _NAMED_KIND.search(name)) else name[:40]
-    return Call(name=word, kind=Kind.ALL_TO_ALL if word == "SendRecv" else kind_of(word))
+    kind = Kind.ALL_TO_ALL if word == "SendRecv" else kind_of(word)
+    return Call(name=word, kind=kind, left_out=None if kind else _NO_RECORD)

@@ -9,9 +9,11 @@ from sim.workloads._traces.events import trimmed_event
 from sim.workloads._traces.execution import trimmed_node
 
 _SLIPS = {
+    # Labels are not escaped. Only a quote that a key or a brace follows is the end of one.
+    r'(?<="name": ")(?:[^"]++|"(?!,\s*"[^"]{1,60}":|\s*\}))*+': lambda name: _plain(name[0]),
     r'": (?=,)': '": null',  # an empty description of a group
     r'": (-?inf|-?nan|N/A)(?=[,\s}])': '": null',  # the bandwidth of a copy that took no time
-    r'\\\\|\\(?!")': "/",  # a path of Windows, or a stray byte in a stack
+    r'\\\\|\\(?!")': "/",  # a path of Windows
     r",(?=\s*[],}])": "",  # a comma too many between the nodes of an execution trace
     r"\}(?=\s*\{)": "},",  # or one too few
 }
@@ -38,6 +40,10 @@ def parse_json(name: str, raw: bytes) -> dict[str, Any]:
             + hint * ('"schema"' in text[:100])
         ) from None
     return document if isinstance(document, dict) else {}
+
+
+def _plain(name: str) -> str:
+    return name.replace('"', "'").replace("\\", "/")
 
 
 def _parse(text: str) -> Any:
