@@ -12,7 +12,7 @@ import pytest
 from hccl_compiler.system import MTIA300, SLICE
 from hccl_compiler.system_file import override_system
 from sim.workloads import load_workload, replay
-from sim.workloads._examples import _llm, _moe
+from sim.workloads._examples import _llm
 from sim.workloads._mesh import Mesh
 from tests.workloads.graphs import random_graph
 
@@ -33,9 +33,9 @@ SYSTEMS = {
 LARGE = {
     "dlrm-iteration": lambda: load_workload("dlrm-iteration"),
     "llm": lambda: _llm.iteration(replace(_llm.FULL, layers=4, micro_batches=2), None, Mesh({}), 1),
-    "moe": lambda: _moe.decoding(replace(_moe.FULL, layers=6), None, Mesh({}), 1),
+    "moe": lambda: load_workload("moe"),
 }
-"""The examples at their full sizes, but with so few layers that they can run whole."""
+"""The examples at their full sizes. The LLM has so few layers that it can run whole."""
 
 
 def _errors(found, right):
