@@ -68,8 +68,8 @@ accuracy: $(READY) ## Compare the model with the RTL, on presets and random syst
 iterations: $(DEV) ## Compare whole iterations with the RTL, and flows with the whole program
 	$(BIN)/python -m pytest --verbose --capture=no --tb=short tests/workloads/slow_iterations.py
 
-model-bench: $(READY) ## Time the model on 128 and 4,096 ranks
-	$(BIN)/python -m sim.make.model_bench
+model-bench: $(READY) ## Time the model on 128 and 4,096 ranks, and check its short cuts: BESIDE=
+	$(BIN)/python -m sim.make.model_bench $(call option,BESIDE,beside)
 
 auto-bench: $(READY) ## Judge the choices of `auto` by the model, on 100 collectives: SEED=
 	$(BIN)/python -m sim.make._auto_bench $(call option,SEED,seed)
