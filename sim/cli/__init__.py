@@ -27,6 +27,7 @@ app.command("compile")(programs.compile_)
 app.command("show")(programs.show)
 app.command("verilog")(export.verilog)
 app.command("image")(export.image)
+app.command("firmware")(export.firmware)
 app.add_typer(board.app, name="board")
 app.command("cache")(_cache.cache)
 

@@ -1,4 +1,4 @@
-"""`mtia verilog` and `mtia image`."""
+"""`mtia verilog`, `mtia image` and `mtia firmware`."""
 
 import os
 import sys
@@ -59,26 +59,37 @@ def verilog(
     bench: Annotated[
         bool, typer.Option("--bench", help="Add an example cocotb testbench of two chips.")
     ] = False,
+    firmware: o.Firmware = None,
 ) -> None:
     """Export Verilog, with a file list, a C header, a FuseSoC core and a clock constraint."""
+    from hccl_compiler.errors import HcclError
     from hccl_compiler.system_file import load_system
+    from sim.fpga._firmware import with_firmware
     from sim.fpga.bundle import _bench_files, bundle
+    from sim.host._firmware.build import read_firmware
+    from sim.host._firmware.listing import debug_files
 
     def files() -> dict[str, bytes]:
         chosen = load_system(system)
+        if firmware and block in ("nmc", "nic"):
+            raise HcclError(f"--firmware needs the chip or an engine: the {block} runs none")
+        executable = read_firmware(chosen.chip, firmware) if firmware else None
         if block is None and merged is None:
             _warn_of_unchosen_ports(chosen)
         options: dict[str, Any] = {"merged": merged, "extended": extended, "grid": grid}
         options |= {"mac_error": mac_error, "frame_fifos": frame_fifos, "full_axi": full_axi}
-        example = _bench_files(chosen, block, **options) if bench else {}
+        others = _bench_files(chosen, block, **options) if bench else {}
         texts = bundle(chosen, block, **options)
+        if executable:
+            texts = with_firmware(texts, executable)
+            others |= debug_files(executable)
         if frame_fifos and not chosen.network.frame_fifos:
             print(
                 "warning: set network.frame_fifos = true in the system file, or the NIC will ask "
                 "for a pause too late to allow for what the FIFOs hold.",
                 file=sys.stderr,
             )
-        return {name: text.encode() for name, text in texts.items()} | example
+        return {name: text.encode() for name, text in texts.items()} | others
 
     _save(output, files)
 
@@ -99,6 +110,7 @@ def image(
         str | None,
         o.option("NAME|FILE", "Has the network's addresses and timers. [default: the program's]"),
     ] = None,
+    firmware: o.Firmware = None,
 ) -> None:
     """Export one rank's memory image and register writes, for a real host."""
     from hccl_compiler.program_file import load_program
@@ -106,7 +118,39 @@ def image(
     from sim.fpga.image import rank_files
 
     site = None if system is None else load_system(system)
-    _save(output, lambda: rank_files(load_program(path, system=site), rank, generation))
+    _save(output, lambda: rank_files(load_program(path, system=site), rank, generation, firmware))
+
+
+def firmware(
+    path: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[F.c|F.elf]", help="[default: the standard firmware]", show_default=False
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, o.option("DIR", "Save firmware.elf and firmware.lst here.", "--output", "-o")
+    ] = None,
+    system: Annotated[
+        str, o.option("NAME|FILE", "The system that it is for. [default: slice]")
+    ] = "slice",
+    pc: Annotated[
+        str | None, o.option("ADDRESS", "Name the function and the line of this, such as 0x1c4.")
+    ] = None,
+) -> None:
+    """Compile an engine's firmware, and list it or look up an address."""
+    from hccl_compiler.system_file import load_system
+    from sim.host._firmware.build import read_firmware, standard_firmware
+    from sim.host._firmware.listing import debug_files, describe_address, listing
+
+    chip = load_system(system).chip
+    executable = read_firmware(chip, path) if path else standard_firmware(chip)
+    if pc is not None:
+        print(describe_address(executable, pc))
+    if output:
+        _save(output, lambda: debug_files(executable))
+    elif pc is None:
+        print(listing(executable), end="")
 
 
 def _warn_of_unchosen_ports(system: "System") -> None:

@@ -19,6 +19,9 @@ Collective = Annotated[
         show_default=False,
     ),
 ]
+Firmware = Annotated[
+    Path | None, option("F.c|F.elf", "What the engines run. [default: the standard firmware]")
+]
 Ranks = Annotated[int | None, option("N", "Chips that take part. [default: 4]")]
 Size = Annotated[
     str | None, option("BYTES", "As in nccl-tests: 4M is binary, 4MB decimal. [default: 1M]")

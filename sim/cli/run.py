@@ -42,6 +42,7 @@ def run(
     dynamic: o.Dynamic = False,
     functions: o.Functions = None,
     plot: Annotated[Path | None, o.option("F.png", "Save a plot of each link's load.")] = None,
+    firmware: o.Firmware = None,
 ) -> None:
     """Run a collective or a compiled program, and check its result."""
     from sim.cli.progress import progress_of
@@ -84,6 +85,7 @@ def run(
         waves=waves,
         waves_rank=waves_rank,
         waves_cycles=waves_cycles,
+        firmware=firmware,
     ).run(progress_of)
     print(json_module.dumps(result.as_json()) if json else result.summary())
     end(unsaved, wrong=bool(result.wrong))

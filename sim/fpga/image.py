@@ -1,6 +1,7 @@
 """What a real host needs to run one rank of a program. docs/integration.md gives the form."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from hccl_compiler.image import image
@@ -11,19 +12,27 @@ from rtl.spec.wqe import ELEMENT_BYTES, DType
 from sim.fabric.addresses import _AddressBook, _mac_text
 from sim.fpga._graph import describe_graph, is_graph
 from sim.host import control, setup
+from sim.host._firmware.build import read_firmware
+from sim.host._firmware.engines import firmware_writes
+from sim.host._firmware.listing import debug_files
 
 _FORMAT = "open-mtia image 1"
 _GRAPH_FORMAT = "open-mtia image 2"
 """A host that knows only the first would store inputs where a graph computes its own."""
 
 
-def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, bytes]:
+def rank_files(
+    program: Program, rank: int, generation: int = 0, firmware: Path | None = None
+) -> dict[str, bytes]:
     """The contents of image.json and of the files that it names, for a chip fresh from reset.
 
     All ranks need the same `generation`. A new one makes them ignore packets of an earlier set-up.
+    The set-up first loads `firmware`, a C or ELF file, onto every engine.
     """
     setup._require_generation(generation)
     setup._require_cabling(program.system, program.ranks)
+    chip = program.system.chip
+    executable = read_firmware(chip, Path(firmware)) if firmware else None
     code = image(program, rank)
     contents = {code.address: code.data} | {
         buffer.address: buffer.initial.ljust(buffer.bytes, b"\0")
@@ -40,7 +49,7 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
         "system": program.system.name,
         "ranks": program.ranks,
         "rank": rank,
-        "config_hash": config_hash(program.system.chip),
+        "config_hash": config_hash(chip),
         "network": _describe_network(program, rank, watchdog),
         **({"generation": generation} if generation else {}),
         **({} if counter is None else {"launch_counter": counter}),
@@ -53,6 +62,7 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
         ],
         **(describe_graph(program, rank) if graph else {}),
         "setup": [
+            *(firmware_writes(chip, executable) if executable else []),
             *setup.port_writes(program.system, rank),
             *setup.region_writes(program),
             *setup.connection_writes(program, rank, generation),
@@ -62,6 +72,7 @@ def rank_files(program: Program, rank: int, generation: int = 0) -> dict[str, by
         "acknowledge": relocate(CONTROL_BASE, control.acknowledge()),
     }
     files = {name: contents[address] for address, name in names.items()}
+    files |= debug_files(executable) if executable else {}
     return files | {"image.json": json.dumps(manifest, indent=1).encode() + b"\n"}
 
 

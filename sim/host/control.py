@@ -35,6 +35,8 @@ class Fault:
     stream: int | None = None
     """Only a run that has started a second stream names one. `packet` counts within it, and
     otherwise within stream 0."""
+    source: str | None = None
+    """Where `pc` is in the firmware, if that is known, as in "in run at main.c:12"."""
 
     def __str__(self) -> str:
         stream = "" if self.stream is None else f"stream {self.stream}, "
@@ -48,7 +50,7 @@ class Fault:
             "WQE": self.wqe,
             "NIC": self.nic,
             "QP": self.qp,
-            "PC": None if self.pc is None else hex(self.pc),
+            "PC": None if self.pc is None else f"{self.pc:#x} {self.source or ''}".rstrip(),
         }
         named = (f"{name} {value}" for name, value in places.items() if value is not None)
         where = ", ".join(filter(None, [packet, *named]))

@@ -25,6 +25,8 @@ from rtl.spec.wqe import (
 )
 from sim.errors import SimulationError
 from sim.host import engine as engine_driver
+from sim.host._firmware.engines import read_busy_cores, with_source
+from sim.host._firmware.executable import Executable
 from sim.host._places import Places, has_names
 from sim.host.bus import Block
 from sim.host.cluster import Cluster
@@ -94,22 +96,30 @@ async def diagnose(
     faults: Mapping[int, Fault],
     unfinished: Collection[int],
     launches: Mapping[int, int] | None = None,
+    firmware: Executable | None = None,
 ) -> DeviceFault:
-    """With no `faults`, or only time-outs, the error lists what `unfinished` ranks wait for."""
+    """With no `faults`, or only time-outs, the error lists what `unfinished` ranks wait for.
+
+    `firmware` is what the engines run, unless that is the standard one.
+    """
     stalls: list[Stall] = []
     streams: _Streams = {}
     ranks = sorted({*faults, *unfinished} if _is_stuck(faults) else faults)
     if program.tasks or program.packets["stream"].any():
         reads = (read_streams(Block(cluster.bus(rank), CONTROL_BASE)) for rank in ranks)
         streams = dict(zip(ranks, await cluster.together(reads), strict=True))
-    if _is_stuck(faults):
+    cores = await _core_lines(cluster, ranks, firmware) if firmware and _is_stuck(faults) else []
+    if _is_stuck(faults) and (not firmware or firmware.keeps_slots):
         for found in await cluster.together(_stalls(cluster, rank) for rank in ranks):
             stalls += found
+    chip = cluster.system.chip
+    located = (with_source(cluster.bus(r), chip, fault, firmware) for r, fault in faults.items())
+    faults = dict(zip(faults, await cluster.together(located), strict=True))
 
     def word_at(rank: int, address: int) -> int:
         return int(cluster.load(rank, address, FLAG_BYTES).view("<u4")[0])
 
-    return explain(program, faults, stalls, word_at, launches, streams)
+    return explain(program, faults, stalls, word_at, launches, streams, cores)
 
 
 def explain(
@@ -119,11 +129,12 @@ def explain(
     word_at: _WordAt,
     launches: Mapping[int, int] | None = None,
     streams: _Streams | None = None,
+    cores: Sequence[str] = (),
 ) -> DeviceFault:
     """The error that any timed engine raises. `word_at` takes a rank and an address.
 
     `launches` has the number of the launch that each rank is in, which is otherwise the first.
-    `streams` says how the streams of some ranks stand.
+    `streams` says how the streams of some ranks stand. `cores` has lines about the firmware.
     """
     places = cache(partial(Places, program))
 
@@ -135,6 +146,7 @@ def explain(
     lines += [
         _fault_line(word_at, places(rank), launch_of(rank), fault) for rank, fault in faults.items()
     ]
+    lines += cores
     details: list[tuple[int, Stream | Stall]] = [
         (rank, stream)
         for rank, its_streams in (streams or {}).items()
@@ -187,6 +199,21 @@ async def _stalls(cluster: Cluster, rank: int) -> list[Stall]:
         Stall(rank, engine, waiting)
         for engine in range(chip.engines)
         for waiting in await engine_driver.read_waiting(Block(bus, engine_base(engine)), chip)
+    ]
+
+
+async def _core_lines(cluster: Cluster, ranks: Sequence[int], firmware: Executable) -> list[str]:
+    """One for each PC at which the core of a busy engine stands."""
+    reads = (read_busy_cores(cluster.bus(rank), cluster.system.chip) for rank in ranks)
+    engines_at: dict[int, list[str]] = {}
+    for rank, cores in zip(ranks, await cluster.together(reads), strict=True):
+        for engine, pc in cores.items():
+            engines_at.setdefault(pc, []).append(f"rank {rank}, engine {engine}")
+    return [
+        first
+        + (f" and {len(others)} more" if others else "")
+        + f": the core is at PC {pc:#x} {firmware.describe(pc)}"
+        for pc, (first, *others) in engines_at.items()
     ]
 
 

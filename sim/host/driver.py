@@ -17,6 +17,8 @@ from rtl.spec.registers import CONTROL_BASE, RegisterWrite, engine_base, nic_bas
 from rtl.spec.work import Status
 from sim.errors import SimulationError
 from sim.host import control, engine, nic, setup
+from sim.host._firmware.engines import firmware_writes
+from sim.host._firmware.executable import Executable
 from sim.host._memory import DeviceMemory, MemoryDamage
 from sim.host._tasks import HasGrids, TaskLog
 from sim.host.bus import Block, BusError
@@ -58,6 +60,8 @@ class _Chips:
     """The ranks whose flags are as a launch left them."""
     running: set[int] = field(default_factory=set[int])
     """The ranks of a run that has neither ended on all ranks nor been aborted."""
+    firmware: Executable | None = None
+    """What has replaced the firmware that the engines were built with."""
 
     def end_run(self) -> None:
         self.raised |= self.running
@@ -210,6 +214,13 @@ class Driver:
     def _memory(self) -> DeviceMemory:
         return DeviceMemory(self.cluster, self._loaded)
 
+    async def _load_firmware(self, firmware: Executable) -> None:
+        """Onto every engine, which must be idle. Returns when it has had time to start."""
+        chip = self.cluster.system.chip
+        await self._apply(dict.fromkeys(self._ranks, firmware_writes(chip, firmware)))
+        self._chips.firmware = firmware
+        await self.cluster.idle(_BOOT_CYCLES_A_SLOT * chip.engine.subgraph_slots)
+
     def _fitted(self, program: Program) -> Program:
         """With this cluster's addresses and timers. Raises if it was built for another system."""
         system, ranks = self.cluster.system, self.cluster.ranks
@@ -308,7 +319,12 @@ class Driver:
             raised = await self.cluster.interrupts(peers, self.patience_cycles)
             faults = faults | await self._collect_faults(raised)
         error = await diagnose(
-            self.cluster, self._loaded, faults, unfinished, launches=self._chips.launches
+            self.cluster,
+            self._loaded,
+            faults,
+            unfinished,
+            self._chips.launches,
+            self._chips.firmware,
         )
         error = self._error_of_task(faults) or error
         try:

@@ -82,9 +82,9 @@ async def read_waiting(block: Block, config: ChipConfig) -> list[Waiting]:
     live = await block.read(EngineRegisters.LIVE_SLOTS)
     queued = unpack(QueuedSubgraph, await block.read(EngineRegisters.QUEUED))
     found = [
-        await _read_slot(block, newest, slot)
+        waiting
         for slot in range(config.engine.subgraph_slots)
-        if live >> slot & 1
+        if live >> slot & 1 and (waiting := await _read_slot(block, newest, slot))
     ]
     if queued["valid"]:
         stream, packet, subgraph = await _locate(block, newest, queued["number"])
@@ -103,10 +103,13 @@ async def _locate(block: Block, newest: int, number: int) -> tuple[int, int, int
     return stream, packet, subgraph
 
 
-async def _read_slot(block: Block, newest: int, slot: int) -> Waiting:
+async def _read_slot(block: Block, newest: int, slot: int) -> Waiting | None:
+    """Gives nothing if the slot's state makes no sense, as other firmware may leave it."""
     base = Region.DATA * REGION_BYTES + slot * SLOT_BYTES
     raw = await read_ram(block, base + STATE_OFFSET, size_in_bytes(SubgraphState))
     state = unpack(SubgraphState, int.from_bytes(raw, "little"))
+    if state["held"] not in _REASONS:
+        return None
     issued = state["next"]
     marks = await read_ram(block, base, min(issued, MAX_WINDOW))
     opcodes = {opcode.value: opcode for opcode in Opcode}

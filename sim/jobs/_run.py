@@ -60,11 +60,13 @@ class RunJob:
     waves: Path | None = None
     waves_rank: int = 0
     waves_cycles: str = ":"
+    firmware: Path | None = None
 
     def run(self, watch: Watcher = unwatched) -> tuple[BaseResult, list[WriteError]]:
         """The result, and the failure of each file that could not be saved."""
         request, engine = self.request, choose_engine(self.engine, self.request.system)
         given = {"loss": self.loss, "threads": self.threads, "input": request.input, **self._files}
+        given["firmware"] = self.firmware
         require_support(engine, {f"--{name}": value for name, value in given.items()})
         launches = Launches(self.repeat, skew_us=self.skew)
         options = RtlOptions(
@@ -72,6 +74,7 @@ class RunJob:
             threads=self.threads,
             pcap=self.pcap,
             waves=self._waves(),
+            firmware=self.firmware,
         )
         self._check_paths()
         if request.on_baseline:
@@ -123,7 +126,9 @@ class RunJob:
         return {name: getattr(self, name) for name in ("output", "trace", "plot", "pcap", "waves")}
 
     def _check_paths(self) -> None:
-        require_distinct(written=self._files, read=self.request.sources)
+        require_distinct(
+            written=self._files, read=self.request.sources | {"firmware": self.firmware}
+        )
         records = self._files | {"output": None}  # a result may replace its input
         require_distinct(written=records, read={"input": self.request.input})
         for path in filter(None, self._files.values()):

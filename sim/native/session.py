@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from hccl_compiler.program import Buffer, Program
 from hccl_compiler.system import System
 from sim.fabric import Impairments
+from sim.host._firmware.build import read_firmware
 from sim.host._relaunch import Relaunch
 from sim.host._tasks import task_cycles
 from sim.host.driver import Driver
@@ -47,6 +48,8 @@ class RtlOptions:
     waves: Waves | None = None
     progress: Progress | None = None
     open_gates: bool = False
+    firmware: Path | None = None
+    """A C or ELF file, which every engine runs in place of the standard firmware."""
 
 
 class _Launched(NamedTuple):
@@ -67,6 +70,7 @@ class RtlSession:
         self, system: System, ranks: int, *, seed: int = 1, options: RtlOptions | None = None
     ) -> None:
         options = options or RtlOptions()
+        firmware = read_firmware(system.chip, Path(options.firmware)) if options.firmware else None
         self.cluster = cluster = NativeCluster(
             system,
             ranks,
@@ -83,6 +87,8 @@ class RtlSession:
         cluster.impair(options.impairments)
         self._progress, self._progress_due = options.progress, 0
         cluster.on_progress = self._report_progress
+        if firmware:
+            cluster.run(self.driver._load_firmware(firmware))
 
     def __enter__(self) -> Self:
         return self

@@ -92,8 +92,9 @@ def test_an_illegal_instruction_is_a_named_fault(session):
     nop_then_junk = bytes.fromhex("13000000ffffffff")
     writes = relocate(engine_base(0), engine.load_firmware(SLICE.chip, nop_then_junk))
     cluster.run(Block(cluster.bus(1)).apply(writes))
-    with pytest.raises(DeviceFault, match=r"rank 1: ILLEGAL_INSTRUCTION .*PC 0x4"):
+    with pytest.raises(DeviceFault, match=r"rank 1: ILLEGAL_INSTRUCTION .*PC 0x4") as caught:
         session.run(GOOD)
+    assert caught.value.faults[1].source is None  # that code is not the standard firmware's
 
 
 @pytest.mark.parametrize("offset", [-1, 100])
