@@ -62,6 +62,10 @@ class Comparison:
         ]
         self._conditions = Conditions(slow=slow, jitter=jitter, compute_scale=compute_scale)
         self._algorithm, self._method = algorithm, choose_name("method", method, METHODS)
+        if not has_chip or engine == RECORDED:
+            for option, value in (("--algorithm", algorithm or "auto"), ("--method", self._method)):
+                if value != "auto":
+                    raise HcclError(f"{option} has no meaning, as this replay simulates no chip")
         self._runs: list[list[_Begun]] = []
         """By seed, and then by system."""
 

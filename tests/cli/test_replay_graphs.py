@@ -130,6 +130,8 @@ def test_the_method_can_be_chosen_for_a_graph_only(mtia):
         ("--jitter 5", "a share from 0 to 1"),
         ("--jitter nan", "a share from 0 to 1"),
         ("--compute-scale -1", "must be from 0"),
+        ("--algorithm ring", "simulates no chip"),
+        ("--method whole", "simulates no chip"),
         ("--method hole", "did you mean whole"),
         ("--engine recorded", "has no recorded time"),
         ("--algorithm none.py:ring", "cannot read none.py"),
