@@ -60,19 +60,24 @@ def verilog(
         bool, typer.Option("--bench", help="Add an example cocotb testbench of two chips.")
     ] = False,
     firmware: o.Firmware = None,
+    trace_instructions: Annotated[
+        bool,
+        typer.Option("--trace-instructions", help="In simulation, log what each core executes."),
+    ] = False,
 ) -> None:
     """Export Verilog, with a file list, a C header, a FuseSoC core and a clock constraint."""
     from hccl_compiler.errors import HcclError
     from hccl_compiler.system_file import load_system
     from sim.fpga._firmware import with_firmware
+    from sim.fpga._tracer import with_tracer
     from sim.fpga.bundle import _bench_files, bundle
-    from sim.host._firmware.build import read_firmware
+    from sim.host._firmware.build import read_firmware, standard_firmware
     from sim.host._firmware.listing import debug_files
 
     def files() -> dict[str, bytes]:
         chosen = load_system(system)
-        if firmware and block in ("nmc", "nic"):
-            raise HcclError(f"--firmware needs the chip or an engine: the {block} runs none")
+        if (firmware or trace_instructions) and block in ("nmc", "nic"):
+            raise HcclError(f"the {block} runs no firmware; only the chip and the engine do")
         executable = read_firmware(chosen.chip, firmware) if firmware else None
         if block is None and merged is None:
             _warn_of_unchosen_ports(chosen)
@@ -83,6 +88,8 @@ def verilog(
         if executable:
             texts = with_firmware(texts, executable)
             others |= debug_files(executable)
+        if trace_instructions:
+            texts = with_tracer(texts, executable or standard_firmware(chosen.chip))
         if frame_fifos and not chosen.network.frame_fifos:
             print(
                 "warning: set network.frame_fifos = true in the system file, or the NIC will ask "

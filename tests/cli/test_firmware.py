@@ -3,9 +3,12 @@
 import json
 import re
 import struct
+import subprocess
 from pathlib import Path
 
 import pytest
+import unicorn
+from unicorn import riscv_const
 
 from hccl_compiler import Collective, compile_program
 from hccl_compiler.system import FPGA, SLICE
@@ -16,6 +19,7 @@ from sim import DeviceFault, RtlOptions, RtlSession
 from sim.fpga._firmware import with_firmware
 from sim.host._firmware.build import read_firmware, standard_firmware
 from sim.tools.sources import verilog_files
+from tests.fpga.tools import icarus_programs
 
 RUN = "run all_reduce --ranks 2 --size 1K"
 CHECKS_ITSELF = """#include <string.h>
@@ -93,12 +97,47 @@ def test_verilog_with_other_firmware_is_what_amaranth_would_make(tmp_path):
     assert with_firmware(verilog(standard_firmware(FPGA.chip)), mine) == verilog(mine)
 
 
-def test_an_export_has_the_firmware_and_its_listing(mtia):
+def trace_on_icarus(top):
+    """The rows that the engine in this folder logs, with all its inputs low."""
+    module = Path(f"{top}.v").read_text().partition("endmodule")[0]
+    inputs = re.findall(r"^  input (?:\[.*\] )?(\w+);", module, re.MULTILINE)
+    pins = ", ".join(f".{name}({name if name in ('clk', 'rst') else 0})" for name in inputs)
+    Path("bench.v").write_text(
+        f"module bench; reg clk = 0, rst = 1; {top} dut({pins}); always #1 clk = ~clk;\n"
+        "initial begin #8 rst = 0; #3000 $finish; end endmodule\n"
+    )
+    for program, *arguments in (
+        ("iverilog", "-g2005", "-s", "bench", "-f", f"{top}.f", "bench.v"),
+        ("vvp", "a.out"),
+    ):
+        subprocess.run([icarus_programs() / program, *arguments], check=True, capture_output=True)
+    (trace,) = Path().glob("*.trace")
+    return [line.split("\t") for line in trace.read_text().splitlines()]
+
+
+def test_an_export_runs_the_firmware_and_traces_what_unicorn_executes(mtia):
     Path("mine.c").write_text(CHECKS_ITSELF)
-    assert not mtia("verilog --system fpga --block engine --firmware mine.c -o out").status
-    words = re.findall(r"code_ram\[\d+\] = 32'd(\d+);", Path("out/mtia_engine.v").read_text())
-    listed = re.findall(r"^ +0x\w+  (\w{8}) ", Path("out/firmware.lst").read_text(), re.MULTILINE)
-    assert words and list(map(int, words)) == [int(word, 16) for word in listed]
+    options = "--system fpga --block engine --firmware mine.c --trace-instructions"
+    assert not mtia(f"verilog {options} -o .").status
+    *rows, last = trace_on_icarus("mtia_engine_axil")
+    assert last[3:5] == ["fault", "0x30100"] and last[6].endswith("in finish at mine.c:8")
+    assert f"{last[1]}  {last[2]}  {last[5]}\n" in Path("firmware.lst").read_text()
+    assert len(rows) > 200 and int(rows[1][0]) == int(rows[0][0]) + 1
+
+    firmware = read_firmware(FPGA.chip, Path("firmware.elf"))
+    cpu = unicorn.Uc(unicorn.UC_ARCH_RISCV, unicorn.UC_MODE_RISCV32)
+    cpu.mem_map(0, 0x2_0000)
+    cpu.mem_write(0, firmware.code.ljust(0x1_0000) + firmware.data)
+    pc = 0
+    for _, logged_pc, word, value, address, text, _ in rows:
+        assert (int(logged_pc, 16), int(word, 16)) == (pc, firmware.word_at(pc))
+        cpu.emu_start(pc, -1, count=1)
+        pc = cpu.reg_read(riscv_const.UC_RISCV_REG_PC)
+        if text.startswith("sw "):
+            assert int(value, 16) == int.from_bytes(cpu.mem_read(int(address, 16), 4), "little")
+        elif not text.startswith(("b", "sb ", "sh ")) and (rd := int(word, 16) >> 7 & 31):
+            assert int(value, 16) == cpu.reg_read(riscv_const.UC_RISCV_REG_X0 + rd)
+    assert pc == int(last[1], 16)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +148,8 @@ def test_an_export_has_the_firmware_and_its_listing(mtia):
         (f"{RUN} --firmware f.elf", "f.elf is not an ELF file"),
         (f"{RUN} --firmware f.elf --pcap f.elf", "--pcap would overwrite f.elf"),
         ("verilog --firmware f.elf -o out", "f.elf is not an ELF file"),
-        ("verilog --block nic --firmware f.elf -o out", "the nic runs none"),
+        ("verilog --block nic --firmware f.elf -o out", "the nic runs no firmware"),
+        ("verilog --block nmc --trace-instructions -o out", "the nmc runs no firmware"),
         ("firmware --system fpga --pc 1c4", "an address is a number such as"),
         ("firmware --system fpga --pc 0x6", "no instruction starts at"),
     ],

@@ -51,7 +51,7 @@ def read_elf(
         _require_chip(elf, path, chip_digest)
         code, data = _images(elf, path, region_ram_bytes(config.engine))
         locations = locate_instructions(elf, len(code))
-        keeps_slots = elf.has_section(".slots")
+        keeps_slots = elf.get_section_by_name(".slots") is not None
     except HcclError:
         raise
     except Exception as error:  # pyelftools has no one type for what a damaged file makes it raise

@@ -45,7 +45,7 @@ def locate_instructions(elf: ELFFile, code_bytes: int) -> dict[int, Location]:
 
     functions = {at: name for name, *span in _functions(elf, code_bytes) for at in within(*span)}
     lines, calls = dict[int, Line](), defaultdict[int, list[tuple[str, Line | None]]](list)
-    if elf.has_section(".debug_info"):
+    if elf.get_section_by_name(".debug_info") is not None:
         dwarf = elf.get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)
         for unit in dwarf.iter_CUs():
             if (program := dwarf.line_program_for_CU(unit)) is None:
