@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hccl_compiler.collective import Collective, Kind
 from hccl_compiler.errors import HcclError
@@ -18,6 +19,9 @@ from sim.results.base import BaseResult
 _LOGGED_NODE_GPUS = 8
 _BYTES_PER_US = 1000  # at 1 GB/s
 _RINGS = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.BROADCAST, Kind.REDUCE)
+_DIRECT = "direct"
+
+_Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,12 +163,27 @@ def _switch_tree(collective: Collective, system: GpuSystem) -> Estimate:
 
 def _exchange(collective: Collective, system: GpuSystem) -> Estimate:
     """Every pair at once, each GPU through its own NVLink ports and its own NIC."""
-    fitted, members = system.fitted, collective.members
+    pairs = _pair_bytes(collective)
+    nvlink_ns, nic_ns = _exchange_ns(pairs, collective, system).max(axis=(1, 2))
+    steps_us = float(_each_way(pairs > 0).max()) * system.fitted.peer_us
+    return _priced(collective, system, _DIRECT, steps_us, nvlink_ns, nic_ns)
+
+
+def _links_us(found: Estimate) -> _Floats:
+    """How long a link is busy: by NVLink and NIC, by sending and receiving, and by member."""
+    collective = found.collective
+    if found.algorithm == _DIRECT:
+        return _exchange_ns(_pair_bytes(collective), collective, found.system) / 1000
+    return np.multiply.outer([found.nvlink_us, found.nic_us], np.ones((2, collective.members)))
+
+
+def _pair_bytes(collective: Collective) -> _Floats:
+    """By sender and receiver. What a member keeps crosses no link, and so is left out."""
     if collective.kind is Kind.ALL_TO_ALL_V:
         pairs = np.array(collective.splits, float) * collective.element_bytes
     else:
-        pairs = np.zeros((members, members))
-        everyone = np.arange(members)
+        pairs = np.zeros((collective.members, collective.members))
+        everyone = np.arange(collective.members)
         senders, receivers = {
             Kind.GATHER: (everyone, collective.root),
             Kind.SCATTER: (collective.root, everyone),
@@ -172,18 +191,16 @@ def _exchange(collective: Collective, system: GpuSystem) -> Estimate:
         }.get(collective.kind, (slice(None), slice(None)))
         pairs[senders, receivers] = collective.count * collective.element_bytes
     np.fill_diagonal(pairs, 0)
+    return pairs
+
+
+def _exchange_ns(pairs: _Floats, collective: Collective, system: GpuSystem) -> _Floats:
     node = np.array(collective.group) // system.rack_size
     near = node[:, None] == node
+    nvlink_ns = _each_way(pairs * near) / system.fitted.nvlink_gb_per_s
+    return np.stack([nvlink_ns, _each_way(pairs * ~near) / system.fitted.exchange_gb_per_s])
 
-    def busiest(matrix: Any) -> float:
-        """The most that any GPU receives or sends: a link is full in either direction."""
-        return max(matrix.sum(axis=0).max(), matrix.sum(axis=1).max())
 
-    return _priced(
-        collective,
-        system,
-        "direct",
-        float(busiest(pairs > 0)) * fitted.peer_us,
-        busiest(pairs * near) / fitted.nvlink_gb_per_s,
-        busiest(pairs * ~near) / fitted.exchange_gb_per_s,
-    )
+def _each_way(pairs: NDArray[Any]) -> NDArray[Any]:
+    """What each member sends, and what each receives. A link carries both at once."""
+    return np.stack([pairs.sum(axis=1), pairs.sum(axis=0)])

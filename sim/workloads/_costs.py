@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 
 from hccl_compiler._printable import printable, quoted
 from hccl_compiler.collective import REDUCING, Collective
 from hccl_compiler.errors import HcclError
-from sim.baseline.collectives import estimate
+from sim.baseline.collectives import _links_us, estimate
 from sim.baseline.system import GpuSystem
 from sim.errors import SimulationError
 from sim.timing import AnySystem
@@ -22,6 +22,7 @@ from sim.workloads._workload import Communication
 
 _FIRST = 1e6  # the weight of one who is served before a task
 _ROUNDING = 1e-6
+_LINKS = ("NVLink out", "NVLink in", "NIC out", "NIC in")
 
 
 @contextmanager
@@ -117,9 +118,19 @@ class GpuCosts(RecordedCosts):
         accesses = 3 if collective.kind in REDUCING else 2
         moved = accesses * (found.busbw or 0) * 1e3 * found.time_us
         memory = min(moved / busy_us / hbm_bytes_per_us(self._system), 0.99)
-        links = {"nvlink": (found.nvlink_us / busy_us, 1), "nic": (found.nic_us / busy_us, 1)}
-        needs = dict.fromkeys(collective.group, Need({**links, "hbm": (memory, _FIRST)}))
+        shares = (_links_us(found).reshape(len(_LINKS), -1).T / busy_us).tolist()
+        needs = {
+            rank: _collective_need(memory, *its)
+            for rank, its in zip(collective.group, shares, strict=True)
+        }
         return Work(ends_us=ends_us, busy_us=busy_us * repeat, needs=needs), outcome
+
+
+@lru_cache(maxsize=1 << 14)
+def _collective_need(memory: float, *links: float) -> Need:
+    """`memory` is the busiest member's share of HBM. A lighter member needs less."""
+    of_links = {name: (share, 1) for name, share in zip(_LINKS, links, strict=True)}
+    return Need({**of_links, "hbm": (memory * max(links), _FIRST)})
 
 
 def _task_need(arithmetic: float, memory: float) -> Need:

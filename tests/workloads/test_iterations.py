@@ -121,6 +121,21 @@ def test_a_send_needs_nothing_of_a_busy_receiver(run):
     assert found.total_us == near(3 * alone_us + 9)
 
 
+@pytest.mark.parametrize("onward", [(1, 0), (1, 2)])
+def test_a_rank_sends_and_receives_at_once(run, onward):
+    alone_us = run(send(run.size, (0, 1))).total_us
+    both = run(send(run.size, (0, 1)), send(run.size, onward))
+    assert both.total_us == near(alone_us, rel=0.03)
+
+
+def test_a_gather_on_h100_leaves_most_of_each_senders_link_free():
+    """Each of 7 senders uses a seventh of its link, so a send beside it gets the other six."""
+    run = TARGETS["h100"]
+    other = send(run.size // 8, (1, 2), stream="other")
+    found = run(collective(run.size, range(8), kind="gather"), other)
+    assert found.ops[1].time_us == near(run(other).total_us * 7 / 6)
+
+
 def test_a_recorded_receive_holds_its_send_back(run):
     receive = Receive(name="recv", ranks=(1,), send=0)
     found = run(send(run.size, (0, 1)), compute(500, [1]), receive)
