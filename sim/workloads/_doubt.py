@@ -40,7 +40,7 @@ def doubt(parts: Parts, tasks: Tasks, costs: ChipCosts, spans: Spans) -> float:
     margin_us = _OF_STRETCH * np.maximum(took_us - costs.alone_us, 0)
     margin_us[attends] += (costs.doubt_us + crowding_us)[meeting]
     longer = run_flows(parts, _Fixed(parts, took_us + margin_us))
-    return float((longer["end_us"].max() + _needless_waits_us(parts, spans)) / total_us - 1)
+    return float((longer["end_us"].max() + needless_waits_us(parts, spans)) / total_us - 1)
 
 
 def _crowding_us(parts: Parts, tasks: Tasks, costs: ChipCosts, spans: Spans) -> Floats:
@@ -70,7 +70,7 @@ def _beside_us(spans: Spans, others: Spans, *, more_than: int) -> Floats:
     return at_end - at_start
 
 
-def _needless_waits_us(parts: Parts, spans: Spans) -> float:
+def needless_waits_us(parts: Parts, spans: Spans) -> float:
     """On the critical path. The flows hold every member until the last has come, but a chip lets
     one go that needs nothing of the last, as a Gather does with all but its root."""
     waited_us = spans["start_us"] - spans["ready_us"]

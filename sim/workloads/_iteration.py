@@ -11,7 +11,7 @@ from sim.workloads import _effort
 from sim.workloads._chip_costs import ChipCosts
 from sim.workloads._conditions import Tasks
 from sim.workloads._costs import GpuCosts, RecordedCosts
-from sim.workloads._doubt import doubt
+from sim.workloads._doubt import doubt, needless_waits_us
 from sim.workloads._flows import Progress, run_flows
 from sim.workloads._limits import MAX_RTL_CYCLES, MAX_WHOLE_EFFORT_S
 from sim.workloads._parts import Parts
@@ -41,9 +41,7 @@ def schedule_graph(
         return _as_flows(parts, RecordedCosts(parts, tasks), progress)
     require_few_streams(parts.nodes)
     if not isinstance(system, System):
-        costs = GpuCosts(parts, tasks, system)
-        schedule = _as_flows(parts, costs, progress)
-        return replace(schedule, notes=costs.assumptions(schedule.spans))
+        return _on_baseline(parts, GpuCosts(parts, tasks, system), progress)
     if (excess := excess_streams(parts.nodes, system)) and engine != "model":
         raise HcclError(f"{excess}; put some rows on the same stream, or use the model engine")
     schedule = _OnChip(parts, tasks, system, engine, progress).by(method)
@@ -54,6 +52,19 @@ def schedule_graph(
         warning = f"{sentence(excess)} The model runs them all at once, which that chip could not."
         schedule = _with_warning(schedule, warning)
     return schedule
+
+
+def _on_baseline(parts: Parts, costs: GpuCosts, progress: Progress | None) -> Schedule:
+    schedule = _as_flows(parts, costs, progress)
+    schedule = replace(schedule, notes=costs.assumptions(schedule.spans))
+    waits_us, total_us = needless_waits_us(parts, schedule.spans), schedule.spans["end_us"].max()
+    if waits_us <= _TOLERANCE * total_us:
+        return schedule
+    return _with_warning(
+        schedule,
+        f"The baseline's total may be up to {waits_us / total_us:.0%} too long, as it holds every "
+        "member of a collective until the last has come, even one that needs nothing of the last.",
+    )
 
 
 class _OnChip:

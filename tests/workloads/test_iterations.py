@@ -195,6 +195,12 @@ def test_a_result_that_rests_on_the_units_of_a_collective_says_so():
     assert (before.compute_us, before.notes) == (near(1000), ())
 
 
+@pytest.mark.parametrize(("kind", "warns"), [("gather", True), ("all_gather", False)])
+def test_h100_warns_where_it_holds_a_member_that_could_go(kind, warns):
+    nodes = compute(1000, [3]), collective(MIB, range(4), kind=kind), compute(1000, [1])
+    assert any("too long" in each for each in replay(graph(*nodes), H100).warnings) == warns
+
+
 def _on_streams(count):
     return graph(compute(1), *(collective(4096, stream=f"s{each}") for each in range(count)))
 
