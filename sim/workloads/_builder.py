@@ -125,6 +125,11 @@ class WorkloadBuilder:
         groups, ranks = self._place(group, where)
         if len({len(each) for each in groups}) > 1:
             raise HcclError("the groups differ in size; give each size a row of its own")
+        if len(groups[0]) == 1 and group is not None and self._is_several(group):
+            self._order.warn(
+                f"In {quoted(self._named(name))}, where leaves one rank in each group, so nothing "
+                "crosses the network."
+            )
         if sum(each is not None for each in (size, count, splits)) != 1 and kind != Kind.BARRIER:
             raise HcclError(f"{kind} needs one of size, count and splits")
         if skew is not None and (kind is not Kind.ALL_TO_ALL_V or size is None):
@@ -156,7 +161,6 @@ class WorkloadBuilder:
         where: Where | None = None,
         name: str | None = None,
         dtype: DType | str = "fp32",
-        algorithm: str = "auto",
         chunk_bytes: Size | None = None,
         repeat: int = 1,
         stream: str = MAIN,
@@ -180,7 +184,7 @@ class WorkloadBuilder:
                 for pair in groups
             )
         collectives = self._collectives[key]
-        step = self._step(name, collectives[0], repeat, algorithm, chunk_bytes)
+        step = self._step(name, collectives[0], repeat, "auto", chunk_bytes)
         ranks = tuple(sorted(sender for sender, _ in pairs))
         return self._add(Send, step, collectives, ranks, stream, after, recorded_us)
 
@@ -214,6 +218,10 @@ class WorkloadBuilder:
                 raise HcclError(f"there is no rank {ranks[-1]}, as the ranks go from 0 to {last}")
             found = self._groups[key] = (groups, ranks)
         return found
+
+    def _is_several(self, group: Grouping) -> bool:
+        """Whether the groups have more than one rank before any `where` cuts them down."""
+        return len(self._mesh.groups(group, None, self._everyone)[0]) > 1
 
     def _sized(
         self, kind: Kind, members: int, size: int, dtype: DType, skew: float | None

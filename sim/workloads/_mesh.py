@@ -46,7 +46,7 @@ class Mesh:
                 raise HcclError(f"{quoted(name)} is no name for an axis; use one such as tp")
             if name.lower() in self.sizes:
                 raise HcclError(f"the mesh has two axes named {name}")
-            if not re.fullmatch("[1-9][0-9]{0,8}", str(size)):
+            if not re.fullmatch("[1-9][0-9]{0,99}", str(size)):
                 raise HcclError(f"the axis {name} needs a positive whole size, not {quoted(size)}")
             self.sizes[name.lower()] = int(size)
             if math.prod(self.sizes.values()) > MAX_RANKS:

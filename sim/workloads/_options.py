@@ -8,7 +8,7 @@ from hccl_compiler.errors import HcclError
 from sim.workloads._mesh import Mesh
 
 _SLOW = re.compile(r"(.+):\s*([0-9]*\.?[0-9]+(?:e[+-]?[0-9]+)?)x?", re.IGNORECASE)
-_AFTER_A_FACTOR = re.compile(r"(?<=:)([0-9.]+x?),(?=[^,:]+:)")
+_AFTER_A_FACTOR = re.compile(r"(:[^,]*),")
 
 
 def parse_slow(texts: Iterable[str]) -> dict[int, float]:

@@ -83,12 +83,12 @@ class Order:
     def _note_stream(self, stream: str) -> None:
         first = self._streams.setdefault(unicodedata.normalize("NFKC", stream).casefold(), stream)
         if first != stream:
-            self._warn(
+            self.warn(
                 f"The streams {quoted(first)} and {quoted(stream)} are spelled differently, so "
                 "they run side by side."
             )
 
-    def _warn(self, sentence: str) -> None:
+    def warn(self, sentence: str) -> None:
         if len(self.warnings) < _MOST_WARNINGS and sentence not in self.warnings:
             self.warnings.append(sentence)
 
@@ -113,7 +113,7 @@ class Order:
                 near = [place for place in places if not ranks.isdisjoint(self._reached[place])]
                 awaited.update(near)
                 if not near:
-                    self._warn(
+                    self.warn(
                         f"{quoted(name)} does not wait for {quoted(label)}, as they share no "
                         "rank. Join them by a send."
                     )
@@ -130,6 +130,10 @@ class Order:
         whole = [name for name in (item, item.removesuffix(".0")) if name in self._named]
         names = whole[:1] or [part.strip() for part in item.split("+")]
         if unknown := [name for name in names if name not in self._named]:
+            if not all(names):
+                raise HcclError(f"after is {quoted(item)}, which lacks a name beside a +")
+            if split := [name for name in self._named if "+" in name and name in item]:
+                raise HcclError(f"{quoted(split[0])} has a +, so after cannot list it with others")
             raise UnknownNameError(unknown[0], self._named)
         return [(name, self._named[name].values()) for name in names]
 

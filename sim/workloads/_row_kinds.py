@@ -21,7 +21,7 @@ SEND, RECV = "send", "recv"
 
 _KINDS: dict[str, str] = {str(kind): kind for kind in (*Kind, *UNITS, SEND, RECV)}
 _EVERY_ROW = {"name", "collective", "stream", "after", "where", "ranks", "group"}
-_MOVING = {"size", "dtype", "repeat", "algorithm", "chunk_bytes", "recorded_us"}
+_MOVING = {"size", "dtype", "repeat", "chunk_bytes", "recorded_us"}
 _AMOUNTS = ("size", "splits", TOTALS[0], "block_bytes")
 
 
@@ -86,4 +86,4 @@ def _columns_of(kind: str) -> set[str]:
         "skew": kind is Kind.ALL_TO_ALL_V,
         "block_bytes": kind not in (Kind.ALL_TO_ALL_V, Kind.BARRIER),
     }
-    return _EVERY_ROW | _MOVING | {*TOTALS, *(column for column in applies if applies[column])}
+    return {*_EVERY_ROW, *_MOVING, *TOTALS, "algorithm", *filter(applies.__getitem__, applies)}

@@ -74,7 +74,7 @@ def load_table(path: Path, ranks: int | None, seed: int, mesh: Mesh | None = Non
         raise HcclError(f"{path} is for {used} ranks, not {ranks}")
     if ranks is not None and ranks > used:
         notes.append(f"no collective uses a rank above {used - 1}")
-    if ranks is None and used > DEFAULT_RANKS and reader.has_unplaced_collective:
+    if reader.has_too_small_a_default:
         notes.append(
             f"rows that name no ranks run on {DEFAULT_RANKS}; for all, give --ranks {used}"
         )
@@ -135,11 +135,17 @@ class _Reader:
             yield "No row names an axis of the mesh, so it gives only the number of ranks."
 
     @property
-    def has_unplaced_collective(self) -> bool:
+    def has_too_small_a_default(self) -> bool:
+        """Whether a collective that names no ranks leaves out some that other rows use."""
+        if self._ranks is not None or self.used_ranks <= DEFAULT_RANKS:
+            return False
         return any(kind_of(cells) not in UNITS and _is_unplaced(cells) for _, cells in self.rows)
 
     def workload(self, name: str, seed: int) -> Workload:
         self._survey()
+        if self.is_graph and self.has_too_small_a_default:  # a plain list keeps it, as released
+            self._ranks, self._placements = self.used_ranks, {}
+            self._survey()
         ranks = self._mesh.ranks or max(self.used_ranks, self._ranks or 0)
         builder = WorkloadBuilder(name, ranks=ranks, mesh=self._mesh.sizes, seed=seed)
         steps, drawn = 0, False
@@ -214,7 +220,9 @@ class _Reader:
             if "root" in cells:
                 options["root"] = self._numbers.whole(cells, "root", 0, members - 1)
             options |= self._amount(kind, cells, members, seed, steps)
-            builder.collective(kind, group=groups, **options)
+            placing = {column: cells[column] for column in ("group", "where") if column in cells}
+            options |= placing or {"group": groups}
+            builder.collective(kind, **options)
             return
         if not _is_unplaced(cells):
             options["where"] = self._ranks_of(cells)

@@ -106,7 +106,11 @@ def _remarks(runs: Runs) -> Iterator[str]:
 
 def _notes(runs: Runs) -> list[str]:
     of_engines = (note for each in runs[0] for note in each.notes)
-    return list(dict.fromkeys((*runs[0][0].workload.notes, *of_engines)))
+    workload = runs[0][0].workload
+    notes = list(dict.fromkeys((*workload.notes, *of_engines)))
+    if workload.nodes and len(runs) > 1 and len({tuple(map(total, run)) for run in runs}) == 1:
+        notes.append("the seeds changed no total, as they draw only jitter and pairwise sizes")
+    return notes
 
 
 def _warnings(runs: Runs) -> list[str]:

@@ -84,6 +84,7 @@ def test_a_long_report_folds_like_operations_into_one_row(mtia):
         ("--compute-scale 0.5", 575),
         ("--slow 0-1:2", 1150 * 1.5),
         ("--slow 0:2,1:3", 1150 * 1.75),
+        ("--slow 0:2e0,1,2:3", 1150 * 2.25),
         ("--slow 0:2 --slow 3:3 --compute-scale 2", 2300 * 1.75),
     ],
 )
@@ -151,6 +152,11 @@ def test_too_many_replays_of_a_large_graph_are_refused_before_the_first(mtia):
     Path("w.csv").write_text("collective,time_us\n" + "compute,1\n" * 10)
     done = mtia("replay w.csv --system h100 --ranks 4096 --seeds 1000")
     assert (done.status, done.out) == (2, "") and "use fewer seeds" in done.err
+
+
+def test_seeds_that_change_nothing_get_a_note(report):
+    assert "the seeds changed no total" in report("--seeds 2")["notes"][0]
+    assert report("--seeds 2 --jitter 0.1")["notes"] == []
 
 
 def test_the_plot_shows_the_slow_rank_and_one_that_waits(replay):

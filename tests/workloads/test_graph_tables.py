@@ -118,6 +118,11 @@ def test_too_large_a_graph_is_refused_before_it_is_built(load, monkeypatch):
         load("collective,group\n" + "barrier,tp\n" * 5000, mesh="tp=2,dp=2048")
 
 
+def test_a_row_of_a_graph_that_names_no_ranks_runs_on_all(load):
+    found = load("collective,size,time_us,where\nall_reduce,1M,,\ncompute,,5,7")
+    assert (groups(found.nodes[0]), found.warnings) == ([tuple(range(8))], ())
+
+
 def test_a_table_with_no_new_column_is_still_a_plain_list(load):
     assert load("collective,size,group,stream\nall_reduce,1M,0-3,\n").nodes == ()
     measured = load("collective,size,time_us\nall_reduce,1M,12.5\n")
@@ -132,6 +137,7 @@ def test_a_table_with_no_new_column_is_still_a_plain_list(load):
             "'b' does not wait for 'a', as they share no rank",
         ),
         ("collective,group,stream\nbarrier,tp,Comm\nbarrier,dp,comm", "'Comm' and 'comm'"),
+        ("collective,group,where\nbarrier,dp,dp=1", "where leaves one rank in each group"),
         ("collective,time_us\ncompute,5", "No row names an axis"),
     ],
 )
@@ -156,6 +162,9 @@ def test_what_may_not_be_meant_gets_a_warning(load, text, warning):
         ("name,collective,after\na,barrier,b\nb,barrier,", "line 2: .*'b', which is on line 3"),
         ("name,collective,after\na,barrier,a", "line 2: .*only for earlier ones"),
         ("name,collective,after\na,barrier,\nb,barrier,\nc,barrier,a;b", "line 4: .*names by \\+"),
+        ("name,collective,after\na,barrier,\nb,barrier,a+", "line 3: .*lacks a name beside a"),
+        ("name,collective,after\nq+k,barrier,\nb,barrier,q+k+v", "line 3: 'q\\+k' has a \\+"),
+        ("collective,size,to,algorithm\nsend,1K,pp=1,tree", "line 2: algorithm has no meaning"),
         ("collective,group\nbarrier,ep", "line 2: unknown axis 'ep'"),
         ("collective,group\nbarrier,pp=1", "line 2: .*goes under where"),
         ("collective,where\nbarrier,pp=2", "line 2: pp goes from 0 to 1"),
