@@ -180,7 +180,7 @@ def _settings(text: str, what: str, example: str) -> list[tuple[str, str]]:
 def _listed_groups(group: Any) -> Groups:
     if isinstance(group, str) and "=" in group:
         raise HcclError(f"{quoted(group)} is a coordinate, which goes under where and not group")
-    if isinstance(group, str | int) and str(group).removesuffix(".0").isdigit():
+    if str(group).removesuffix(".0").isdigit():
         # That is more likely meant as a count.
         raise HcclError(
             f"group {quoted(group)} is one rank; put a number of ranks under ranks, or one rank "
@@ -189,7 +189,8 @@ def _listed_groups(group: Any) -> Groups:
     if isinstance(group, str):
         parts = group.split("/", MAX_RANKS)
     else:
-        parts = group if len(group) and hasattr(group[0], "__len__") else [group]
+        is_nested = hasattr(group, "__len__") and len(group) and hasattr(group[0], "__len__")
+        parts = group if is_nested else [group]
     groups: list[Ranks] = []
     seen: set[int] = set()
     for part in parts:
