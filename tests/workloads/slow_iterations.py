@@ -30,9 +30,10 @@ SYSTEMS = {
         {"network.rack_size": 4, "network.spines": 2, "network.failed_uplinks": [[0, 0, 0]]},
     ),
 }
+SHORT_LLM = replace(_llm.FULL, layers=4, ranks_for_a_sequence=16)
 LARGE = {
     "dlrm-iteration": lambda: load_workload("dlrm-iteration"),
-    "llm": lambda: _llm.iteration(replace(_llm.FULL, layers=4, micro_batches=2), None, Mesh({}), 1),
+    "llm": lambda: _llm.iteration(SHORT_LLM, None, Mesh({}), 1),
     "moe": lambda: load_workload("moe"),
 }
 """The examples at their full sizes. The LLM has so few layers that it can run whole."""
