@@ -17,11 +17,15 @@ from hccl_compiler.errors import HcclError
 from sim.torch_backend._calls import RECV, SEND, Call
 from sim.torch_backend._job import Job
 from sim.torch_backend._member import Member
+from sim.torch_backend._options import Options, read_options
 from sim.torch_backend._requests import Request, make_request
 from sim.torch_backend._tensors import require_blocks, split_counts, uneven_shares
 from sim.torch_backend._work import Work
 
 _Tensors = list[Tensor]
+# A script that calls a method itself may leave out the outer list of each argument.
+_OneOrMore = _Tensors | Tensor
+_Blocks = list[_Tensors] | _Tensors
 
 
 def create_group(options: Any, *, loads_early: bool = False) -> "Group":
@@ -80,34 +84,32 @@ class Group(dist.ProcessGroup):
         if self._is_default:
             self._member.job.end(aborted=True)
 
-    def allreduce(self, tensors: _Tensors | Tensor, opts: Any = None) -> Work:
-        tensors = _listed(tensors)
+    def allreduce(self, tensors: _OneOrMore, *given: Any, **named: Any) -> Work:
+        tensors, opts = _listed(tensors), read_options(*given, **named)
         requests = [self._request(Kind.ALL_REDUCE, opts, [t], [t], t) for t in tensors]
         return self._member.collectives(requests, opts, tensors)
 
     allreduce_coalesced = allreduce
 
-    def broadcast(self, tensors: _Tensors | Tensor, opts: Any = None) -> Work:
-        tensors = _listed(tensors)
+    def broadcast(self, tensors: _OneOrMore, *given: Any, **named: Any) -> Work:
+        tensors, opts = _listed(tensors), read_options(*given, **named)
         requests = [
             self._request(Kind.BROADCAST, opts, self._at_root(opts, [t]), [t], t) for t in tensors
         ]
         return self._member.collectives(requests, opts, tensors)
 
-    def reduce(self, tensors: _Tensors, opts: Any = None) -> Work:
+    def reduce(self, tensors: _OneOrMore, *given: Any, **named: Any) -> Work:
+        tensors, opts = _listed(tensors), read_options(*given, **named)
         requests = [
             self._request(Kind.REDUCE, opts, [t], self._at_root(opts, [t]), t) for t in tensors
         ]
         return self._member.collectives(requests, opts, tensors)
 
-    def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any = None) -> Work:
-        if isinstance(inputs, Tensor):
-            return self.allgather([outputs], [inputs], opts)  # pyright: ignore[reportArgumentType]
+    def allgather(self, outputs: _Blocks, inputs: _OneOrMore, *given: Any, **named: Any) -> Work:
+        kind, opts = Kind.ALL_GATHER, read_options(*given, **named)
         requests = [
-            self._request(
-                Kind.ALL_GATHER, opts, [t], blocks, t, self._shares("receives", blocks, t)
-            )
-            for blocks, t in zip(outputs, inputs, strict=True)
+            self._request(kind, opts, [t], blocks, t, self._shares("receives", blocks, t))
+            for t, blocks in zip(_listed(inputs), _nested(outputs), strict=True)
         ]
         return self._member.collectives(requests, opts, _joined(outputs))
 
@@ -118,40 +120,44 @@ class Group(dist.ProcessGroup):
         return self.allgather([list(each) for each in zip(*outputs, strict=True)], inputs, opts)
 
     def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
-        return self.allgather([[output]], [source], opts)
+        return self.allgather([output], source, opts)
 
     def all_gather_single_coalesced(
         self, outputs: _Tensors, inputs: _Tensors, opts: Any = None
     ) -> Work:
         return self.allgather([[output] for output in outputs], inputs, opts)
 
-    def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any = None) -> Work:
-        kind = Kind.REDUCE_SCATTER
+    def reduce_scatter(
+        self, outputs: _OneOrMore, inputs: _Blocks, *given: Any, **named: Any
+    ) -> Work:
+        kind, opts = Kind.REDUCE_SCATTER, read_options(*given, **named)
         requests = [
             self._request(kind, opts, blocks, [t], t, self._shares("sends", blocks, t))
-            for t, blocks in zip(outputs, inputs, strict=True)
+            for t, blocks in zip(_listed(outputs), _nested(inputs), strict=True)
         ]
-        return self._member.collectives(requests, opts, outputs)
+        return self._member.collectives(requests, opts, _listed(outputs))
 
     def reduce_scatter_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter([output], [[source]], opts)
+        return self.reduce_scatter(output, [source], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: _Tensors, inputs: _Tensors, opts: Any = None
     ) -> Work:
         return self.reduce_scatter(outputs, [[source] for source in inputs], opts)
 
-    def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any = None) -> Work:
-        blocks, [tensor] = self._at_root(opts, _joined(outputs)), inputs
+    def gather(self, outputs: _Blocks, inputs: _OneOrMore, *given: Any, **named: Any) -> Work:
+        [tensor], opts = _listed(inputs), read_options(*given, **named)
+        blocks = self._at_root(opts, _joined(outputs))
         check = self._even(opts, blocks, tensor)
-        request = self._request(Kind.GATHER, opts, inputs, blocks, tensor, check)
+        request = self._request(Kind.GATHER, opts, [tensor], blocks, tensor, check)
         return self._member.collectives([request], opts, blocks)
 
-    def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any = None) -> Work:
-        blocks, [tensor] = self._at_root(opts, _joined(inputs)), outputs
+    def scatter(self, outputs: _OneOrMore, inputs: _Blocks, *given: Any, **named: Any) -> Work:
+        [tensor], opts = _listed(outputs), read_options(*given, **named)
+        blocks = self._at_root(opts, _joined(inputs))
         check = self._even(opts, blocks, tensor)
-        request = self._request(Kind.SCATTER, opts, blocks, outputs, tensor, check)
-        return self._member.collectives([request], opts, outputs)
+        request = self._request(Kind.SCATTER, opts, blocks, [tensor], tensor, check)
+        return self._member.collectives([request], opts, [tensor])
 
     def all_to_all_single(
         self,
@@ -159,7 +165,8 @@ class Group(dist.ProcessGroup):
         source: Tensor,
         receives: list[int],
         sends: list[int],
-        opts: Any = None,
+        *given: Any,
+        **named: Any,
     ) -> Work:
         def splits() -> dict[str, Any]:
             return {
@@ -167,15 +174,18 @@ class Group(dist.ProcessGroup):
                 "receives": split_counts(output, receives, self.size()),
             }
 
+        opts = read_options(*given, **named)
         request = self._request(Kind.ALL_TO_ALL, opts, [source], [output], None, splits)
         return self._member.collectives([request], opts, [output])
 
-    def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any = None) -> Work:
+    def alltoall(self, outputs: _Tensors, inputs: _Tensors, *given: Any, **named: Any) -> Work:
+        opts = read_options(*given, **named)
         sizes = {"sends": [t.numel() for t in inputs], "receives": [t.numel() for t in outputs]}
         request = self._request(Kind.ALL_TO_ALL, opts, inputs, outputs, None, lambda: sizes)
         return self._member.collectives([request], opts, outputs)
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, *given: Any, **named: Any) -> Work:
+        opts = read_options(*given, **named)
         return self._member.collectives([Request(Call(kind=Kind.BARRIER))], opts, [])
 
     def send(self, tensors: _Tensors, peer: int, tag: int) -> Work:
@@ -200,15 +210,15 @@ class Group(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _at_root(self, opts: Any, tensors: _Tensors) -> _Tensors:
-        return tensors if self.rank() == _root(opts) else []
+    def _at_root(self, opts: Options, tensors: _Tensors) -> _Tensors:
+        return tensors if self.rank() == opts.root else []
 
     def _shares(self, side: str, blocks: _Tensors, own: Tensor) -> Callable[[], dict[str, Any]]:
         return lambda: {side: uneven_shares(blocks, self.size(), self.rank(), own.numel())}
 
-    def _even(self, opts: Any, blocks: _Tensors, own: Tensor) -> Callable[[], dict[str, Any]]:
+    def _even(self, opts: Options, blocks: _Tensors, own: Tensor) -> Callable[[], dict[str, Any]]:
         def check() -> dict[str, Any]:
-            if self.rank() == _root(opts):
+            if self.rank() == opts.root:
                 require_blocks(blocks, self.size(), own.numel())
             return {}
 
@@ -217,38 +227,28 @@ class Group(dist.ProcessGroup):
     def _request(
         self,
         kind: Kind,
-        opts: Any,
+        opts: Options,
         inputs: _Tensors,
         outputs: _Tensors,
         block: Tensor | None,
         splits: Callable[[], dict[str, Any]] = dict,
     ) -> Request:
         """`block` sets the count."""
-        op = _reduction(opts)
         count = 0 if block is None else block.numel()
-        call = Call(kind=kind, count=count, op=op.op.name, root=_root(opts))
-        factor = op.factor if call.op == "PREMUL_SUM" else None
+        call = Call(kind=kind, count=count, op=opts.op.op.name, root=opts.root)
+        factor = opts.op.factor if call.op == "PREMUL_SUM" else None
         return make_request(
             call, inputs, outputs, members=self.size(), factor=factor, splits=splits
         )
 
 
-def _reduction(opts: Any) -> Any:
-    """A script that calls a group's method itself may give an operator in place of options."""
-    if isinstance(opts, dist.ReduceOp.RedOpType):
-        return dist.ReduceOp(opts)
-    if isinstance(opts, dist.ReduceOp):
-        return opts
-    return getattr(opts, "reduceOp", dist.ReduceOp(dist.ReduceOp.SUM))
-
-
-def _root(opts: Any) -> int:
-    return opts if isinstance(opts, int) else getattr(opts, "rootRank", 0)
-
-
-def _listed(tensors: _Tensors | Tensor) -> _Tensors:
+def _listed(tensors: _OneOrMore) -> _Tensors:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
-def _joined(lists: list[_Tensors]) -> _Tensors:
-    return [tensor for tensors in lists for tensor in tensors]
+def _nested(blocks: list[Any]) -> list[_Tensors]:
+    return [blocks] if blocks and isinstance(blocks[0], Tensor) else blocks
+
+
+def _joined(blocks: _Blocks) -> _Tensors:
+    return [tensor for tensors in _nested(blocks) for tensor in tensors]

@@ -50,7 +50,7 @@ class Lanes:
         was attached or after. A callback can also wait for its calls, as PowerSGD's do.
         """
         channel, caller = task.meeting.channel, threading.current_thread()
-        if isinstance(caller, _Worker) and caller.channel == channel:
+        if _runs_on(channel):
             _run(task)
             return
         with self._lock:
@@ -62,6 +62,16 @@ class Lanes:
         worker = _Worker(target=self._serve, args=(channel,), name="mtia", daemon=True)
         worker.channel = channel
         worker.start()
+
+    def catch_up(self, task: Task) -> None:
+        """A callback that waits for a task behind it must run the queue that it holds up."""
+        channel = task.meeting.channel
+        if _runs_on(channel):
+            with self._lock:
+                queue = list(self._queues[channel])
+            if task in queue:
+                for each in queue[: queue.index(task) + 1]:
+                    _run(each)
 
     def tasks(self) -> list[Task]:
         with self._lock:
@@ -109,7 +119,14 @@ class Lanes:
                     return
 
 
+def _runs_on(channel: str) -> bool:
+    thread = threading.current_thread()
+    return isinstance(thread, _Worker) and thread.channel == channel
+
+
 def _run(task: Task) -> None:
+    if task.outcome.done():  # by `catch_up`
+        return
     try:
         task.run(task)
     except Exception as error:

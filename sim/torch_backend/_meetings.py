@@ -64,6 +64,7 @@ class Meetings:
 
     def wait(self, task: Task, timeout: timedelta | None) -> None:
         """`timeout` is for the members to make the call, as simulating may take far longer."""
+        self._lanes.catch_up(task)
         if timeout is not None and not futures.wait([task.outcome], timeout.total_seconds()).done:
             late = self._late(task)
             if late and not task.outcome.done():

@@ -12,6 +12,7 @@ from torch._C import _distributed_c10d as c10d
 from sim.torch_backend._calls import RECV, SEND, Call
 from sim.torch_backend._job import Job
 from sim.torch_backend._lanes import Task
+from sim.torch_backend._options import Options
 from sim.torch_backend._post import Meeting
 from sim.torch_backend._profiling import event
 from sim.torch_backend._requests import Request, make_request
@@ -30,10 +31,11 @@ class Member:
         self._key = job.key_for_group(self.name)
         self._batch: dict[int, Task] | None = None
 
-    def collectives(self, requests: Iterable[Request], opts: Any, results: list[Tensor]) -> Work:
-        timeout = getattr(opts, "timeout", self.timeout)  # negative if the caller set none
-        timeout = timeout if timeout > timedelta(0) else self.timeout
-        blocks, tasks = not getattr(opts, "asyncOp", True), dict[int, Task]()
+    def collectives(
+        self, requests: Iterable[Request], opts: Options, results: list[Tensor]
+    ) -> Work:
+        timeout = opts.timeout if opts.timeout > timedelta(0) else self.timeout
+        tasks: dict[int, Task] = {}
         for request in requests:
             meeting = Meeting(
                 group=self._key,
@@ -43,7 +45,7 @@ class Member:
                 what=f"{request.call.kind} on ranks {list(self._ranks)}",
             )
             start = partial(self.job.meetings.start, meeting, request, timeout)
-            tasks |= self._start(request, start, {}, blocks=blocks)
+            tasks |= self._start(request, start, {}, blocks=opts.blocks)
         return self._work(tasks, results)
 
     def transfer(self, kind: str, tensors: list[Tensor], peer: int | None, tag: int) -> Work:

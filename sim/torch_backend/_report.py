@@ -35,7 +35,7 @@ class Tally:
     def add_failure(self, error: BaseException | None) -> None:
         """If nobody waits for the call, the report is all that tells of it."""
         if error and not self._first_failure:
-            self._first_failure = str(error)
+            self._first_failure = str(error).removesuffix(".")
 
     def rows(self) -> list[dict[str, Any]]:
         return [

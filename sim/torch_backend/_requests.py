@@ -29,7 +29,8 @@ class Request:
         return pack([(widened(each.data) * self.factor).to(each.dtype) for each in self.inputs])
 
     def take(self, data: bytes) -> None:
-        if not self.outputs:
+        # The root of a Broadcast is only read, so its tensor may be expanded or read-only.
+        if not self.outputs or (self.call.kind == Kind.BROADCAST and self.inputs):
             return
         call, output = self.call, self.outputs[0]
         if call.sparse:

@@ -37,13 +37,15 @@ class Work(dist.Work):
             if task.is_from_any_rank:
                 with event("source", {"id": number, "peer": self._source_rank()}):
                     pass
+        if self._future is not None:
+            self._future.wait()  # another thread completes it, just after the last task
         return True
 
     def synchronize(self) -> None:
         """On the CPU there is no stream to order."""
 
     def is_completed(self) -> bool:
-        return self._unfinished() is None
+        return self._unfinished() is None and (self._future is None or self._future.done())
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -53,7 +55,7 @@ class Work(dist.Work):
         return next(filter(None, (outcome.exception() for outcome in ended)), None)
 
     def result(self) -> list[Tensor]:
-        if not self.is_completed():
+        if self._unfinished():
             raise dist.DistBackendError("the work has no result yet; call wait() first")
         if error := self.exception():
             raise error

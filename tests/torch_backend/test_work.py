@@ -31,6 +31,19 @@ def times_out(work):
     return work.is_completed()
 
 
+def call_short_forms(group, rank):
+    """A group's methods also take bare tensors, a root, an operator and a timeout."""
+    blocks = [torch.arange(4.0).view(2, 2) + 10 * (rank + n) for n in range(2)]
+    reduced, share, piece = blocks[0].clone(), torch.zeros(2, 2), torch.zeros(2, 2)
+    gathered = [torch.zeros(2, 2) for _ in range(2 * rank)]
+    group.reduce(reduced, 1, dist.ReduceOp.MIN).wait()
+    group.reduce_scatter(share, blocks, op=dist.ReduceOp.MAX, timeout=PATIENCE).wait()
+    group.scatter(piece, blocks if rank else [], root=1).wait()
+    group.gather(gathered, blocks[1], 1, PATIENCE).wait()
+    group.barrier(timeout=PATIENCE).wait()
+    return [each.tolist() for each in (share, piece, *gathered, *[reduced] * rank)]
+
+
 def use_works(rank):
     found, ones = {}, lambda: torch.full((3,), rank + 1.0)
 
@@ -45,6 +58,18 @@ def use_works(rank):
 
     future, seen = ahead_of_rank_1(rank, "future", chain, lambda future: future.done())
     found["future"] = seen, future.wait().tolist()
+
+    for _ in range(20):  # another thread completes the future, so one try may be lucky
+        work = dist.all_reduce(ones(), async_op=True)
+        future = work.get_future()
+        assert work.wait() and future.done()
+
+    def wait_in_a_callback():
+        first, second = (dist.all_reduce(ones(), async_op=True) for _ in range(2))
+        return first.get_future().then(lambda _: second.wait())
+
+    future, _ = ahead_of_rank_1(rank, "later call", wait_in_a_callback, id)
+    found["later call"] = future.wait()
 
     groups, tensors = [dist.group.WORLD, dist.new_group([0, 1])], [ones(), 10 * ones()]
     works = [dist.all_reduce(tensors[n], group=groups[n], async_op=True) for n in (rank, 1 - rank)]
@@ -71,6 +96,7 @@ def use_works(rank):
     dist.group.WORLD.allreduce(tensor := ones(), dist.ReduceOp.MAX).wait()
     dist.group.WORLD.broadcast(other := ones(), 1).wait()
     found["methods"] = tensor.tolist(), other.tolist(), dist.group.WORLD.group_desc
+    found["short forms"] = call_short_forms(dist.group.WORLD, rank)
     with dist._coalescing_manager(async_ops=True) as batch:
         for tensor in (tensors := [ones(), 2 * ones()]):
             dist.all_reduce(tensor)
@@ -106,6 +132,9 @@ def go_beyond_gloo(rank):
     (future, later), _ = ahead_of_rank_1(rank, "callback", overtake, id)
     found["callback"] = future.wait(), later.wait()
 
+    dist.broadcast(copy := torch.zeros(2) if rank else torch.ones(1).expand(2), 0)
+    found["expanded root"] = copy.tolist()
+
     work = dist.all_reduce(torch.ones(1 + rank), async_op=True)
     for way in (work.get_future().wait, work.wait, work.result):
         with pytest.raises(RuntimeError, match="mismatched collectives"):
@@ -123,6 +152,7 @@ def test_errors_callbacks_and_calls_that_nobody_waits_for(tmp_path):
     expected = {
         "waited again": (True, True, 2),
         "callback": ([2, 2], True),
+        "expanded root": [1, 1],
         "refused": (True, False, dist.DistBackendError),
         "never waited for": 4,
     }
