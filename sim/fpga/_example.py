@@ -70,7 +70,8 @@ def _pair(ports: Sequence[Port]) -> str:
                 )
             pins.append(f".{port.name}({wire})")
         chips.append(f"  mtia chip{rank} {_listed(pins)}")
-    return f"module mtia_pair {_listed(declarations)}{''.join(chips)}endmodule\n"
+    shown = [f"{each} /* verilator public_flat_rw */" for each in declarations]
+    return f"module mtia_pair {_listed(shown)}{''.join(chips)}endmodule\n"
 
 
 def _listed(items: list[str]) -> str:

@@ -9,6 +9,7 @@ mtia_pair.v holds the two chips. Their ports have the prefixes rank0_ and rank1_
 
 import json
 import logging
+import os
 import random
 import struct
 import sys
@@ -117,13 +118,18 @@ async def all_reduce_gives_the_sum_on_both_chips(dut: Any) -> None:
 
 def main(simulator: str = "icarus") -> None:
     sources = [HERE / name for name in [*(HERE / "mtia.f").read_text().split(), "mtia_pair.v"]]
-    # cocotb asks Icarus for SystemVerilog, in which some signals would stay unknown.
-    options = ["-g2005"] if simulator == "icarus" else [str(HERE / "mtia.vlt")]
+    options = {
+        # cocotb asks for SystemVerilog, in which some signals would stay unknown.
+        "icarus": ["-g2005"],
+        # With every signal in view, the build would take minutes. mtia_pair.v shows its ports.
+        "verilator": [str(HERE / "mtia.vlt"), "--no-public-flat-rw"],
+    }
+    os.environ["MAKEFLAGS"] = "OPT_FAST=-O0"  # the run is far shorter than the build
     runner = get_runner(simulator)
     runner.build(
         sources=sources,
         hdl_toplevel="mtia_pair",
-        build_args=options,
+        build_args=options.get(simulator, []),
         build_dir=HERE / f"sim_{simulator}",
         timescale=("1ns", "1ps"),
     )
