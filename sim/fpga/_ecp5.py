@@ -1,5 +1,6 @@
 """Synthesises for an ECP5 with Yosys, and places and routes with nextpnr."""
 
+import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from sim.tools.yosys import run_yosys
 
 LOG = "nextpnr.log"
 _UNCONSTRAINED = "at 12.00 MHz"  # what nextpnr assumes of a clock that it knows nothing of
+_ADVICE = "SEED= tries another placement"
 _EFFORT = ("--placer-heap-timingweight", "30")
 
 # ABC's usual script lets every path grow as deep as the deepest, and the placer cannot keep
@@ -61,11 +63,22 @@ def frequencies(log: str) -> list[str]:
     return list(lines.values())
 
 
-def require_timing(clocks: Sequence[str]) -> None:
-    """Takes the lines of `frequencies`."""
-    for line in clocks:
+def require_timing(log: str, *, clock_hz: int, crossing_ns: float) -> None:
+    """Every clock must meet a constraint, and one of those must be `clock_hz`.
+
+    nextpnr does not constrain a path from one clock to another, but it reports the longest.
+    """
+    targets_hz = []
+    for line in frequencies(log):
         name = line.split("'")[1]
         if _UNCONSTRAINED in line:
             raise ToolError(f"the clock {name} has no constraint")
-        if "PASS" not in line:
-            raise ToolError(f"the clock {name} is too slow; SEED= tries another placement")
+        if not (target := re.search(r"PASS at ([\d.]+) MHz", line)):
+            raise ToolError(f"the clock {name} is too slow; {_ADVICE}")
+        targets_hz.append(float(target[1]) * 1e6)
+    if not any(math.isclose(target, clock_hz, rel_tol=1e-3) for target in targets_hz):
+        raise ToolError(f"the PLL gives no clock of {clock_hz / 1e6:g} MHz")
+    crossings = re.findall(r"Max delay \w+edge (\S+) +-> \w+edge (\S+) *: ([\d.]+) ns", log)
+    for (source, sink), ns in {(source, sink): ns for source, sink, ns in crossings}.items():
+        if float(ns) > crossing_ns:
+            raise ToolError(f"a path from {source} to {sink} takes {ns} ns; {_ADVICE}")

@@ -18,7 +18,8 @@ _ROUTED = "routed.config"
 def build(board: str = "ecpix5", seed: int = 1, out: Path = Path("build/board")) -> None:
     """Writes no bitstream unless every pin has a place and every clock meets timing."""
     chosen = find_board(board)
-    design = _top.design(chosen, PRESETS[chosen.name].chip)
+    chip = PRESETS[chosen.name].chip
+    design = _top.design(chosen, chip)
     files = verilog(design)
     bitstream = out / f"{chosen.name}.bit"
     out.mkdir(parents=True, exist_ok=True)
@@ -30,9 +31,10 @@ def build(board: str = "ecpix5", seed: int = 1, out: Path = Path("build/board"))
     arguments = [*design.device, "--textcfg", _ROUTED]
     routed = place_and_route(_top.TOP_MODULE, files, arguments, seed=seed, pins=design.constraints)
     log = Path(shutil.copy(routed / LOG, out))
-    clocks = frequencies(log.read_text())
-    print(*resources(log.read_text()), *clocks, f"The critical paths are in {log}", sep="\n")
-    require_timing(clocks)
+    report = log.read_text()
+    print(*resources(report), *frequencies(report), f"The critical paths are in {log}", sep="\n")
+    # A FIFO's pointers must cross within a cycle of the faster clock.
+    require_timing(report, clock_hz=chip.clock_hz, crossing_ns=1e9 / _top.RGMII_HZ)
 
     shutil.copy(routed / _ROUTED, out)
     pack = [program("ecppack"), "--compress", _ROUTED, bitstream.name]
