@@ -1,16 +1,14 @@
 """Algorithms in which a chunk enters and leaves each rack at most once."""
 
-import math
-
 import numpy as np
 
 from hccl_compiler.algorithms import trees
+from hccl_compiler.algorithms._strides import scattering_stride
 from hccl_compiler.collective import Kind
 from hccl_compiler.columns import Ints, positions, stable_order
 from hccl_compiler.plan import Algorithm, Plan
 
 _MOST_DIRECT_RACKS = 8  # beyond this, a deeper tree needs far fewer QPs and WQEs
-_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 class _Racks:
@@ -76,14 +74,8 @@ def _delegates(plan: Plan, racks: _Racks) -> tuple[Ints, Ints]:
     if plan.kind == Kind.ALL_REDUCE:
         # The racks just after a home do the most for its chunk, so homes lie far apart.
         spacing = max(1, racks.count // racks.largest)
-        home = (plan.chunk * spacing + plan.stripe * _scattering_stride(racks.count)) % racks.count
+        home = (plan.chunk * spacing + plan.stripe * scattering_stride(racks.count)) % racks.count
     return home, racks.rank_at(every_rack, plan.chunk + plan.stripe * racks.largest)
-
-
-def _scattering_stride(n: int) -> int:
-    """Its multiples reach every residue of n, and any few in a row lie far apart."""
-    start = round(n * _GOLDEN_RATIO)
-    return next(stride for stride in range(start, start + n + 1) if math.gcd(stride, n) == 1)
 
 
 def _through_one_relay(plan: Plan, racks: _Racks) -> None:

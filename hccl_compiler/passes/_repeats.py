@@ -16,7 +16,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hccl_compiler.algorithms.hierarchical import HIERARCHICAL, _scattering_stride
+from hccl_compiler.algorithms._strides import scattering_stride
+from hccl_compiler.algorithms.hierarchical import HIERARCHICAL
 from hccl_compiler.collective import Kind
 from hccl_compiler.columns import Floats, Ints
 from hccl_compiler.passes.assembly import RAW_WQE
@@ -51,14 +52,14 @@ def alike_edges(problem: Problem, tuning: Tuning, number: int, edges: Floats) ->
     units = units_in_block(problem, tuning.parts, len(tuning.lanes) * tuning.waves)
     sizes = [int(round(lane.share, 9) * units) for lane in tuning.lanes[:-1]]
     sizes.append(units - sum(sizes))
-    within = np.round((edges - edges[0]) / (edges[-1] - edges[0]), 9)
+    within: Floats = np.round((edges - edges[0]) / (edges[-1] - edges[0]), 9)
     # Half a unit on, each is safe from the rounding of floats.
     return np.minimum((sum(sizes[:number]) + np.floor(within * sizes[number]) + 0.5) / units, 1)
 
 
 def members_after(problem: Problem, stripes: int) -> Ints:
     """For each member, the one that has its part in the lane so many stripes on."""
-    racks = stripes * _scattering_stride(problem.racks) % problem.racks
+    racks = stripes * scattering_stride(problem.racks) % problem.racks
     return np.roll(np.arange(problem.members), -racks * problem.members // problem.racks)
 
 
