@@ -89,7 +89,7 @@ def _row(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     (table, index, *_), (entry, value, *_) = kinds, values
     axes = [(value, index)]
     if isinstance(index, types.BaseTuple):
-        axes = zip(cgutils.unpack_tuple(builder, value), index, strict=True)
+        axes = zip(cgutils.unpack_tuple(builder, value), index, strict=True)  # pyright: ignore[reportArgumentType]
     row, *inner = (context.cast(builder, *axis, types.intp) for axis in axes)
     for place, each in enumerate(inner, start=2):
         row = builder.add(builder.mul(row, _word(builder, entry, place)), each)
