@@ -16,9 +16,11 @@ def test_the_python_example_prints_times(page, tmp_path, monkeypatch, capsys):
 
 
 def test_the_files_shown_load(tmp_path):
-    (tmp_path / "w.csv").write_text(blocks("workloads.md", "csv")[0])
+    (tmp_path / "w.csv").write_text(blocks("workloads.md", "csv")[1])
     (tmp_path / "s.toml").write_text(blocks("sweeps.md", "toml")[0])
     assert [step.repeat for step in load_workload(tmp_path / "w.csv").steps] == [1, 24, 24, 12]
+    pipeline = (ROOT / "docs" / "examples" / "pipeline.csv").read_text()
+    assert pipeline.endswith(blocks("workloads.md", "csv")[0])
     assert load_sweep(tmp_path / "s.toml") == load_sweep(
         ROOT / "docs" / "examples" / "nic-split.toml"
     )
