@@ -1,5 +1,6 @@
 """The Verilog of a chip or a block, with the files that tools want beside it."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -122,14 +123,18 @@ def _exported(
     if merged is None:
         merged = merged_by_default(system)
     round_trip_bytes = _round_trip_bytes(system) if frame_fifos else None
-    layers = [_design(system.chip, block, merged, extended, grid, pause_input=frame_fifos)]
-    if mac_error or frame_fifos:
-        layers.append(WithMacPorts(layers[-1], system.chip.nic, round_trip_bytes=round_trip_bytes))
+
+    def with_mac_ports(inner: wiring.Component) -> wiring.Component:
+        mark_used(inner)  # a testbench needs only the ports, and elaborates nothing
+        if not (mac_error or frame_fifos):
+            return inner
+        return WithMacPorts(inner, system.chip.nic, round_trip_bytes=round_trip_bytes)
+
+    design = _design(system.chip, block, merged, extended, grid, frame_fifos, with_mac_ports)
+    mark_used(design)
     if full_axi:
-        layers.append(WithFullAxi(layers[-1]))
-    for layer in layers:
-        mark_used(layer)  # a testbench needs only the ports
-    return layers[-1]
+        mark_used(design := WithFullAxi(design))
+    return design
 
 
 def _round_trip_bytes(system: System) -> float:
@@ -178,8 +183,8 @@ def _design(
     merged: bool,
     extended: bool,
     grid: bool,
-    *,
     pause_input: bool = False,
+    with_mac_ports: Callable[[wiring.Component], wiring.Component] = lambda inner: inner,
 ) -> wiring.Component:
     if block == "nmc":
         return Nmc(config.nmc, extended=extended)
@@ -187,8 +192,9 @@ def _design(
         return Standalone(MessageEngine(config, extended=extended), ENGINE_MODULE)
     if block == "nic":
         nic = Nic(config.nic, clock_hz=config.clock_hz, extended=extended, pause_input=pause_input)
-        return Standalone(nic, NIC_MODULE)
-    return (MergedChip if merged else Chip)(config, grid=grid, pause_input=pause_input)
+        return Standalone(with_mac_ports(nic), NIC_MODULE)
+    chip = (MergedChip if merged else Chip)(config, grid=grid, pause_input=pause_input)
+    return with_mac_ports(chip)
 
 
 def _header(config: ChipConfig) -> str:
