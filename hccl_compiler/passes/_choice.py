@@ -63,7 +63,7 @@ def choose_tuning(
         raise HcclError(f"{algorithm.name} cannot perform {kind}; choose from {names}")
     try:
         if algorithm is None:
-            return best_of(tune_all(problem, chunk_bytes, room))
+            return best_of(tune_all(problem, chunk_bytes, room, only_rivals=True))
         return tune(problem, algorithm, chunk_bytes, room)
     except HcclError as error:
         by = f" by {algorithm.name}" if algorithm else ""

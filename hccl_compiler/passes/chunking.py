@@ -50,6 +50,8 @@ _WHOLE_BUFFER = frozenset({Kind.ALL_REDUCE, Kind.REDUCE, Kind.BROADCAST})
 _BEAT_BYTES, _PACKET_BYTES = 64, 4096
 _GRANULES_IN_CHUNK = 256  # so that rounding to granules changes a chunk by less than 0.4%
 _MAX_CHUNKS_IN_BLOCK = 1 << 16
+_LEAST_SHARE_OF_CHUNK = 0.5
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples fall evenly between whole numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,6 +231,8 @@ def slice_blocks(
     fraction = edges[:, None]
     whole_units = (fraction * (blocks.bytes // unit)).astype(np.int64)
     cuts = np.where(fraction < 1, whole_units * unit, blocks.bytes)
+    if problem.collective.kind == Kind.ALL_TO_ALL_V and problem.racks > 1 and total_stripes > 1:
+        cuts = _sparing_small_blocks(problem, cuts, fraction, total_stripes)
 
     # These are indexed by wave, block and part. The last part likewise takes what is left over.
     slice_start, slice_bytes = cuts[:-1, :, None], np.diff(cuts, axis=0)[..., None]
@@ -244,6 +248,24 @@ def slice_blocks(
         number=block * parts + number,
         rack=problem.rack,
     )
+
+
+def _sparing_small_blocks(problem: Problem, cuts: Ints, fraction: Floats, stripes: int) -> Ints:
+    """Cuts a block that is far smaller than the largest into fewer pieces than there are stripes.
+
+    The largest block decides the stripes. In a skewed exchange, a slice of every other block for
+    each of them would be mostly WQEs of a few bytes, and each relay multiplies those.
+    """
+    size = problem.blocks.bytes
+    wanted = problem.largest_block / stripes * _LEAST_SHARE_OF_CHUNK
+    piece = int(wanted) // _BEAT_BYTES * _BEAT_BYTES
+    if not piece:
+        return cuts
+    pieces = np.maximum(size // piece, 1)
+    # Each block starts at another point between two pieces, so that all stripes get their share.
+    phase = np.arange(len(size)) * _GOLDEN_RATIO % 1
+    before = (fraction * pieces + phase).astype(np.int64)
+    return np.where(pieces < stripes, np.where(before < pieces, before * piece, size), cuts)
 
 
 def units_in_block(problem: Problem, parts: int, total_stripes: int) -> int:

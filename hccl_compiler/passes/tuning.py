@@ -1,7 +1,7 @@
 """Chooses the algorithm, lanes and waves with the least expected time, within the limits.
 
-It surveys each algorithm once, and has the cost model time every sensible number of lanes and of
-waves. In the example, the algorithms that need one step beat those that need two:
+It surveys each algorithm once, and has the cost model time every number of lanes and of waves
+that might win. In the example, the algorithms that need one step beat those that need two:
 
 >>> found = tune_all(problem, chunk_bytes=None, room=1 << 30)
 >>> {name: round(tuning.estimate.time / 1000, 1) for name, tuning in found.items()}
@@ -15,6 +15,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 from hccl_compiler.algorithms import BUILT_IN, algorithms_for
 from hccl_compiler.collective import Kind
@@ -79,26 +82,76 @@ class Tuning:
     def score(self) -> float:
         """The expected time, made worse by many WQEs, lanes and roundings."""
         error = _WORTH_OF_HALF_THE_ERROR * math.log(self.roundings, 4)  # it grows as their root
-        lanes = _WORTH_OF_A_LANE * min(len(self.lanes), _MANY_LANES)
         millions = self.wqes / 1e6
         size = _WORTH_OF_A_MILLION_WQES * millions ** (0.5 if millions < 1 else 0.9)
-        return self.estimate.time * (1 + size + lanes + error)
+        return self.estimate.time * (1 + size + _worth_of(self.lanes) + error)
 
 
-def tune_all(problem: Problem, chunk_bytes: int | None, room: int) -> dict[str, Tuning | str]:
-    """The best tuning of each built-in algorithm, or why it has none."""
+class _Series(NamedTuple):
+    """One set of lanes with ever more waves, which are costed only when they are asked for."""
+
+    least_score: float
+    least_wqes: int
+    options: Iterator[Tuning]
+
+
+class _Search:
+    """The series of one algorithm, and the options that have been costed so far."""
+
+    def __init__(
+        self, problem: Problem, algorithm: Algorithm, chunk_bytes: int | None, room: int, limit: int
+    ) -> None:
+        parts = chunks_in_block(problem, algorithm)
+        if algorithm in BUILT_IN.values():  # each of these spans the group with every chunk
+            screen(problem, algorithm, parts, chunk_bytes, limit)
+        measured = survey(problem, algorithm, limit)
+        _require_room(problem, measured, room)
+        self.series = list(_series(problem, algorithm, measured, chunk_bytes, room))
+        fewest = min(series.least_wqes for series in self.series)
+        if fewest > MAX_WQES:
+            raise HcclError(f"it needs about {fewest:,} WQEs, and the limit is {MAX_WQES:,}")
+        self._budget = max(
+            _WQE_BUDGET, _WQE_BUDGET_FOR_EACH_RANK * problem.members, fewest * _WITHIN_ONE_PERCENT
+        )
+        if chunk_bytes:  # a user who names the chunk has chosen what to spend
+            self._budget = MAX_WQES
+        self._costed: list[list[Tuning]] = [[] for _ in self.series]
+
+    def cost(self, index: int) -> float:
+        """Costs a series, and gives its best score."""
+        options = [each for each in self.series[index].options if each.wqes <= self._budget]
+        self._costed[index] = options
+        return min((option.score for option in options), default=math.inf)
+
+    @property
+    def options(self) -> list[Tuning]:
+        return list(chain.from_iterable(self._costed))
+
+
+def tune_all(
+    problem: Problem, chunk_bytes: int | None, room: int, *, only_rivals: bool = False
+) -> dict[str, Tuning | str]:
+    """The best tuning of each built-in algorithm, or why it has none.
+
+    With `only_rivals`, only what `best_of` would pick is sure to be there, which is far quicker.
+    """
+    searches: dict[str, _Search] = {}
     found: dict[str, Tuning | str] = {}
     # Even to measure an algorithm with many transfers is slow, so those are a last resort.
     modest = min(MAX_WQES, max(MODEST_TRANSFERS, 2 * least_transfers(problem, 1)))
     for limit in sorted({modest, MAX_WQES}):
         for name in algorithms_for(problem.collective.kind):
             try:
-                found[name] = tune(problem, BUILT_IN[name], chunk_bytes, room, limit)
+                searches[name] = _Search(problem, BUILT_IN[name], chunk_bytes, room, limit)
+                found[name] = "another algorithm is quicker"
             except HcclError as error:
                 found[name] = str(error)
-        if any(isinstance(tuning, Tuning) for tuning in found.values()):
+        if searches:
             break
-    return found
+    for rivals in [[*searches.values()]] if only_rivals else [[x] for x in searches.values()]:
+        _cost_those_that_may_win(rivals)
+    costed = {name: search.options for name, search in searches.items()}
+    return found | {name: _best_with_modest_chunks(x) for name, x in costed.items() if x}
 
 
 def best_of(found: dict[str, Tuning | str]) -> Tuning:
@@ -119,21 +172,19 @@ def tune(
     limit: int = MAX_WQES,
 ) -> Tuning:
     """`room` is the memory left for scratch space, and `limit` caps a stripe's transfers."""
-    parts = chunks_in_block(problem, algorithm)
-    if algorithm in BUILT_IN.values():  # each of these spans the group with every chunk
-        screen(problem, algorithm, parts, chunk_bytes, limit)
-    measured = survey(problem, algorithm, limit)
-    _require_room(problem, measured, room)
-    options = list(_options(problem, algorithm, measured, chunk_bytes, room))
-    fewest = min(option.wqes for option in options)
-    if fewest > MAX_WQES:
-        raise HcclError(f"it needs about {fewest:,} WQEs, and the limit is {MAX_WQES:,}")
-    budget = max(
-        _WQE_BUDGET, _WQE_BUDGET_FOR_EACH_RANK * problem.members, fewest * _WITHIN_ONE_PERCENT
-    )
-    if chunk_bytes:  # a user who names the chunk has chosen what to spend
-        budget = MAX_WQES
-    return _best_with_modest_chunks([option for option in options if option.wqes <= budget])
+    search = _Search(problem, algorithm, chunk_bytes, room, limit)
+    _cost_those_that_may_win([search])
+    return _best_with_modest_chunks(search.options)
+
+
+def _cost_those_that_may_win(searches: list[_Search]) -> None:
+    """Takes the series with the lowest bounds first, and stops where no other could be chosen."""
+    every = [(search, index) for search in searches for index in range(len(search.series))]
+    best = math.inf
+    for search, index in sorted(every, key=lambda each: each[0].series[each[1]].least_score):
+        if search.series[index].least_score > best * _AS_GOOD * _WITHIN_ONE_PERCENT**2:
+            return
+        best = min(best, search.cost(index))
 
 
 def _best_with_modest_chunks(options: list[Tuning]) -> Tuning:
@@ -156,9 +207,9 @@ def _require_room(problem: Problem, measured: Survey, room: int) -> None:
         )
 
 
-def _options(
+def _series(
     problem: Problem, algorithm: Algorithm, measured: Survey, chunk_bytes: int | None, room: int
-) -> Iterator[Tuning]:
+) -> Iterator[_Series]:
     """The choices of lanes and waves that have enough QPs. Raises `HcclError` if none has."""
     block = -(-problem.largest_block // measured.parts)
     can_deal = (
@@ -169,7 +220,10 @@ def _options(
     # At worst all that a member receives lands twice over, and is then copied.
     has_room_to_alternate = measured.received < min(room / 4, _MOST_ALTERNATING_BYTES)
 
-    def option(lanes: tuple[Lane, ...], waves: int, dealt: bool) -> Tuning:
+    def wqes(lanes: tuple[Lane, ...], dealt: bool, waves: int) -> int:
+        return round((1 if dealt else len(lanes) * waves) * measured.wqes)
+
+    def option(lanes: tuple[Lane, ...], dealt: bool, waves: int) -> Tuning:
         share = max(lane.share for lane in lanes)
         expected = estimate(problem, measured, lanes, waves, dealt=dealt)
         may_taper = measured.levels[-1] and waves > 1 and not (dealt or chunk_bytes)
@@ -185,7 +239,7 @@ def _options(
             waves=waves,
             dealt=dealt,
             chunk_bytes=block if dealt else math.ceil(block * share / waves),
-            wqes=round((1 if dealt else len(lanes) * waves) * measured.wqes),
+            wqes=wqes(lanes, dealt, waves),
             uses_all_engines=engines_used(lanes) == problem.system.chip.engines,
             estimate=expected,
             early_waves=expected.early_waves if has_room_to_alternate else 0,
@@ -206,13 +260,33 @@ def _options(
             if needed > qps:
                 shortfall += [needed] if choices else []
                 continue
-            fitted |= bool(choices)
-            yield from _while_promising(option(lanes, waves, is_dealt) for waves in choices)
+            if choices:
+                fitted = True
+                yield _Series(
+                    least_score=_least_time(problem, measured, lanes) * (1 + _worth_of(lanes)),
+                    least_wqes=wqes(lanes, is_dealt, choices[0]),
+                    options=_while_promising(map(partial(option, lanes, is_dealt), choices)),
+                )
     if not fitted:
         raise HcclError(
             f"it needs {min(shortfall):,} QPs on one NIC, "
             f"and a NIC of {problem.system.name} has {qps:,}"
         )
+
+
+def _worth_of(lanes: tuple[Lane, ...]) -> float:
+    return _WORTH_OF_A_LANE * min(len(lanes), _MANY_LANES)
+
+
+def _least_time(problem: Problem, measured: Survey, lanes: tuple[Lane, ...]) -> float:
+    """No estimate is below this, the time for these lanes' NICs to carry the payload alone."""
+    if fabric_costs(problem).damaged:  # traffic may then move to other NICs
+        return 0
+    local, remote = measured.total.local.item(), measured.total.remote.item()
+    bridges = {lane.bridge for lane in lanes}
+    nics = {lane.nic for lane in lanes} | (bridges if remote else set[int]())
+    on_a_nic = max((local + remote) / len(nics), remote / len(bridges))
+    return on_a_nic / Costs(problem.system).link_rate
 
 
 def _fewest_waves(measured: Survey, block: int, share: float, chunk_bytes: int | None) -> int:

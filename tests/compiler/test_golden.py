@@ -25,7 +25,7 @@ DIGESTS = {
     "reduce_scatter": "11e3ecf6a37461b2",
     "all_gather": "82093b68ee79c0f2",
     "all_to_all": "ab014a18aad0823d",
-    "all_to_all_v": "aa7700e9c43de9de",
+    "all_to_all_v": "02f4c1632e6d788d",
     "broadcast": "35fc9940237d95dc",
     "reduce": "bd630a6a81de1ac4",
     "gather": "ff7e7adfda2ab645",
