@@ -74,8 +74,9 @@ class Topology:
     @cached_property
     def switch_of(self) -> Ints:
         """By rank and NIC, the row of the switch to which that NIC is cabled."""
-        first = (self.switches["nic"] == np.arange(self.nics)[:, None]).argmax(axis=1)
-        is_by_rack = self.switches["kind"][first] != SwitchKind.IDEAL
+        of_nic: Ints = self.switches["nic"]
+        first: Ints = np.argmax(np.equal(of_nic, np.arange(self.nics)[:, None]), axis=1)
+        is_by_rack: Mask = self.switches["kind"][first] != SwitchKind.IDEAL
         return first + np.outer(np.arange(self.ranks) // self.rack_size, is_by_rack)
 
     @cached_property

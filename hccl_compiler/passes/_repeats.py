@@ -52,7 +52,8 @@ def alike_edges(problem: Problem, tuning: Tuning, number: int, edges: Floats) ->
     units = units_in_block(problem, tuning.parts, len(tuning.lanes) * tuning.waves)
     sizes = [int(round(lane.share, 9) * units) for lane in tuning.lanes[:-1]]
     sizes.append(units - sum(sizes))
-    within: Floats = np.round((edges - edges[0]) / (edges[-1] - edges[0]), 9)
+    first, last = float(edges[0]), float(edges[-1])
+    within = np.round((edges - first) / (last - first), 9)
     # Half a unit on, each is safe from the rounding of floats.
     return np.minimum((sum(sizes[:number]) + np.floor(within * sizes[number]) + 0.5) / units, 1)
 
