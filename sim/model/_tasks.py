@@ -34,7 +34,8 @@ def on_given(m: State, now: float, rank: int) -> None:
     while row == NONE:
         grid.turn = (grid.turn + 1) % streams
         stream = m.streams[rank * streams + grid.turn]
-        if stream.offers_task and int(stream.offered_at) <= m.run[0].tick:
+        offered_tick = int(stream.offered_at) >> m.config[0].tick_bits
+        if stream.offers_task and offered_tick <= m.run[0].tick:
             stream.offers_task, row = False, stream.packet
     m.packets[row].next = NONE
     if grid.packet_first == NONE:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hccl_compiler import HcclError, ProgramBuilder
+from hccl_compiler import Graph, HcclError, ProgramBuilder, compile_graph
 from hccl_compiler.system import MTIA300, SLICE
 from rtl.spec.wqe import Opcode
 from sim.host.diagnosis import DeviceFault
@@ -108,3 +108,14 @@ def test_one_wqe_that_differs_has_every_rank_simulated(on_ten_racks, field):
             simulate(changed, round_packets=8)
     else:
         assert simulate(changed, round_packets=8).simulated_ranks == 20
+
+
+def test_rounds_hold_in_a_graph_whose_streams_have_tasks():
+    graph = Graph(MTIA300, ranks=4)
+    for stream, time_us in (("a", 1), ("b", 1), ("c", 30)):
+        graph.compute(f"before {stream}", time_us=time_us, stream=stream)
+        graph.all_reduce(graph.input(stream, 4 * MIB, "fp32"), stream=stream)
+        graph.compute(f"after {stream}", time_us=5, stream=stream)
+    program = compile_graph(graph)
+    full, quick = simulate(program, train_packets=1), simulate(program, round_packets=16)
+    assert quick.result.cycles == pytest.approx(full.result.cycles, rel=0.02)
