@@ -1,7 +1,6 @@
 """The figures of docs/iterations.md, which `make iterations` prints and checks."""
 
 import json
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -37,6 +36,12 @@ LARGE = {
     "moe": lambda: load_workload("moe"),
 }
 """The examples at their full sizes. The LLM has so few layers that it can run whole."""
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e9)
+"""
 
 
 def _errors(found, right):
@@ -109,18 +114,11 @@ def test_flows_are_within_two_percent_on_random_graphs_or_say_so(
 
 def test_the_llm_takes_under_a_minute_and_four_gigabytes():
     replay(load_workload("moe-small"), SLICE)  # so that the model's loop has been compiled
-    command = [
-        Path(sys.executable).with_name("mtia"),
-        "replay",
-        "llm",
-        "--system",
-        "mtia300",
-        "--json",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
-        found = child.stdout.read()
-        _, status, used = os.wait4(child.pid, 0)
-    cpu_s, peak_gb = used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e9
+    command = [Path(sys.executable).with_name("mtia"), "replay", "llm", "--json"]
+    # Linux starts a child's peak memory at its parent's, so a small process stands between.
+    measured = subprocess.check_output([sys.executable, "-c", MEASURE, *command], text=True)
+    found, used = measured.splitlines()
+    cpu_s, peak_gb = map(float, used.split())
     print(f"{cpu_s:.1f} s of CPU, {peak_gb:.2f} GB")
-    assert status == 0 and json.loads(found)["warnings"] == []
+    assert json.loads(found)["warnings"] == []
     assert cpu_s < 60 and peak_gb < 4
