@@ -85,6 +85,8 @@ class Lowering:
         known: dict[tuple[bytes, int], _Known] = {}
         for number, lane in enumerate(tuning.lanes):
             chunks = self._chunks(number, alike_edges(problem, tuning, number, self._edges(number)))
+            if not len(chunks.wave):
+                continue
             window, stripe = self._window(lane), int(chunks.stripe[0])
             starts = [int(each[0] + chunks.spans.input_offset[0]) for each in (inputs, outputs)]
             kind = chunks.spans.bytes.tobytes(), window

@@ -9,17 +9,17 @@ from hccl_compiler._topology import Topology
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from sim.model._census import Census
-from sim.model._tables import State
+from sim.model._tables import DOWN, State
 
 LONGEST_TRAIN = 32
 """That has been compared with single packets."""
 _MOST_PACKETS = 1024
 _AFFORDABLE_TRAINS = 2 << 20  # about a second's work; a run with more packets takes a short cut
-_MOST_REPEATED = 32 << 20  # packets; about half a minute's work under ECMP
+_MOST_REPEATED = 32 << 20  # packets or trains; about half a minute's work
 
 # These limits keep a short cut within 2% of single packets, as `make model-bench` checks.
 _LONGEST_CLOSE_TRAIN = 8
-_TRAINS_OF_A_NIC = 2048  # at least, in the run
+_TRAINS_OF_A_NIC = 2048  # at least, in a collective
 _TRAINS_IN_SWITCH_BUFFER = 7  # at least, or PFC would act in steps that are too coarse
 _ROUNDS_OF_A_NIC = 256
 _SHORTEST_ROUND, _LONGEST_ROUND = 8, 128
@@ -27,6 +27,8 @@ _ROUND_IN_SWITCH_BUFFER = 0.6  # at most
 _SHARES_IN_ROUND = 16
 _LEAST_FOR_ROUNDS = 768  # packets of a NIC
 _ROUND_TRIP = 1.5  # of a read, with its burst, in latencies of memory
+_PAUSED_BY_MEMORY = 0.01  # at most, of the time for which the busiest link to a NIC is in use
+_NMC_ACCESSES = 3  # two reads and a write
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,19 @@ def must_follow_packets(program: Program, census: Census, m: State) -> bool:
     return has_blocked_trains(m) and census.sent_bytes // program.system.mtu <= _MOST_REPEATED
 
 
+def has_blocked_rounds(m: State) -> bool:
+    """Whether memory fell behind the rounds, so that NICs paused their links."""
+    config, links = m.config[0], m.links[DOWN : 2 * len(m.nics) : 2]
+    allowed = _PAUSED_BY_MEMORY * links["bytes"].max() / config["link_rate"]
+    return bool(config["round_packets"] and links["paused_cycles"].max() > allowed)
+
+
+def must_drop_rounds(program: Program, census: Census, m: State) -> bool:
+    """Whether a run that has ended should be done again, in trains."""
+    packets = len(m.delays) * census.sent_bytes // program.system.mtu
+    return has_blocked_rounds(m) and packets // packets_in_train(program, census) <= _MOST_REPEATED
+
+
 def _packets_in_round(program: Program, census: Census) -> int:
     """Zero if the run can afford single packets, or is too short to hide the length of a round."""
     packets = _packets_of_a_nic(program, census)
@@ -103,11 +118,18 @@ def _packets_in_buffer(program: Program) -> int:
 
 
 def _packets_of_a_nic(program: Program, census: Census) -> int:
-    """The mean of those that are connected."""
+    """In one collective, as each may end a round late. It is the mean of the connected NICs."""
     ends, system = program.connections, program.system
     is_used = np.zeros((program.ranks, system.cabled_nics), bool)
     is_used[ends["rank"], ends["nic"]] = True
-    return census.sent_bytes // system.mtu // max(1, int(is_used.sum()))
+    packets = census.sent_bytes // system.mtu // max(1, int(is_used.sum()))
+    return int(packets / _collectives_of_a_rank(program))
+
+
+def _collectives_of_a_rank(program: Program) -> float:
+    """The mean of the ranks that have any. A hand-written program counts as one collective."""
+    groups = [each.collective.group for each in program.operations if each.collective.members > 1]
+    return sum(map(len, groups)) / len(set[int]().union(*groups)) if groups else 1
 
 
 def _obstacle_to_rounds(
@@ -124,4 +146,8 @@ def _obstacle_to_rounds(
     nic = system.chip.nic
     if nic.tx_buffer_bytes < _ROUND_TRIP * system.cycles(latency) * nic.width:
         return "where the latency of memory may limit a NIC"
+    nmc_gb_per_s = _NMC_ACCESSES * system.chip.nmc.width * system.chip.clock_hz / 1e9
+    links_gb_per_s = 2 * system.network.nics * system.network.link_gbit_per_s / 8  # both ways
+    if system.memory.hbm.gb_per_s < nmc_gb_per_s + links_gb_per_s:
+        return "where HBM is too slow for the links and one NMC together"
     return None

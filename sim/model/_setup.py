@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hccl_compiler.errors import HcclError
-from hccl_compiler.program import Program
+from hccl_compiler.program import NONE, Program
 from hccl_compiler.system import MemoryTier, System
 from rtl.common.buses import AXI_MAX_BEATS, AXI_PAGE_BYTES
 from rtl.engine.devices import _QUEUED_COMMANDS
@@ -171,7 +171,7 @@ def _config(program: Program, pace: Pace, *, trace: bool) -> Any:
         round_packets=pace.round,
         round_cycles=pace.round * packet_cycles,
         read_ahead=max(least_read_ahead, (started_packets - pace.round / 2) * packet_cycles),
-        tick_bits=_ROUND_TICK_BITS if pace.round else 0,
+        tick_bits=_ROUND_TICK_BITS if pace.round and not _shares_the_grid(program) else 0,
         looks_ahead=program.ranks * system.cabled_nics >= _MANY_NICS,
         time_slice=(pace.round or pace.train) * system.mtu // nic.width,  # a NIC's reads of one
         packets_ahead=packets_ahead,
@@ -182,6 +182,12 @@ def _config(program: Program, pace: Pace, *, trace: bool) -> Any:
         rnr_wait=system.cycles(_RNR_WAIT_NS),
         tracing=trace,
     )
+
+
+def _shares_the_grid(program: Program) -> bool:
+    """Whether several streams have tasks, as a single cycle can then decide which runs first."""
+    packets = program.packets
+    return len(np.unique(packets["stream"][packets["task"] != NONE])) > 1
 
 
 def _tiers(system: System) -> Any:

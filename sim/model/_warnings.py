@@ -18,7 +18,7 @@ from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.wire import MAX_PACKET_OVERHEAD_BYTES
 from sim.host import setup
 from sim.host._unmodelled import site_warnings
-from sim.model._pace import LONGEST_TRAIN, has_blocked_trains
+from sim.model._pace import LONGEST_TRAIN, has_blocked_rounds, has_blocked_trains
 from sim.model._tables import HBM, SRAM, UP, State
 
 CHECKED_CHIPS = {
@@ -57,6 +57,7 @@ def warnings_of(program: Program, m: State, cycles: int) -> tuple[str, ...]:
         *_chip(system),
         *_refused_messages(m, cycles),
         *_long_trains(m),
+        *_blocked_rounds(m),
     )
 
 
@@ -190,4 +191,13 @@ def _long_trains(m: State) -> Iterator[str]:
         yield (
             f"Pauses spread between switches under ECMP, while the model moved trains of {packets} "
             "packets. Single packets may give a time that differs by several percent."
+        )
+
+
+def _blocked_rounds(m: State) -> Iterator[str]:
+    if has_blocked_rounds(m):
+        yield (
+            "Memory falls behind the links, while the model sent rounds of "
+            f"{m.config[0]['round_packets']} packets. Single packets may give a time that is "
+            "shorter by up to a quarter."
         )

@@ -20,7 +20,13 @@ from sim.model._folding import Fold, find_fold, unfolded
 from sim.model._limits import require_few_events, require_few_steps
 from sim.model._loop import run_events
 from sim.model._network_setup import network_tables, network_use, require_cabled
-from sim.model._pace import Pace, choose_pace, must_follow_packets
+from sim.model._pace import (
+    Pace,
+    choose_pace,
+    must_drop_rounds,
+    must_follow_packets,
+    packets_in_train,
+)
 from sim.model._pointers import directory_of
 from sim.model._setup import build_state
 from sim.model._sizing import bind_for_timing
@@ -142,6 +148,9 @@ def simulate(
     may_fold = pace.round and fold_racks and not len(bound.sizings)
     fold = find_fold(program, topology, delays) if may_fold else unfolded(topology)
     m, kept = run(fold, pace)
+    if round_packets is None and must_drop_rounds(program, census, m):
+        fold, pace = unfolded(topology), Pace(packets_in_train(program, census))
+        m, kept = run(fold, pace)
     if train_packets is None and must_follow_packets(program, census, m):
         m, kept = run(fold, pace := Pace(1))
     if _has_failed(m):  # the error must name the ranks that are at fault

@@ -1,5 +1,7 @@
 """Lanes of a large AllReduce that are compiled once, and then moved."""
 
+from dataclasses import replace
+
 import pytest
 
 from hccl_compiler import Collective, compile_program, override_system
@@ -39,3 +41,12 @@ def test_moved_lanes_take_as_long_as_those_compiled_one_by_one(monkeypatch):
     assert moved.wqes.tobytes() != plain.wqes.tobytes()
     cycles = [run_program(each, engine="model").cycles for each in (moved, plain)]
     assert cycles[0] == pytest.approx(cycles[1], rel=0.02)
+
+
+def test_a_lane_that_is_too_thin_for_any_data_is_left_out(monkeypatch):
+    def with_thin_lane(*, tuning, **fields):
+        lanes = (replace(tuning.lanes[0], share=1e-6), *tuning.lanes)
+        return lowering.Lowering(tuning=replace(tuning, lanes=lanes), **fields)
+
+    monkeypatch.setattr("hccl_compiler.compiler.Lowering", with_thin_lane)
+    assert run_program(compiled(1 << 20, chunk_bytes=1 << 14), engine="reference").wrong == 0

@@ -5,10 +5,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hccl_compiler import Graph, HcclError, ProgramBuilder, compile_graph
+from hccl_compiler import (
+    Collective,
+    Graph,
+    HcclError,
+    ProgramBuilder,
+    compile_graph,
+    compile_program,
+    load_system,
+)
 from hccl_compiler.system import MTIA300, SLICE
 from rtl.spec.wqe import Opcode
 from sim.host.diagnosis import DeviceFault
+from sim.make._graphs import random_graph
 from sim.model.engine import simulate
 from tests.model.support import MIB, program_of
 
@@ -41,6 +50,15 @@ def test_only_a_large_run_sends_rounds():
     small, large = (simulate(program_of("all_reduce", 8, n * MIB, MTIA300)) for n in (16, 1024))
     assert (small.round_packets, small.train_packets) == (0, 1)
     assert large.round_packets == 128
+
+
+def test_many_short_collectives_take_no_longer_a_short_cut_than_one(monkeypatch):
+    monkeypatch.setattr("sim.model._pace._AFFORDABLE_TRAINS", 1)
+    short, long = (Collective.of_size("all_reduce", 2, n * MIB) for n in (1, 8))
+    for collective, packets in ((short, 0), (long, 8)):
+        for times in (1, 12):
+            run = simulate(compile_program([collective] * times, SLICE))
+            assert (run.round_packets, run.train_packets) == (packets, 1)
 
 
 def test_rounds_are_refused_where_they_would_be_wrong():
@@ -110,12 +128,35 @@ def test_one_wqe_that_differs_has_every_rank_simulated(on_ten_racks, field):
         assert simulate(changed, round_packets=8).simulated_ranks == 20
 
 
-def test_rounds_hold_in_a_graph_whose_streams_have_tasks():
+@pytest.mark.parametrize("times_us", [{"a": 1}, {"a": 1, "b": 1, "c": 30}])
+def test_rounds_hold_in_a_graph_whose_streams_have_tasks(times_us):
     graph = Graph(MTIA300, ranks=4)
-    for stream, time_us in (("a", 1), ("b", 1), ("c", 30)):
+    for stream, time_us in times_us.items():
         graph.compute(f"before {stream}", time_us=time_us, stream=stream)
         graph.all_reduce(graph.input(stream, 4 * MIB, "fp32"), stream=stream)
         graph.compute(f"after {stream}", time_us=5, stream=stream)
     program = compile_graph(graph)
     full, quick = simulate(program, train_packets=1), simulate(program, round_packets=16)
     assert quick.result.cycles == pytest.approx(full.result.cycles, rel=0.02)
+
+
+def test_rounds_keep_the_order_of_tasks_that_come_a_few_cycles_apart():
+    program = compile_graph(random_graph(SLICE, 3))
+    timed = [replace(x, kernel=None, cycles=3000) if x.kernel else x for x in program.tasks]
+    program = replace(program, tasks=tuple(timed))
+    full, quick = (
+        simulate(program, delays=np.zeros((3, program.ranks)), round_packets=packets).result
+        for packets in (0, 8)
+    )
+    assert np.array_equal(quick.task_cycles[:, :2], full.task_cycles[:, :2])
+    assert quick.cycles == pytest.approx(full.cycles, rel=0.02)
+
+
+def test_rounds_are_dropped_where_memory_falls_behind(monkeypatch):
+    monkeypatch.setattr("sim.model._pace._AFFORDABLE_TRAINS", 1)
+    program = program_of("reduce", 4, 128 * MIB, MTIA300, {"memory.hbm.gb_per_s": 4100})
+    chosen, forced = simulate(program), simulate(program, round_packets=8)
+    assert (chosen.round_packets, chosen.result.warnings) == (0, ())
+    assert "Memory falls behind" in forced.result.warnings[0]
+    with pytest.raises(HcclError, match="HBM is too slow"):
+        simulate(program_of("reduce", 2, MIB, load_system("fpga")), round_packets=8)
