@@ -24,6 +24,7 @@ _MAX_RACK_SIZE = 10**9
 _MAX_NAME_CHARACTERS = 1000
 _MAX_SPINES = 512
 _MAX_QPS_PER_CONNECTION = 64
+_MAX_HASH_SEED = (1 << 63) - 1
 _ROUTINGS = ("spray", "ecmp")
 _MAX_ACK_TIMEOUT_US = 8_796_093_022  # 4.096 us << 31, the longest that a QP has
 _MAX_WATCHDOG_CYCLES = (1 << 32) - 1
@@ -170,7 +171,7 @@ class Network:
         _require_range(
             "network.qps_per_connection", self.qps_per_connection, 1, _MAX_QPS_PER_CONNECTION
         )
-        if not 0 <= self.hash_seed < _MAX_ADDRESS:
+        if not 0 <= self.hash_seed <= _MAX_HASH_SEED:
             raise ValueError(f"network.hash_seed must be from 0 to 2^63 - 1, not {self.hash_seed}")
         if (routing := self.routing.lower()) not in _ROUTINGS:
             raise ValueError(

@@ -122,14 +122,14 @@ def test_one_program_serves_any_splits_across_racks_and_sends_only_real_bytes():
     ragged = np.random.default_rng(1).integers(-capacity, 2 * capacity, (4, 4)).clip(0, capacity)
     with RtlSession(system, 4) as session:
         for splits in (np.full((4, 4), capacity), ragged, np.zeros((4, 4), int)):
-            inputs, before = inputs_for(splits, capacity), session._wire_bytes()
+            inputs = inputs_for(splits, capacity)
             result = session.run(program, inputs)
             assert result.wrong == 0
             sent = np.reshape(inputs[0], (4, 4, capacity))
             sent = np.where(np.arange(capacity) < splits[..., None], sent, 0)
             assert np.array_equal(result.outputs[2], sent.swapaxes(0, 1).reshape(4, -1))
             assert np.array_equal(result.outputs[3], splits.T)
-            wire = (session._wire_bytes() - before).total() // 2  # it counts both directions
+            wire = result.network.nic_links["bytes"][0].sum()
             real = 4 * (splits.sum() - splits.trace())
             assert real <= wire < 1.1 * real + 10_000
         assert session.run(program, repeat=3, skew_us=2).wrong == 0
