@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import rich.progress
 from rich.console import Console
@@ -23,13 +24,18 @@ _LOG_SECONDS = 15
 @contextmanager
 def progress_of(program: Program, launches: int = 1) -> Iterator[Progress]:
     """A bar on a terminal, and a line now and then in a log."""
-    framing = 1 + PACKET_OVERHEAD_BYTES / program.system.mtu
-    total = None  # only the device knows what a dynamic program will send
-    if not dynamic_operations(program):
-        total = max(sum(traffic(program).by_nic) * framing * launches, 1)
+
+    @cache  # it reads every WQE, and only the RTL ever asks
+    def expected_bytes() -> float | None:
+        if dynamic_operations(program):
+            return None  # only the device knows what it will send
+        framing = 1 + PACKET_OVERHEAD_BYTES / program.system.mtu
+        return max(sum(traffic(program).by_nic) * framing * launches, 1)
+
     with _display() as update:
 
         def show(cycles: int, wire_bytes: int) -> None:
+            total = expected_bytes()
             share = min(wire_bytes / total, 1) if total else 0
             sent = f"{share:.0%} of the" if total else f"{wire_bytes:,}"
             update(f"{cycles:,} cycles, {sent} bytes sent", share)
