@@ -190,15 +190,21 @@ class Driver:
 
     async def read_counters(self) -> dict[tuple[int, str, int], Counter[str]]:
         """Totals since reset, by rank, kind of block ("engine" or "nic") and its number."""
-        system, found = self.cluster.system, dict[tuple[int, str, int], Counter[str]]()
+        system = self.cluster.system
+        return await self._read_counters(range(system.chip.engines), range(system.cabled_nics))
+
+    async def _read_counters(
+        self, engines: Sequence[int], nics: Sequence[int]
+    ) -> dict[tuple[int, str, int], Counter[str]]:
+        found: dict[tuple[int, str, int], Counter[str]] = {}
 
         async def read(rank: int) -> None:
             bus = self.cluster.bus(rank)
-            for n in range(system.chip.engines):
+            for n in engines:
                 found[rank, "engine", n] = Counter(
                     await engine.read_counters(Block(bus, engine_base(n)))
                 )
-            for n in range(system.cabled_nics):
+            for n in nics:
                 found[rank, "nic", n] = Counter(await nic.read_counters(Block(bus, nic_base(n))))
 
         await self.cluster.together(read(rank) for rank in self._ranks)

@@ -82,7 +82,7 @@ class RtlSession:
             open_gates=options.open_gates,
         )
         self.driver = Driver(cluster, patience_cycles=options.patience_cycles)
-        self._seed = seed
+        self._seed, self._has_own_firmware = seed, firmware is not None
         self._counters: _Counters | None = {}
         cluster.impair(options.impairments)
         self._progress, self._progress_due = options.progress, 0
@@ -153,7 +153,12 @@ class RtlSession:
         else:
             ledger = Ledger(program, inputs_of, launches.count, check=check)
             result, elapsed, started = self._launch_apart(program, ledger, launches, seed)
-        self._counters = after = cluster.run(driver.read_counters())
+        if is_last and not self._has_own_firmware:
+            # Each read takes simulated cycles, and a block with no work has counted nothing.
+            used = (program.subgraphs["engine"], program.connections["nic"])
+            after = cluster.run(driver._read_counters(*(sorted({0, *x.tolist()}) for x in used)))
+        else:
+            self._counters = after = cluster.run(driver.read_counters())
 
         gained = {block: _gain(before.get(block, Counter()), after[block]) for block in after}
         totals: Counter[str] = Counter()
