@@ -148,8 +148,11 @@ def tune_all(
                 found[name] = str(error)
         if searches:
             break
-    for rivals in [[*searches.values()]] if only_rivals else [[x] for x in searches.values()]:
-        _cost_those_that_may_win(rivals)
+    if only_rivals:
+        _cost_those_that_may_win(list(searches.values()))
+    else:
+        for search in searches.values():
+            _cost_those_that_may_win([search])
     costed = {name: search.options for name, search in searches.items()}
     return found | {name: _best_with_modest_chunks(x) for name, x in costed.items() if x}
 

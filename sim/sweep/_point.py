@@ -16,6 +16,7 @@ from sim.inputs._algorithms import load_algorithm
 from sim.sweep._sources import OwnAlgorithm, Source
 from sim.timing import AnySystem, time_collective
 from sim.workloads import WorkloadBuilder, replay
+from sim.workloads._algorithms import with_chunks
 from sim.workloads._mesh import ALL_RANKS, Groups, Mesh
 from sim.workloads._options import parse_slow
 
@@ -149,7 +150,7 @@ class WorkloadPoint:
         }
 
     def _measure(self) -> Row:
-        workload = self.source.in_chunks_of(_chunk_bytes(self))
+        workload = with_chunks(self.source.workload, _chunk_bytes(self))
         run = replay(
             workload, self.system, engine=self.engine, algorithm=_algorithm(self), **self.conditions
         )

@@ -2,13 +2,12 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from sim.inputs._algorithms import algorithm_file, load_algorithm
 from sim.workloads import Workload, load_workload
-from sim.workloads._workload import Communication, Node, Step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,21 +28,6 @@ class Source:
         workload = load_workload(beside if is_file else name, ranks=ranks, mesh=mesh, seed=seed)
         contents = repr((workload.ranks, workload.nodes or workload.steps)).encode()
         return cls(name=name, mesh=mesh, digest=_digest(contents), workload=workload)
-
-    def in_chunks_of(self, chunk_bytes: int | None) -> Workload:
-        """The workload, with this size of chunk in each step that names none."""
-        if chunk_bytes is None:
-            return self.workload
-
-        def of_step(step: Step) -> Step:
-            return replace(step, chunk_bytes=step.chunk_bytes or chunk_bytes)
-
-        def of_node(node: Node) -> Node:
-            is_step = isinstance(node, Communication)
-            return replace(node, step=of_step(node.step)) if is_step else node
-
-        steps, nodes = map(of_step, self.workload.steps), map(of_node, self.workload.nodes)
-        return replace(self.workload, steps=tuple(steps), nodes=tuple(nodes))
 
 
 @dataclass(frozen=True, kw_only=True)
