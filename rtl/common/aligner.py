@@ -6,10 +6,11 @@ lane 0 is the lowest byte.
 
 from typing import Any
 
-from amaranth import C, Module, Shape, Signal, Value
+from amaranth import C, Cat, Module, Shape, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.streams import fires
 
 _BITS_A_STAGE = 2  # a choice of four fills one LUT6
@@ -117,6 +118,7 @@ class Aligner(wiring.Component):
                 first.eq(plan.last & ~repeat),
                 flushing.eq(repeat),
             ]
+        self._check(Checks(m, platform))
         return m
 
     def _rotate(self, m: Module) -> tuple[Value, Signal, Any]:
@@ -159,3 +161,21 @@ class Aligner(wiring.Component):
                             m.d.sync += next_word.eq(word.rotate_left(8 * value << low))
             valid, word, plan = next_valid, next_word, next_plan
         return valid, word, plan
+
+    def _check(self, checks: Checks) -> None:
+        beat = self.i.p
+        route = Cat(beat.from_lane, beat.to_lane)
+        in_packet, packet_route = Signal(), Signal(len(route))
+        with checks.m.If(fires(self.i)):
+            checks.m.d.sync += [in_packet.eq(~beat.last), packet_route.eq(route)]
+        checks.expect(
+            "all beats of a packet name the same lanes",
+            route == packet_route,
+            when=self.i.valid & in_packet,
+        )
+        checks.expect(
+            "a packet has at least one byte",
+            beat.last_lane >= beat.from_lane,
+            when=self.i.valid & beat.last & ~in_packet,
+        )
+        checks.guarantee_stable("an aligner", self.o)

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from amaranth import Module, Mux, Signal
+from amaranth import Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._bus_checks import check_axi_read
+from rtl.common._checks import Checks
 from rtl.common.aligner import Aligner, BeatCounter, lane_bits
 from rtl.common.buses import AXI_MAX_BEATS, AXI_PAGE_BYTES, AxiBurst, AxiRead, AxiResponse
 from rtl.common.streams import Fifo, Stage, chain, fires
@@ -97,12 +99,27 @@ class AxiReader(wiring.Component):
             buffer.i.p.data.eq(beat.data),
             buffer.i.p.error.eq(beat.resp != AxiResponse.OKAY),
         ]
-        self._request(m, splitter.o, buffer.o)
+        room = self._request(m, splitter.o, buffer.o)
         self._deliver(m, counter.o, buffer.o)
+        self._check(Checks(m, platform), buffer, room)
         return m
 
-    def _request(self, m: Module, bursts: Any, buffered: Any) -> None:
-        """Passes bursts on to memory as the buffer gains room for them."""
+    def _check(self, checks: Checks, buffer: Fifo, room: Value) -> None:
+        command, ar, r = self.command, self.axi.ar, self.axi.r
+        check_axi_read(checks, "a reader's memory", self.axi)
+        checks.expect("a read has at least one byte", command.p.length != 0, when=command.valid)
+        checks.guarantee("every beat that is read finds room", buffer.i.ready, when=r.valid)
+
+        beats = ar.p.len + 1
+        freed = checks.past(fires(buffer.o))
+        reserved = checks.count("reserved", len(room), up=Mux(fires(ar), beats, 0), down=freed)
+        checks.guarantee(
+            "each place in a reader's buffer is either free or reserved for a burst",
+            room + reserved + Mux(ar.valid, beats, 0) == self._buffer_beats,
+        )
+
+    def _request(self, m: Module, bursts: Any, buffered: Any) -> Value:
+        """Passes bursts on to memory as the buffer gains room for them. Returns that room."""
         room = Signal(range(self._buffer_beats + 1), init=self._buffer_beats)
         freed = Signal()
         request = Signal(AxiBurst, reset_less=True)
@@ -119,6 +136,7 @@ class AxiReader(wiring.Component):
                 request.eq(bursts.p),
                 room.eq(room + freed - bursts.p.len - 1),
             ]
+        return room
 
     def _deliver(self, m: Module, tokens: Any, buffered: Any) -> None:
         """Tells each buffered beat which command it belongs to, and aligns it."""

@@ -6,6 +6,8 @@ from amaranth import Module, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._bus_checks import check_axi_write
+from rtl.common._checks import Checks
 from rtl.common.aligner import Aligner, BeatCounter, lane_bits
 from rtl.common.buses import AXI_MAX_BEATS, AXI_PAGE_BYTES, AxiResponse, AxiWrite
 from rtl.common.streams import Fifo, SkidBuffer, Stage, chain, fires
@@ -100,8 +102,17 @@ class AxiWriter(wiring.Component):
         chain(m, cutter.o, gate.i)
         chain(m, gate.aw, self.axi.aw)
         chain(m, gate.w, self.axi.w)
-        self._complete(m, cutter.receipt)
+        responses = self._complete(m, cutter.receipt)
+        self._check(Checks(m, platform), responses)
         return m
+
+    def _check(self, checks: Checks, responses: Any) -> None:
+        w = self.axi.w
+        check_axi_write(checks, "a writer's memory", self.axi)
+        checks.guarantee("every write response finds room", responses.ready, when=responses.valid)
+        checks.guarantee(
+            "a burst that has begun has no gap", w.valid, when=checks.past(w.valid & ~w.p.last)
+        )
 
     def _align(self, m: Module, tokens: Any, aligned: Any) -> None:
         """Marks the end of each command's beats, and moves them to the lanes of its address."""
@@ -123,8 +134,8 @@ class AxiWriter(wiring.Component):
             sink.p.last_lane.eq(tokens.p.last_lane),
         ]
 
-    def _complete(self, m: Module, receipts: Any) -> None:
-        """Pairs write responses with the bursts that they answer."""
+    def _complete(self, m: Module, receipts: Any) -> Any:
+        """Pairs write responses with the bursts that they answer. Returns their queue's input."""
         m.submodules.awaited = awaited = Fifo(receipts.p.shape(), depth=self._burst_depth)
         m.submodules.errors = errors = Fifo(1, depth=self._burst_depth)
         m.submodules.report = report = SkidBuffer(self.done.p.shape())
@@ -145,3 +156,4 @@ class AxiWriter(wiring.Component):
         ]
         with m.If(fires(awaited.o)):
             m.d.sync += failed.eq(report.i.p.error & ~receipt.final)
+        return errors.i

@@ -6,6 +6,8 @@ from amaranth import Module, Signal, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In
 
+from rtl.common._bus_checks import check_register_bus
+from rtl.common._checks import Checks
 from rtl.common.buses import RegisterBus, RegisterRequest
 from rtl.spec.registers import BLOCK_BYTES, BUSY_TIMEOUT_CYCLES, Access, Register, RegisterMap
 
@@ -83,6 +85,7 @@ class RegisterFile(wiring.Component):
                 m.d.sync += [overdue.eq(1), self.bus.response.error.eq(1)]
         with m.If(~self.busy):
             m.d.sync += overdue.eq(0)
+        check_register_bus(Checks(m, platform), "a register file's bus", self.bus, master=False)
         return m
 
     def _decode(self, m: Module, overdue: Value) -> None:

@@ -7,7 +7,8 @@ from amaranth import Cat, Module, Mux, Shape, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from rtl.common.ram import plain_ram
+from rtl.common._checks import Checks
+from rtl.common.ram import _collides, plain_ram
 
 
 def fires(channel: Any) -> Value:
@@ -52,6 +53,7 @@ class Stage(_Buffer):
             m.d.sync += self.o.valid.eq(self.i.valid)
         with m.If(fires(self.i)):
             m.d.sync += held.eq(self.i.payload)
+        Checks(m, platform).guarantee_stable("a stage", self.o)
         return m
 
 
@@ -73,6 +75,7 @@ class SkidBuffer(_Buffer):
                 m.d.sync += held.eq(self.i.payload)
         with m.Elif(fires(self.i)):
             m.d.sync += [spare.eq(self.i.payload), spare_free.eq(0)]
+        Checks(m, platform).guarantee_stable("a skid buffer", self.o)
         return m
 
 
@@ -91,10 +94,20 @@ class Fifo(_Buffer):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
+        checks = Checks(m, platform)
         if self._depth == 1:
             self._hold_one(m)
-            return m
+        else:
+            write, read = self._hold_many(m)
+            checks.guarantee("a FIFO never reads the word that it writes", ~_collides(write, read))
+        held = checks.count("held", len(self.level) + 1, up=fires(self.i), down=fires(self.o))
+        checks.guarantee("a FIFO holds all that came and has not left", self.level == held)
+        checks.guarantee("a FIFO holds no more than its depth", held <= self._depth)
+        checks.guarantee_stable("a FIFO", self.o)
+        return m
 
+    def _hold_many(self, m: Module) -> tuple[Any, Any]:
+        """Returns the RAM's write port and its read port."""
         words = self._depth - 1  # the RAM's output register holds one more
         m.submodules.storage = storage = plain_ram(self._width, max(words, 2))
         write, read = storage.write_port(), storage.read_port()
@@ -117,7 +130,7 @@ class Fifo(_Buffer):
             m.d.sync += [stored.eq(stored - 1), has_word.eq(stored != 1), has_room.eq(1)]
         with m.If(self.o.ready | ~self.o.valid):
             m.d.sync += self.o.valid.eq(has_word)
-        return m
+        return write, read
 
     def _hold_one(self, m: Module) -> None:
         held = Signal(self._width, reset_less=True)
@@ -185,4 +198,15 @@ class Arbiter(wiring.Component):
             for index in reversed(range(count)):
                 with m.If(candidates[index]):
                     m.d.sync += chosen.eq(index)
+        self._check(Checks(m, platform), waiting)
         return m
+
+    def _check(self, checks: Checks, waiting: Signal) -> None:
+        taken = Cat(channel.ready for channel in self.i)
+        checks.expect("the input that an arbiter has chosen is still valid", taken & ~waiting == 0)
+        checks.guarantee(
+            "an arbiter takes an input only when its output is free",
+            ~self.o.valid,
+            when=taken.any(),
+        )
+        checks.guarantee_stable("an arbiter", self.o)

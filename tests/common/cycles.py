@@ -5,6 +5,8 @@ from collections import deque
 from amaranth import Value
 from amaranth.sim import Simulator
 
+from tests.checking import checked
+
 
 class Source:
     """Offers the payloads in `queue`, each no sooner than its cycle."""
@@ -63,7 +65,7 @@ def run(dut, ends, *, until, each_cycle=None, limit=20_000):
             await ctx.tick()
         raise AssertionError(f"not finished after {limit} cycles")
 
-    simulator = Simulator(dut)
+    simulator = Simulator(checked(dut))
     simulator.add_clock(1e-8)
     simulator.add_testbench(bench)
     simulator.run()

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 
 from rtl.common.streams import Arbiter, Fifo, SkidBuffer, Stage
+from tests.checking import checked
 from tests.streams import get, put, simulate
 
 BUFFERS = {
@@ -24,7 +25,7 @@ def test_buffers_keep_every_item_in_order(kind, gaps, stalls):
     async def receive(ctx):
         assert await get(ctx, buffer.o, len(items), stall=stalls) == items
 
-    cycles = simulate(buffer, send, receive)
+    cycles = simulate(checked(buffer), send, receive)
     assert gaps or stalls or cycles <= len(items) + 3
 
 
@@ -42,4 +43,4 @@ def test_arbiter_takes_turns_and_loses_nothing(inputs, stall):
         rounds = [sorted(received[n : n + inputs]) for n in range(0, len(received), inputs)]
         assert [item for turn in rounds for item in turn] == list(range(each * inputs))
 
-    simulate(arbiter, receive, *(partial(send, index) for index in range(inputs)))
+    simulate(checked(arbiter), receive, *(partial(send, index) for index in range(inputs)))
