@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from amaranth import ClockDomain, ClockSignal, Instance, Module, ResetSignal, Signal, Value
-from amaranth.back import rtlil
 from amaranth.hdl import Fragment
 from amaranth.hdl._ir import PortDirection
 from amaranth.lib import wiring
 
+from rtl.common._checks import Check
 from rtl.common.replicate import mark_used
-from rtl.export import clocked, memories
+from rtl.export import _assertions, _netlist, _references, _states, clocked, memories
 from rtl.export.ports import Port, standard_ports
 
 LINT_WAIVERS = {
@@ -34,10 +34,14 @@ proc -nomux -norom -noopt
 # Folding a wide mask would take it apart into single bits, which simulate many times slower.
 opt_expr -keepdc t:* t:$and r:Y_WIDTH>=8 %i %d
 memory_collect
-attrmap -remove src -remove amaranth.hierarchy -remove amaranth.decoding
+attrmap -remove amaranth.hierarchy -remove amaranth.decoding
+# A port's source would be the line that makes the unit, and a register's is on its declaration.
+attrmap -remove src x:* t:$dff t:$adff
 attrmap -modattr -remove generator -remove top -remove src -remove amaranth.hierarchy
 write_verilog -norename
 """
+_BUILD_DETAILS = re.compile(r" \(git sha1 .*\)(?= \*/)")
+"""In Yosys's first line. They have a path on the machine that built Yosys."""
 
 
 def rtlil_to_verilog(text: str) -> str:
@@ -50,10 +54,12 @@ def rtlil_to_verilog(text: str) -> str:
     )
     if yosys.returncode:
         raise RuntimeError(f"Yosys could not convert the design: {yosys.stderr.strip()}")
-    source = yosys.stdout
+    source = _BUILD_DETAILS.sub("", yosys.stdout, count=1)
     for module in re.findall(r"^module (\\\S+ )", source, re.MULTILINE):
         source = source.replace(module, re.sub(r"\W", "__", module[1:-1]) + " ")
-    return memories.fill_with_zeros(clocked.fold_registers(source))
+    source = memories.fill_with_zeros(clocked.fold_registers(source))
+    source = _states.name_constants(_references.attributes_to_comments(source))
+    return _assertions.write_out(source)
 
 
 def convert(
@@ -62,23 +68,27 @@ def convert(
     *,
     translate: Translator = rtlil_to_verilog,
     clock_gates: bool = False,
+    plain: bool = False,
 ) -> dict[str, str]:
     """The Verilog of `design` by module name: the blocks it replicates, then `name` itself.
 
     `translate` is the slow half, which a caller may wrap in a cache. With `clock_gates`, quiet
-    units have their clocks stopped, unless the added input `open_gates` is high.
+    units have their clocks stopped, unless the added input `open_gates` is high. Either that or
+    `plain` leaves out the assertions, and the comments that give each line's source.
     """
     ports = list(standard_ports(design))
     if clock_gates:
         library = _GatingLibrary(translate)
         ports.append(Port("open_gates", True, library.open_gates))
     else:
-        library = _Library(translate)
+        library = (_Library if plain else _CheckingLibrary)(translate)
     library.add(name, design, ports)
     return library.files
 
 
 class _Library:
+    references = False
+
     def __init__(self, translate: Translator) -> None:
         self.files: dict[str, str] = {}
         self._translate = translate
@@ -106,8 +116,17 @@ class _Library:
         }
         fragment = Fragment.get(m, self)
         memories.trim_initial_zeros(fragment)
-        text, _ = rtlil.convert_fragment(fragment, pins, name, emit_src=False)
+        text = _netlist.to_rtlil(fragment, pins, name, references=self.references)
         self.files[name] = self._translate(memories.correct_word_counts(text))
+
+
+class _CheckingLibrary(_Library):
+    """A `CheckingPlatform`."""
+
+    references = True
+
+    def add_check(self, m: Module, check: Check) -> None:
+        m.submodules += _assertions.placeholder(check)
 
 
 class _GatingLibrary(_Library):

@@ -16,4 +16,4 @@ def find_board(name: str) -> Board:
 
 
 def verilog(design: Design) -> dict[str, str]:
-    return verilog_files(design.core, CORE_MODULE) | {f"{TOP_MODULE}.v": design.top}
+    return verilog_files(design.core, CORE_MODULE, plain=True) | {f"{TOP_MODULE}.v": design.top}

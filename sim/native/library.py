@@ -167,7 +167,8 @@ def _generate(config: ChipConfig) -> Path:
         parts = {module: shell.blocks[kind][0] for kind, module in BLOCK_MODULES.items()}
         for module, part in (parts | {_SHELL: shell}).items():
             (folder / module).mkdir()
-            for name, text in verilog_files(part, module, clock_gates=part is not shell).items():
+            files = verilog_files(part, module, clock_gates=part is not shell, plain=True)
+            for name, text in files.items():
                 (folder / module / name).write_text(text)
         (folder / _SHELL / "wiring.h").write_text(pins.header(config, shell))
         (folder / _SHELL / "wire.h").write_text(pins._wire_header())
