@@ -3,15 +3,18 @@
 import re
 import zlib
 
-NO_INITIAL_VALUES = ("--x-initial", "unique", "-DSYNTHESIS")
-"""For Verilator. SYNTHESIS leaves out the loops that fill the RAMs with zeros."""
+NO_INITIAL_VALUES = ("--x-initial", "unique")
+"""For Verilator."""
 
 # Yosys's own $auto registers only start its always blocks.
 _INITIAL_VALUE = re.compile(r"^(  reg (?!\\\$auto).*?) = [^;]*;", re.MULTILINE)
+_RAM_FILL = re.compile(r"^  initial for \(\w+__word .*\n.*\n", re.MULTILINE)
 
 
 def without_initial_values(files):
-    return {name: _INITIAL_VALUE.sub(r"\1;", text) for name, text in files.items()}
+    return {
+        name: _RAM_FILL.sub("", _INITIAL_VALUE.sub(r"\1;", text)) for name, text in files.items()
+    }
 
 
 def power_up_plusargs(name):

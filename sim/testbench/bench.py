@@ -47,6 +47,17 @@ class Bench:
         self.dut.rst.value = 0
         cocotb.start_soon(self._run())
 
+    async def reset(self, cycles: int = _RESET_CYCLES) -> None:
+        """Resets a running design, and forgets the models, as if they were reset with it.
+
+        Make new ones before the next `await`, since the inputs stay as the old ones left them.
+        """
+        self._models.clear()
+        self._waiters.clear()
+        self.dut.rst.value = 1
+        await self.cycles(cycles)
+        self.dut.rst.value = 0
+
     async def until(self, condition: Callable[[], object], *, timeout: int = 100_000) -> None:
         """Waits until `condition()` is true, for at most `timeout` cycles."""
         if not condition():

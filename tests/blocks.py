@@ -1,0 +1,30 @@
+"""How every block's cocotb tests run: from random power-up values, with assertions on.
+
+Mark a test that calls `run_block` with `pytest.mark.block`, and `make coverage` and
+`make mutants` run it too.
+"""
+
+import functools
+
+from rtl.export.ports import standard_ports
+from sim.testbench._blocks import BlockRun
+from sim.tools import verilator
+from sim.tools.sources import verilog_files
+from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial_values
+
+
+def run_block(design, name, test_module, *, tests=None, parameters=None, power_up="random"):
+    """`power_up` is "ones", or any other name for a set of random bits."""
+    plusargs = power_up_plusargs("ones" if power_up == "ones" else f"{test_module} {power_up}")
+    files, arguments = _sources(design, name)
+    BlockRun(name, files, arguments, test_module, tests, parameters or {}, plusargs).run_or_record()
+
+
+@functools.cache
+def _sources(design, name):
+    ports = ["clk", "rst", *(port.name for port in standard_ports(design))]
+    files = without_initial_values(verilog_files(design, name))
+    directives, arguments = verilator._lane_sharing(files)
+    directives += [f'public_flat_rw -module "{name}" -var "{port}"' for port in ports]
+    files["control.vlt"] = verilator.control_file(*directives)
+    return files, [*arguments, *NO_INITIAL_VALUES]
