@@ -6,7 +6,8 @@ from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from rtl.nmc._accumulating_lane import AccumulatingLane, Conversion, Step
+from rtl.common._checks import Checks
+from rtl.nmc._accumulating_lane import PARTIALS, AccumulatingLane, Conversion, Step
 from rtl.nmc._tiler import TILE_BEATS, Pass
 from rtl.spec.wqe import DType, ReduceOp
 
@@ -64,7 +65,24 @@ class Stepper(wiring.Component):
             self.may_take.eq(~splits & (~will_resume | Mux(uses, kept_beats > 1, kept_beats != 0))),
         ]
         m.d.sync += [resuming.eq(will_resume), kept_beats.eq(kept_beats + arrives - uses)]
+        self._check(Checks(m, platform), resumes=stepping & step.resume)
         return m
+
+    def _check(self, checks: Checks, *, resumes: Value) -> None:
+        step = self.step
+        checks.expect(
+            "a beat is taken only after may_take", checks.past(self.may_take), when=self.taken
+        )
+        kept = checks.count("kept", PARTIALS.bit_length(), up=step.keep, down=resumes)
+        checks.guarantee("a step resumes only from a result that was kept", kept != 0, when=resumes)
+        checks.expect("a tile's partial results fit in the lanes", kept < PARTIALS, when=step.keep)
+        checks.guarantee(
+            "no step resumes from the word that is being written",
+            step.resume_from != step.keep_at,
+            when=resumes & step.keep,
+        )
+        checks.cover("a pass waits for partial results", ~self.may_take & ~self.taken)
+        checks.cover("the lanes' RAMs are full of partial results", kept == PARTIALS)
 
 
 def _delayed(m: Module, value: Any, cycles: int) -> Value:

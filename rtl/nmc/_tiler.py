@@ -6,6 +6,7 @@ from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.aligner import lane_bits
 from rtl.common.streams import fires
 from rtl.nmc._accumulating_lane import PARTIALS, Conversion
@@ -119,7 +120,19 @@ class Tiler(wiring.Component):
                 partial.eq(1),
                 strided.eq(next_b),
             ]
+        self._check(Checks(m, platform))
         return m
+
+    def _check(self, checks: Checks) -> None:
+        out = self.o.p
+        checks.expect("a reduction to be tiled has bytes", self.i.p.length != 0, when=self.i.valid)
+        checks.guarantee("a pass has bytes", out.length != 0, when=self.o.valid)
+        checks.guarantee(
+            "a pass that leaves partial results is within a tile",
+            out.lane + out.length <= self._tile_bytes,
+            when=self.o.valid & out.user.partial,
+        )
+        checks.guarantee_stable("the tiler", self.o)
 
 
 def _advanced(m: Module, address: Value, distance: Value) -> Signal:

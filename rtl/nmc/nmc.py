@@ -6,10 +6,12 @@ from amaranth import Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.axi_reader import AxiReader
 from rtl.common.axi_writer import AxiWriter
 from rtl.common.buses import AxiRead, AxiWrite
 from rtl.common.streams import Fifo, Stage, chain, fires
+from rtl.nmc._contract import check_many_operands, check_ports
 from rtl.nmc._tiler import Pass, Tiler, reads_layout
 from rtl.nmc.lane import Operation
 from rtl.nmc.reducer import Reducer
@@ -51,6 +53,7 @@ class Nmc(wiring.Component):
 
     def __init__(self, config: NmcConfig, *, extended: bool = False) -> None:
         self._config = config
+        self._extended = extended
         self._accumulates = extended and config.operands > 2
         super().__init__(
             {
@@ -108,7 +111,22 @@ class Nmc(wiring.Component):
             self.blocked.eq(reducer.blocked),
             self.starved.eq((reading != 0) & ~reducer.i.valid & ~reducer.busy),
         ]
+        self._check(Checks(m, platform), m.submodules)
         return m
+
+    def _check(self, checks: Checks, parts: Any) -> None:
+        check_ports(checks, self, self._config)
+        if self._extended:
+            check_many_operands(checks, self.work, self._config)
+        for name in ("queue", "targets", "read_errors"):
+            entry = parts[name].i
+            checks.guarantee(f"the NMC's FIFO '{name}' has room", entry.ready, when=entry.valid)
+        outcome = parts.read_errors.o
+        checks.guarantee(
+            "a reduction's reads have ended when its writes have", outcome.valid, when=outcome.ready
+        )
+        for name, reader in (("A", parts.reader_a), ("B", parts.reader_b)):
+            checks.cover(f"reader {name} can take no more commands", ~reader.command.ready)
 
     def _accept(self, m: Module, targets: Any) -> Any:
         """Queues the write of each reduction, and returns those that have anything to read.

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Signal
+from amaranth import Cat, Module, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common._clock_gate import ClockGate
 from rtl.common.replicate import replicated
 from rtl.common.streams import Fifo, chain, fires
@@ -82,7 +83,20 @@ class Reducer(wiring.Component):
             self.blocked.eq(self.i.valid & full & ~self.busy),
             results.i.p.eq(self._lanes(m, platform, enable, operation)),
         ]
+        self._check(Checks(m, platform), results, places, depth, takes_place)
         return m
+
+    def _check(
+        self, checks: Checks, results: Fifo, places: Value, depth: int, takes_place: Value
+    ) -> None:
+        arrives = results.i.valid
+        in_lanes = checks.count("in_lanes", len(places), up=takes_place, down=arrives)
+        checks.guarantee("a result from the lanes finds room", results.i.ready, when=arrives)
+        checks.guarantee(
+            "each place for a result is free, filled, or promised to one in the lanes",
+            places + results.level + in_lanes == depth,
+        )
+        checks.cover("no place for a result is free", places == 0)
 
     def _lanes(self, m: Module, platform: object, enable: Signal, operation: Any) -> Any:
         lanes = [self._lane() for _ in range(self._bits // LANE_BITS)]

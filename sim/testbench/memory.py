@@ -145,7 +145,7 @@ class ReadPort:
         self._bursts: deque[_Burst] = deque()
         bench = memory.bench
         self._width = len(bench.dut[f"{prefix}rdata"]) // 8
-        ChannelSink(
+        self._ar = ChannelSink(
             bench,
             f"{prefix}ar",
             ["addr", "len"],
@@ -187,7 +187,7 @@ class WritePort:
         self._beats: deque[tuple[int, int, int]] = deque()
         bench = memory.bench
         self._width = len(bench.dut[f"{prefix}wdata"]) // 8
-        ChannelSink(
+        self._aw = ChannelSink(
             bench,
             f"{prefix}aw",
             ["addr", "len"],
@@ -195,7 +195,7 @@ class WritePort:
             has_room=lambda: len(self._filling) + len(self._landing) < _QUEUED_BURSTS,
             stall=memory.stall,
         )
-        ChannelSink(
+        self._w = ChannelSink(
             bench,
             f"{prefix}w",
             ["data", "strb", "last"],

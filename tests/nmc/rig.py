@@ -5,19 +5,16 @@ from functools import cache
 
 import numpy as np
 
-from rtl.export.ports import standard_ports
 from rtl.nmc.nmc import Nmc
 from rtl.spec.config import FPGA, SLICE, NmcConfig
 from rtl.spec.work import Reduction, Status
 from rtl.spec.wqe import ELEMENT_BYTES, DType, ReduceOp
 from sim.testbench.bench import Bench
-from sim.testbench.launcher import build_verilog_testbench, parameters, run_testbench
+from sim.testbench.launcher import parameters
 from sim.testbench.memory import Memory, Tier
 from sim.testbench.nmc import NmcDriver
-from sim.tools import verilator
-from sim.tools.sources import verilog_files
+from tests.blocks import run_block
 from tests.nmc.operands import NUMBERS, expected, hard_operands, hard_pairs
-from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial_values
 
 CONFIGS = {
     "slice": SLICE.nmc,
@@ -33,25 +30,12 @@ HBM_LATENCY = 285
 
 
 @cache
-def _simulator(name):
-    """Its registers and RAMs have no initial values."""
-    design = Nmc(CONFIGS[name], extended=name in EXTENDED)
-    ports = ["clk", "rst", *(port.name for port in standard_ports(design))]
-    files = without_initial_values(verilog_files(design, "nmc"))
-    directives, arguments = verilator._lane_sharing(files)
-    directives += [f'public_flat_rw -module "nmc" -var "{port}"' for port in ports]
-    files["control.vlt"] = verilator.control_file(*directives)
-    return build_verilog_testbench("nmc", files, [*arguments, *NO_INITIAL_VALUES])
+def _design(name):
+    return Nmc(CONFIGS[name], extended=name in EXTENDED)
 
 
-def run(name, module, *, power_up="random", tests=None):
-    run_testbench(
-        _simulator(name),
-        module,
-        tests=tests,
-        parameters=asdict(CONFIGS[name]),
-        plusargs=power_up_plusargs(power_up),
-    )
+def run(name, module, **options):
+    run_block(_design(name), "nmc", module, parameters=asdict(CONFIGS[name]), **options)
 
 
 def driver(bench, memory=None, **options):
@@ -67,11 +51,14 @@ class Scoreboard:
         self.random = bench.random
         self.rng = np.random.default_rng(bench.random.getrandbits(64))
         self.free = (1 << 48) - 20_000  # so that addresses carry into their high bits
+        self.boundaries = []  # if there are any, each new buffer starts just before one
         self.contents = {}
 
     def place(self, payload, alignment):
         """Returns an address that is a random multiple of `alignment`."""
         address = self.free + GUARD_BYTES + self.random.randrange(4096)
+        if self.boundaries:
+            address = self.boundaries.pop() - self.random.randint(1, CONFIG.width)
         address -= address % alignment
         self.free = address + len(payload) + GUARD_BYTES + alignment
         before, after = (self.random.randbytes(GUARD_BYTES // 2) for _ in range(2))
@@ -158,6 +145,14 @@ class Scoreboard:
             length = self.random.randint(0, CONFIG.width * self.random.choice([0, 1, 1, 3, 3, 80]))
             self.post_random(length, in_place=self.random.random() < 0.4)
 
+    def sinks(self):
+        """The models of the channels that the NMC drives."""
+        nmc = self.nmc
+        return [nmc.a._ar, nmc.b._ar, nmc.s._aw, nmc.s._w, nmc.done.channel]
+
+    def channels(self):
+        return [*self.sinks(), self.nmc.a._r, self.nmc.b._r, self.nmc.s._b]
+
     def check_memory(self):
         for address, (before, payload, after) in self.contents.items():
             wanted = np.frombuffer(before + payload + after, np.uint8)
@@ -170,9 +165,53 @@ class Scoreboard:
         self.check_memory()
 
 
-async def start(dut, *, latency=20, stall=0):
-    bench = Bench(dut)
+def attach(bench, *, latency=20, stall=0):
     memory = Memory(bench, [Tier(latency=latency)], stall=stall, jitter=40 if stall else 0)
-    board = Scoreboard(bench, memory, driver(bench, memory, stall=stall))
-    await bench.start()
+    return Scoreboard(bench, memory, driver(bench, memory, stall=stall))
+
+
+async def start(dut, **options):
+    board = attach(Bench(dut), **options)
+    await board.bench.start()
     return board
+
+
+async def reset(board, cycles=1, **options):
+    """Resets the NMC where it stands. Returns a new scoreboard, with a memory of its own."""
+    await board.bench.reset(cycles)
+    return attach(board.bench, **options)
+
+
+async def across_boundaries(dut, post):
+    """The three buffers of what `post` gives lie anywhere, and each address carries as it grows."""
+    board = await start(dut, latency=1)
+    rng = board.random
+    for turn in range(12):
+        bits = [rng.randrange(12, 50) for _ in range(3)]
+        board.boundaries = [(rng.getrandbits(64 - bit) | 1) << bit for bit in bits]
+        if turn < 3:
+            board.boundaries[turn] = 1 << 63
+        post(board)
+        await board.finish()
+        board.contents.clear()
+
+
+async def reset_under_load(dut, post):
+    """Resets the NMC amid the work that `post` gives. It must forget it, and do more right."""
+    board = await start(dut, stall=0.3)
+    rng = board.random
+    for _ in range(8):
+        for _ in range(CONFIG.queue_depth + 1):
+            post(board, rng.choice([1, 5, 70]) * CONFIG.width)
+        board.memory.broken.append(rng.choice([range(0), range(1 << 64)]))
+        rng.choice(board.channels()).stall = 1
+        await board.bench.cycles(rng.randint(1, rng.choice([30, 150, 400])))
+
+        board = await reset(board, rng.choice([1, 1, 3]), stall=0.3)
+        tally = board.nmc.count_events()
+        await board.bench.cycles(rng.choice([0, 30]))
+        assert not tally and not any(sink.was_valid for sink in board.sinks())
+        for beats in (1, 20):
+            post(board, beats * CONFIG.width)
+        await board.finish()
+        assert len(board.nmc.done.received) == 2

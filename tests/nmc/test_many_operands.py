@@ -19,6 +19,7 @@ TILE = 16 * CONFIG.width
 HALF_FLOATS = (DType.BF16, DType.FP16)
 
 
+@pytest.mark.block
 @pytest.mark.parametrize("name", rig.EXTENDED)
 def test_many_operands(name):
     rig.run(name, __name__)
@@ -97,6 +98,45 @@ async def a_stride_may_be_zero_or_fill_its_field(dut):
 
 
 @cocotb.test
+async def addresses_and_strides_carry_into_every_bit(dut):
+    await rig.across_boundaries(dut, lambda board: board.post_random_many(TILE + 4, 3))
+
+
+@cocotb.test
+async def every_bit_of_a_stride_counts(dut):
+    board = await start(dut, latency=1)
+    for _ in range(20):
+        a, b, s, stride = (board.random.getrandbits(bits) & ~3 for bits in (64, 63, 64, 32))
+        terms = [board.random.getrandbits(29) for _ in range(4)]
+        for address, term in zip([a, b, b + stride, b + 2 * stride], terms, strict=True):
+            board.memory.write(address, term.to_bytes(4, "little"))
+        board.nmc.post(ReduceOp.SUM, DType.INT32, a=a, b=b, s=s, length=4, count=4, stride=stride)
+        assert await board.nmc.finish() == [Status.SUCCESS]
+        assert int.from_bytes(board.memory.read(s, 4), "little") == sum(terms)
+
+
+@cocotb.test
+async def every_bit_of_a_length_counts_from_tile_to_tile(dut):
+    """Such work takes too long to finish, so each is only seen to go on."""
+    board = await start(dut, latency=1)
+    for bit in range((4 * TILE).bit_length(), 32):
+        work = {"a": 0, "b": 1 << 40, "s": 2 << 40, "length": (1 << bit) + bit % 2 * TILE + 4}
+        board.nmc.post(ReduceOp.SUM, DType.FP32, **work, count=3)
+        written = board.nmc.s.written
+        await board.bench.until(lambda written=written: len(written) == 2, timeout=300)
+        assert written == [(work["s"], 2 * TILE), (work["s"] + 2 * TILE, 2 * TILE)]
+        board = await rig.reset(board, latency=1)
+
+
+@cocotb.test
+async def a_reset_amid_passes_leaves_no_partial_result_behind(dut):
+    def post(board, length):
+        board.post_random_many(length, board.random.choice([3, 4, 7]))
+
+    await rig.reset_under_load(dut, post)
+
+
+@cocotb.test
 async def a_copy_ignores_its_count(dut):
     board = await start(dut)
     payload = board.rng.bytes(2 * TILE + 1)
@@ -107,13 +147,15 @@ async def a_copy_ignores_its_count(dut):
     assert board.nmc.b.bytes_read == 0
 
 
-@cocotb.test(skip=not FULL_SIZE)
+@cocotb.test
 @cocotb.parametrize(dtype=list(NUMBERS))
 async def many_operands_match_independent_arithmetic(dut, dtype):
     board = await start(dut)
     for op in ARITHMETIC:
         for count in (3, 4, 16, 32) if op == ReduceOp.SUM else (3, 32):
-            elements = (80_000 if op == ReduceOp.SUM else 10_000) // count
+            elements = (
+                (80_000 if op == ReduceOp.SUM else 10_000) // (1 if FULL_SIZE else 100) // count
+            )
             operands = hard_operands(dtype, count, elements, board.rng)
             found = await result_of(board, op, dtype, operands)
             oracles = [expected(op, dtype, *operands)]

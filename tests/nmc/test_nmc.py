@@ -16,6 +16,7 @@ from tests.nmc.operands import NUMBERS, bits_type, edge_pairs, expected, hard_pa
 from tests.nmc.rig import ARITHMETIC, CONFIG, CONFIGS, FULL_SIZE, HBM_LATENCY, Scoreboard, start
 
 
+@pytest.mark.block
 @pytest.mark.parametrize("name", CONFIGS)
 def test_nmc(name):
     rig.run(name, __name__)
@@ -161,12 +162,65 @@ async def events_say_where_the_cycles_went(dut):
 
 @cocotb.test
 async def writes_start_while_later_work_is_still_in_flight(dut):
-    """Ends with the pipelines full, so that the next test also shows that a reset clears them."""
     board = await start(dut, stall=0.3)
     for _ in range(CONFIG.queue_depth):
         board.post_random(CONFIG.width * 50 + 4, ReduceOp.SUM)
     await board.bench.until(lambda: board.nmc.s.written)
     assert not board.nmc.done.received
+
+
+@cocotb.test
+async def a_reset_under_load_leaves_nothing_behind(dut):
+    await rig.reset_under_load(dut, Scoreboard.post_random)
+
+
+@cocotb.test
+async def addresses_carry_into_every_bit(dut):
+    await rig.across_boundaries(
+        dut, lambda board: board.post_random(3 * CONFIG.width, ReduceOp.SUM)
+    )
+
+
+@cocotb.test
+async def every_bit_of_a_length_counts(dut):
+    """Such work takes too long to finish, so each is only seen to go on."""
+    board = await start(dut, latency=1)
+    for bit in range((64 * CONFIG.width).bit_length(), 32):
+        board.nmc.post(
+            ReduceOp.SUM, DType.FP32, a=0, b=1 << 40, s=2 << 40, length=(1 << bit) + CONFIG.width
+        )
+        written = board.nmc.s.written
+        await board.bench.until(lambda written=written: written, timeout=200)
+        assert written == [(2 << 40, 32 * CONFIG.width)]
+        board = await rig.reset(board, latency=1)
+
+
+@cocotb.test
+@cocotb.parametrize(beats=[1, "many"])
+async def nothing_is_lost_while_any_one_channel_stands_still(dut, beats):
+    """Short work fills the queues of commands, and long work the buffers of data."""
+    board = await start(dut, latency=1)
+    for channel in board.channels():
+        channel.stall = 1
+        if beats == "many":
+            board.post_random((CONFIG.read_buffer_beats + 150) * CONFIG.width, ReduceOp.SUM)
+        for _ in range(CONFIG.queue_depth + 2):
+            board.post_random(CONFIG.width, ReduceOp.SUM)
+        reported = len(board.nmc.done.received)
+        await board.bench.cycles(CONFIG.read_buffer_beats + 170 if beats == "many" else 100)
+        assert len(board.nmc.done.received) == reported
+        channel.stall = 0
+        await board.finish()
+
+
+@cocotb.test
+async def an_address_that_no_memory_has_fails_its_work(dut):
+    board = await start(dut)
+    board.memory.tiers[0] = Tier(range(1 << 20), latency=5)
+    at = {"a": 0, "b": 4096, "s": 8192}
+    for missing in ({"a": 1 << 20}, {"b": 1 << 20}, {"s": 1 << 20}, {}):
+        board.nmc.post(ReduceOp.MAX, DType.INT32, length=4, **at | missing)
+    assert await board.nmc.finish() == [Status.MEMORY_ERROR] * 3 + [Status.SUCCESS]
 
 
 @cocotb.test
