@@ -98,8 +98,18 @@ board: $(DEV)-board ## Build a bitstream into build/board: BOARD=ecpix5 SEED=
 sim-board: $(DEV)-board ## Run the host driver against simulated boards, and against Linux
 	$(BIN)/python -m pytest --verbose --capture=no --tb=short tests/board/slow_*.py
 
+.PHONY: coverage mutants timing
 formal: $(DEV) ## Run every proof
-	$(BIN)/python -m pytest --verbose tests/formal/test_quick.py tests/formal/slow_axi.py
+	$(BIN)/python -m pytest --verbose tests/formal/test_*.py tests/formal/slow_*.py
+
+coverage: $(DEV) ## Measure what the tests reach in each block's Verilog, or ONLY="nic nmc"
+	$(BIN)/python -m sim.make._coverage $(ONLY)
+
+mutants: $(DEV) ## Seed 100 faults, and see how many the tests catch: SEED= ONLY="nic nmc"
+	$(BIN)/python -m sim.make._mutants $(call option,SEED,seed) $(ONLY)
+
+timing: $(READY) ## Time each block of mtia300 in a cell library: LIBERTY=FOLDER ONLY="nic nmc"
+	$(BIN)/python -m sim.make._timing $(call option,LIBERTY,liberty) $(ONLY)
 
 test: $(DEV)-extras ## Run every test but those of `make interop`
 	$(BIN)/python -m pytest --numprocesses=auto --dist=loadfile --no-loadscope-reorder --durations=15

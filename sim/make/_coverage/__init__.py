@@ -1,0 +1,1 @@
+"""`make coverage`: what the blocks' cocotb tests reach. docs/verification.md gives the method."""
