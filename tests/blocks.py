@@ -16,8 +16,14 @@ from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial
 def run_block(design, name, test_module, *, tests=None, parameters=None, power_up="random"):
     """`power_up` is "ones", or any other name for a set of random bits."""
     plusargs = power_up_plusargs("ones" if power_up == "ones" else f"{test_module} {power_up}")
-    files, arguments = _sources(design, name)
-    BlockRun(name, files, arguments, test_module, tests, parameters or {}, plusargs).run_or_record()
+    start(design, name, test_module, tests, parameters or {}, plusargs)
+
+
+def start(design, name, test_module, tests, parameters, plusargs):
+    """`make mutants` replaces this, to run the tests its own way."""
+    BlockRun(
+        name, *_sources(design, name), test_module, tests, parameters, plusargs
+    ).run_or_record()
 
 
 @functools.cache

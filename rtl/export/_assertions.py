@@ -20,23 +20,23 @@ _CONNECTION = re.compile(r"^    \.(\w+)\((.*)\),?$", re.MULTILINE)
 
 # Before its first reset a design may be in any state.
 _ARMING = """\
-  reg wanted, was_reset;
+  reg mtia_wanted, mtia_was_reset;
   initial begin
-    wanted = !$test$plusargs("{plusarg}");
-    was_reset = 0;
+    mtia_wanted = !$test$plusargs("{plusarg}");
+    mtia_was_reset = 0;
   end
-  always @(posedge {clk}) if ({rst}) was_reset <= 1;
-  wire armed = wanted && was_reset && !{rst};
+  always @(posedge {clk}) if ({rst}) mtia_was_reset <= 1;
+  wire mtia_armed = mtia_wanted && mtia_was_reset && !{rst};
 """
 _ASSERTION = """\
-  always @(posedge {clk}) if (armed && !{condition}) begin
+  always @(posedge {clk}) if (mtia_armed && !{condition}) begin
     $display("%m: at %0t this %0s failed: %0s", $time, "{kind}", {text});
     $stop;
   end
 """
 _COVER = """\
 `ifdef {macro}
-  cover property (@(posedge {clk}) armed && {condition});  // {text}
+  cover property (@(posedge {clk}) mtia_armed && {condition});  // {text}
 `endif
 """
 
