@@ -4,7 +4,9 @@ from amaranth import Module, Mux, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.buses import Frames
+from rtl.nic._conditions import within_frame
 
 
 class Loopback(wiring.Component):
@@ -42,4 +44,17 @@ class Loopback(wiring.Component):
             m.d.comb += [self.tx.tvalid.eq(0), sent.tready.eq(1)]
             for name in rx.signature.members:
                 m.d.comb += getattr(self.received, name).eq(getattr(sent, name))
+        self._check(Checks(m, platform), looped)
         return m
+
+    def _check(self, checks: Checks, looped: Signal) -> None:
+        received, sent, rx = self.received, self.sent, self.rx
+        switches = looped != checks.past(looped)
+        checks.guarantee(
+            "no frame is received half from the link and half from the loop",
+            ~within_frame(checks, received.tvalid, received.tlast),
+            when=switches,
+        )
+        checks.cover("a frame is looped back", looped & sent.tvalid)
+        checks.cover("a frame from the link is ignored", looped & rx.tvalid)
+        checks.cover("the loop waits for a frame to end", (looped != self.wanted) & sent.tvalid)

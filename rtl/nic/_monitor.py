@@ -4,12 +4,13 @@ from typing import Any
 
 from amaranth import Module, Signal
 
+from rtl.common._checks import Checks
 from rtl.common.streams import fires
 from rtl.spec.nic_registers import QpState
 from rtl.spec.work import Status
 
 
-def report_health(m: Module, health: Any, units: Any) -> None:
+def report_health(m: Module, checks: Checks, health: Any, units: Any) -> None:
     """Drives `health`, which is a `Health`."""
     _report_failure(m, health, units.completer, units.finisher)
 
@@ -25,6 +26,9 @@ def report_health(m: Module, health: Any, units: Any) -> None:
         m.d.sync += awaited.eq(pending + queued - answered)
     with m.Elif(answered & awaited.any()):
         m.d.sync += awaited.eq(awaited - 1)
+
+    checks.guarantee("every write that is awaited is still pending", awaited <= pending)
+    checks.guarantee("only a pending write is answered", pending != 0, when=answered)
 
 
 def _report_failure(m: Module, health: Any, completer: Any, finisher: Any) -> None:

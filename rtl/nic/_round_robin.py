@@ -4,6 +4,7 @@ from amaranth import Module, Mux, Signal
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.nic._released import alias
 
 _PACKETS_IN_A_ROW = 8
@@ -66,7 +67,19 @@ class RoundRobin(wiring.Component):
             ]
         with m.If(self.move_on):
             m.d.sync += scan_qp.eq(scan_qp + 1)
+        self._check(Checks(m, platform))
         return m
+
+    def _check(self, checks: Checks) -> None:
+        began = checks.past(self.begin)
+        in_a_row = Signal(range(_PACKETS_IN_A_ROW + 2))
+        with checks.m.If(began):
+            checks.m.d.sync += in_a_row.eq(Mux(self.visit.packet, in_a_row + 1, 0))
+        checks.guarantee("packets starve no command and no scan", in_a_row <= _PACKETS_IN_A_ROW)
+        checks.expect("only a visit of the scan moves it on", self.visit.scan, when=self.move_on)
+        passed_over = began & checks.past(self.packet_waits)
+        checks.cover("a flood of packets gives way to the scan", passed_over & self.visit.scan)
+        checks.cover("a flood of packets gives way to a command", passed_over & self.visit.command)
 
     order_waits = alias("command_waits")
     order_qp = alias("command_qp")

@@ -1,11 +1,13 @@
 """The host's side of the NIC: settings, commands and counters."""
 
+from itertools import product
 from typing import Any
 
 from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common._clock_gate import ClockGate
 from rtl.common.buses import RegisterBus
 from rtl.common.register_file import RegisterFile
@@ -87,10 +89,14 @@ class Control(wiring.Component):
         ]
         own = Signal(counts("refused_commands"))
         self._describe_updates(m, file)
-        self._run_commands(m, file, own.refused_commands)
+        fsm = self._run_commands(m, file, own.refused_commands)
         self._show_qp(m, file, host_gate.domain)
         self._refuse_aliases(file)
         self._count(m, file, [own, self.events], ClockGate(platform, "counters", linger=1))
+
+        checks = Checks(m, platform)
+        self._check(checks, file, fsm)
+        self._cover(checks, file, fsm, own.refused_commands)
         return m
 
     @property
@@ -120,7 +126,8 @@ class Control(wiring.Component):
             self.responder_command.p.psn.eq(Mux(connecting, file[NicRegisters.QP_RECEIVE_PSN], 0)),
         ]
 
-    def _run_commands(self, m: Module, file: RegisterFile, refused: Any) -> None:
+    def _run_commands(self, m: Module, file: RegisterFile, refused: Any) -> Any:
+        """Returns the state machine that takes a command through its steps."""
         command = file[NicRegisters.QP_COMMAND]
         goal = Signal(QpState)
         m.d.comb += self.responder_command.p.state.eq(goal)
@@ -168,6 +175,7 @@ class Control(wiring.Component):
             self.requester_command.p.state.eq(Mux(fsm.ongoing("set state"), goal, QpState.ERROR)),
             file.busy.eq(~self.run | ~fsm.ongoing("idle")),
         ]
+        return fsm
 
     def _show_qp(self, m: Module, file: RegisterFile, domain: str) -> None:
         """Reads the tables on ports of its own, so that it works in any stall."""
@@ -214,3 +222,47 @@ class Control(wiring.Component):
             amount = Signal.like(amounts[name], name=f"more_{name}")
             m.d[gate.domain] += [amount.eq(amounts[name]), file[counter].eq(file[counter] + amount)]
         gate.build(m, wake=Cat(sources).any())
+
+    def _check(self, checks: Checks, file: RegisterFile, fsm: Any) -> None:
+        for name in ("requester_command", "responder_command"):
+            checks.guarantee_stable(name, getattr(self, name))
+        checks.guarantee(
+            "no command is written while another is under way",
+            fsm.ongoing("idle"),
+            when=file.written(NicRegisters.QP_COMMAND) | file.written(NicRegisters.REGION_KEY),
+        )
+        checks.expect(
+            "only a command drains the responder", fsm.ongoing("drain"), when=self.drained
+        )
+        checks.expect(
+            "a QP is stopped while its connection changes",
+            self.progress.row.state == QpState.ERROR,
+            when=self.new_connection.valid | self.new_sent.valid,
+        )
+        checks.guarantee(
+            "a QP becomes READY only with an MTU that the NIC has",
+            self.new_connection.p.row.mtu_shift < self._largest_mtu_code,
+            when=self.requester_command.valid & (self.requester_command.p.state == QpState.READY),
+        )
+
+    def _cover(self, checks: Checks, file: RegisterFile, fsm: Any, refused: Any) -> None:
+        code, qp = file[NicRegisters.QP_COMMAND], file[NicRegisters.QP_INDEX]
+        starts = fsm.ongoing("check") & ~refused
+        for command, state in product(QpCommand, QpState):
+            checks.cover(
+                f"{command.name} finds its QP in {state.name}",
+                starts & (code == command) & (self.progress.row.state == state),
+            )
+        exists = qp < self._config.qps
+        checks.cover("a command is refused for its QP", refused & ~exists)
+        checks.cover("a command is refused for its code", refused & ~code.matches(*QpCommand))
+        checks.cover(
+            "a command is refused for its MTU", refused & exists & (code == QpCommand.CONNECT)
+        )
+        checks.cover(
+            "the bus answers while a command goes on",
+            self.bus.response_valid & ~fsm.ongoing("idle"),
+        )
+        checks.cover(
+            "the host waits while the tables are cleared", self.bus.request_valid & ~self.run
+        )

@@ -6,9 +6,11 @@ from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.buses import Frames
 from rtl.common.streams import SkidBuffer, fires
 from rtl.nic import headers
+from rtl.nic._conditions import stalls, within_frame
 from rtl.nic.headers import ARP_FRAME, MIN_FRAME_BYTES, PFC_FRAME, swap_bytes
 from rtl.nic.pipeline import lanes_through
 from rtl.nic.records import Port, Records, counts
@@ -90,6 +92,7 @@ class Egress(wiring.Component):
                     with m.If(out.i.ready & beat.last):
                         m.d.comb += request.ready.eq(1)
                         m.next = "packets"
+        self._check(Checks(m, platform), out.i)
         return m
 
     def _send_short_frame(self, m: Module, frame: Any, beat: Any, out: Any) -> None:
@@ -135,3 +138,25 @@ class Egress(wiring.Component):
             frame.target_ip.eq(self.arp.p.ip),
         ]
         return swap_bytes(frame)
+
+    def _check(self, checks: Checks, out: Any) -> None:
+        packets, pause, arp = self.packets, self.pause, self.arp
+        in_packet = within_frame(checks, fires(packets), packets.p.last)
+        in_frame = within_frame(checks, fires(out), out.p.last)
+        starts = fires(packets) & ~in_packet
+        for name in ("pause", "arp"):
+            checks.expect_stable(name, getattr(self, name))
+        checks.expect("a packet has no gap", packets.valid, when=in_packet)
+        checks.guarantee("no packet starts while the link has paused us", ~self.paused, when=starts)
+        checks.guarantee("no packet starts while a PFC frame waits", ~pause.valid, when=starts)
+        checks.guarantee("no packet starts within another frame", ~in_frame, when=starts)
+        checks.guarantee(
+            "nothing else is sent within a packet", fires(packets) == fires(out), when=in_packet
+        )
+
+        checks.cover("a pause holds a packet back", self.paused & stalls(packets) & ~in_packet)
+        checks.cover("a packet that has begun goes on under a pause", self.paused & in_packet)
+        checks.cover("a PFC frame is sent under a pause", self.paused & fires(pause))
+        checks.cover("a PFC frame waits for the end of a packet", pause.valid & in_packet)
+        checks.cover("an ARP reply waits for the end of a packet", arp.valid & in_packet)
+        checks.cover("a PFC frame goes ahead of an ARP reply", fires(pause) & arp.valid)

@@ -6,6 +6,8 @@ from amaranth import Module, Mux, Signal
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
+from rtl.common.streams import fires
 from rtl.nic.headers import Nak, Response
 from rtl.nic.records import Failure, Records, Reply
 from rtl.nic.table import Lookup, look_up, update
@@ -87,6 +89,10 @@ class Finisher(wiring.Component):
                         self.drained.eq(effects.drained),
                     ]
                     m.next = "wait"
+
+        checks = Checks(m, platform)
+        self._check(checks)
+        self._cover(checks)
         return m
 
     def _describe(self, m: Module, had_failed: Any, write_failed: Any) -> None:
@@ -123,3 +129,52 @@ class Finisher(wiring.Component):
             m.d.comb += [completion[name].eq(effects[name]) for name in reported]
             with m.If(effects.report_write_imm):
                 m.d.comb += completion.verb.eq(Verb.RECV_WRITE_IMM)
+
+    def _check(self, checks: Checks) -> None:
+        old, new, completion = self.failure.row, self.new_failure, self.completion
+        for name in ("effects", "done"):
+            checks.expect_stable(name, getattr(self, name))
+        for name in ("wake", "wake_nak", "completion"):
+            checks.guarantee_stable(name, getattr(self, name))
+
+        all_written = self.done.valid & ~self.done.p.error & (old.cause == Status.SUCCESS)
+        acks = self.new_reply.valid & self.new_reply.p.row.present
+        naks = self.new_nak.valid & self.new_nak.p.row.present
+        checks.guarantee("an ACK waits until memory has confirmed all data", all_written, when=acks)
+        checks.guarantee(
+            "a RECV succeeds only when memory has confirmed all data",
+            all_written,
+            when=completion.valid & (completion.p.status == Status.SUCCESS),
+        )
+        checks.guarantee("each ACK that is left wakes its QP once", acks == fires(self.wake))
+        checks.guarantee("each NAK that is left wakes its QP once", naks == fires(self.wake_nak))
+        checks.guarantee(
+            "a QP keeps the cause of its first failure until a command clears it",
+            new.p.row.cause == old.cause,
+            when=new.valid & (old.cause != Status.SUCCESS) & ~self.effects.p.clear,
+        )
+        checks.guarantee(
+            "a write that fails always fails its QP",
+            new.valid & (new.p.row.cause != Status.SUCCESS),
+            when=fires(self.done) & self.done.p.error,
+        )
+
+    def _cover(self, checks: Checks) -> None:
+        completes, completion = fires(self.completion), self.completion.p
+        failures = (Status.LOCAL_LENGTH_ERROR, Status.LOCAL_QP_ERROR, Status.MEMORY_ERROR)
+        for status in (Status.SUCCESS, *failures, Status.FLUSHED):
+            checks.cover(
+                f"a RECV completes with {status.name}", completes & (completion.status == status)
+            )
+        checks.cover("a RECV has an immediate", completes & completion.has_immediate)
+        checks.cover(
+            "a RECV completes as RECV_WRITE_IMM",
+            completes & (completion.verb == Verb.RECV_WRITE_IMM),
+        )
+        checks.cover(
+            "a later RECV reports a write that failed", completes & self.failure.row.unreported
+        )
+        checks.cover(
+            "an ACK is withheld after a write has failed",
+            fires(self.effects) & self.effects.p.reply.present & ~self.new_reply.valid,
+        )

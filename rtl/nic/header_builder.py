@@ -2,14 +2,17 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal
+from amaranth import Cat, Const, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.nic import headers
+from rtl.nic._conditions import LAST_PSN, each_opcode
 from rtl.nic.headers import ETHERNET_BYTES, ICRC_BYTES, IPV4_BYTES, ROCE_FRAME, Nak, Response
 from rtl.nic.records import (
     FLAG_BYTES,
+    WINDOW,
     Connection,
     Fault,
     Port,
@@ -146,6 +149,11 @@ class HeaderBuilder(wiring.Component):
 
         self._update_sent(m, fsm)
         self._sum_ip_header(m, fsm)
+
+        checks = Checks(m, platform)
+        self._check(checks)
+        self._cover_requests(checks)
+        self._cover_replies(checks, fsm)
         return m
 
     def _fill_constants(self, m: Module) -> None:
@@ -311,3 +319,84 @@ class HeaderBuilder(wiring.Component):
             m.d.sync += total.eq(add(other_sum, peer_sum))
         with m.If(fsm.ongoing("sum")):
             m.d.sync += ip.checksum.eq(~_fold(total))
+
+    def _check(self, checks: Checks) -> None:
+        packet, progress, sent = self.packet.p, self.progress.row, self.sent.row
+        leaves, job = self.counts.tx_packets, self.job.p
+        for name in ("packet", "loaded"):
+            checks.expect_stable(name, getattr(self, name))
+        checks.expect(
+            "no PSN is skipped",
+            psn_distance(packet.psn, sent.next_psn) <= 0,
+            when=self.new_sent.valid,
+        )
+        checks.guarantee(
+            "a request leaves only inside its QP's window of PSNs",
+            psn_distance(packet.psn, progress.unacked.psn).as_unsigned() < WINDOW,
+            when=leaves,
+        )
+        checks.guarantee(
+            "a request leaves only if all its payload was read without error",
+            self.loaded.valid & ~self.loaded.p,
+            when=leaves & packet.has_payload,
+        )
+        checks.guarantee(
+            "nothing new leaves after a packet that could not be sent",
+            self.counts.retransmits,
+            when=leaves & (sent.fault != Fault.NONE),
+        )
+        checks.guarantee(
+            "a frame is whole words, and no longer than the largest MTU allows",
+            (job.headers.ip.length[:2] == 0)
+            & (job.icrc_start <= job.payload_start + self._records.config.mtu),
+            when=self.job.valid & ~job.cancelled,
+        )
+
+    def _cover_requests(self, checks: Checks) -> None:
+        packet, progress, sent = self.packet.p, self.progress.row, self.sent.row
+        leaves, resends = self.counts.tx_packets, self.counts.retransmits
+        is_flag = packet.is_flag if self._records.extended else Const(0)
+        for name, matches in each_opcode(packet.kind):
+            checks.cover(f"a {name} is sent", leaves & ~is_flag & matches)
+        for pad in range(4):
+            checks.cover(
+                f"a packet has a pad of {pad}", leaves & (self.job.p.headers.bth.pad == pad)
+            )
+        checks.cover("the PSN that is sent wraps", leaves & (packet.psn == LAST_PSN))
+        checks.cover("a message is resent from its middle", resends & ~packet.kind.first)
+        if self._records.extended:
+            checks.cover("a flag is resent", resends & is_flag)
+
+        cancels = self.packet.ready & ~self.new_sent.valid
+        ready, same_epoch = progress.state == QpState.READY, progress.epoch == packet.epoch
+        acknowledged = psn_distance(packet.psn, progress.unacked.psn) < 0
+        for reason, condition in {
+            "its QP is no longer READY": ~ready,
+            "its QP has gone back": ready & ~same_epoch,
+            "its ACK has come": ready & same_epoch & acknowledged,
+            "an earlier one could not be sent": ready & same_epoch & ~acknowledged,
+        }.items():
+            checks.cover(f"a packet is cancelled because {reason}", cancels & condition)
+        unreadable = self.new_sent.valid & self.loaded.ready & self.loaded.p
+        checks.cover("memory fails a new packet", unreadable & (packet.psn == sent.next_psn))
+        checks.cover("memory fails a resent packet", unreadable & (packet.psn != sent.next_psn))
+
+    def _cover_replies(self, checks: Checks, fsm: Any) -> None:
+        reply, syndrome = self._reply, self._reply.syndrome
+        records = fsm.ongoing("record") & self._is_reply
+        checks.cover("an ACK is sent", self.counts.acks_sent)
+        checks.cover("an RNR NAK is sent", self.counts.rnr_naks_sent)
+        for code in Nak:
+            checks.cover(
+                f"a NAK with the code {code.name} is sent",
+                records & reply.present & (syndrome.kind == Response.NAK) & (syndrome.code == code),
+            )
+        checks.cover("a reply that was waiting is discarded", records & ~reply.present)
+        checks.cover(
+            "a NAK goes ahead of an ACK",
+            self.naking.ready & self.naking.valid & self.replying.valid,
+        )
+        checks.cover(
+            "an ACK goes ahead of data",
+            self.replying.ready & self.replying.valid & self.packet.valid & self.loaded.valid,
+        )

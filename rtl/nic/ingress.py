@@ -6,9 +6,11 @@ from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.aligner import lane_bits
 from rtl.common.buses import Frames
 from rtl.nic import headers
+from rtl.nic._conditions import within_frame
 from rtl.nic.egress import Neighbour
 from rtl.nic.headers import (
     ARP_FRAME,
@@ -102,6 +104,7 @@ class Ingress(wiring.Component):
             self._classify(m, beat, header, kind, neighbour)
         valid, beat = self._find_end(m, valid, beat, packet_last)
         self._check_icrc(m, valid, beat, self._dispatch(m, valid, beat, kind, neighbour))
+        self._check(Checks(m, platform), kind, ends=valid & beat.last)
         return m
 
     def _classify(self, m: Module, beat: Any, header: Any, kind: Any, neighbour: Any) -> None:
@@ -226,3 +229,40 @@ class Ingress(wiring.Component):
             self.o.p.keep.eq(checked.keep & right),
             self.counts.rx_bad_icrc.eq(valid & checked.keep & ~right),
         ]
+
+    def _check(self, checks: Checks, kind: Any, *, ends: Any) -> None:
+        """`kind` describes a frame in the cycle in which that `ends`."""
+        rx, out, counted = self.rx, self.o.p, self.counts
+        checks.guarantee_stable("arp", self.arp)
+        stored = Signal(range(self._most_beats + 1))
+        with checks.m.If(self.o.valid):
+            checks.m.d.sync += stored.eq(Mux(out.closes, 0, stored + out.store))
+        checks.guarantee(
+            "a packet that is kept is no longer than the largest MTU allows",
+            stored + out.store <= self._most_beats,
+            when=self.o.valid & out.keep,
+        )
+
+        in_frame = within_frame(checks, rx.tvalid, rx.tlast)
+        bad_packet = counted.rx_bad_length & ~kind.runt
+        other = counted.rx_other_frames
+        for text, condition in {
+            "a frame follows another at once": rx.tvalid & checks.past(rx.tvalid & rx.tlast),
+            "a frame has a gap": in_frame & ~rx.tvalid,
+            "a packet has a trailer in a beat of its own": self.o.valid & out.keep & ~out.store,
+            "a packet has a wrong ICRC": counted.rx_bad_icrc,
+            "a frame is a runt": ends & kind.runt,
+            "a packet is cut short": bad_packet & kind.length_is_legal,
+            "a packet has an illegal length": bad_packet & ~kind.length_is_legal,
+            "a packet is for another MAC address": other & kind.roce & ~kind.to_our_mac,
+            "a packet is for another IP address": other & kind.roce & ~kind.to_our_ip,
+            "a frame is of another protocol": other & kind.to_our_mac & ~kind.roce,
+            "a PFC frame is for our priority": self.pause.valid,
+            "a PFC frame is for another priority": other & kind.to_pfc & ~kind.pause,
+            "an ARP request is answered": self.arp.valid,
+            "an ARP request is for another host": other & kind.arp_request & ~kind.asks_for_us,
+            "an ARP request comes while a reply waits": (
+                other & kind.arp_request & kind.asks_for_us & self.arp.valid
+            ),
+        }.items():
+            checks.cover(text, condition)

@@ -13,12 +13,15 @@ from amaranth import Cat, Module, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out, connect, flipped
 
+from rtl.common._bus_checks import check_frames
+from rtl.common._checks import Checks
 from rtl.common._health import Health
 from rtl.common.axi_reader import AxiReader
 from rtl.common.axi_writer import AxiWriter
 from rtl.common.buses import AxiRead, AxiWrite, Frames, RegisterBus
 from rtl.common.streams import Arbiter, Fifo, Stage, chain, fires
 from rtl.nic._clocks import NicClocks
+from rtl.nic._conditions import stalls, within_frame
 from rtl.nic._loopback import Loopback
 from rtl.nic._monitor import report_health
 from rtl.nic.completer import Completer
@@ -76,7 +79,8 @@ class Nic(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        units = _Units(m, platform, self._records, self._clock_hz)
+        checks = Checks(m, platform)
+        units = _Units(m, platform, checks, self._records, self._clock_hz)
         connect(m, flipped(self.registers), units.control.bus)
         connect(m, flipped(self.doorbell), units.doorbell.i)
         connect(m, flipped(self.completions), units.completions.o)
@@ -85,15 +89,45 @@ class Nic(wiring.Component):
         connect(m, flipped(self.tx), units.loopback.tx)
         connect(m, flipped(self.rx), units.loopback.rx)
         m.d.comb += units.pfc.congested.eq(getattr(self, "rx_pause", 0))
-        report_health(m, self.health, units)
+        report_health(m, checks, self.health, units)
+        self._check_work(checks)
+        self._check_link(checks)
         return m
+
+    def _check_work(self, checks: Checks) -> None:
+        checks.guarantee_stable("the stream of completions", self.completions)
+        outstanding = checks.count(
+            "outstanding",
+            (2 * self._records.entries + self._records.in_flight).bit_length(),
+            up=fires(self.doorbell),
+            down=fires(self.completions),
+        )
+        checks.guarantee(
+            "there are no more completions than requests",
+            outstanding != 0,
+            when=self.completions.valid,
+        )
+        checks.cover("a completion waits to be taken", stalls(self.completions))
+
+    def _check_link(self, checks: Checks) -> None:
+        """Nothing is expected of `rx`: whatever comes there can do no more than lose a packet."""
+        tx = self.tx
+        check_frames(checks, "tx", tx)
+        in_frame = within_frame(checks, tx.tvalid & tx.tready, tx.tlast)
+        checks.guarantee("tx: a frame has no gap", tx.tvalid, when=in_frame)
+        checks.cover(
+            "the NIC receives while tx is blocked", self.rx.tvalid & tx.tvalid & ~tx.tready
+        )
 
 
 class _Units:
     """Adds the units to a module, and joins them."""
 
-    def __init__(self, m: Module, platform: object, records: Records, clock_hz: int) -> None:
+    def __init__(
+        self, m: Module, platform: object, checks: Checks, records: Records, clock_hz: int
+    ) -> None:
         self._m = m
+        self._checks = checks
         self._clocks = NicClocks(m, platform)
         self.records = records
         config = records.config
@@ -143,7 +177,8 @@ class _Units:
         m = self._m
         own = Signal(counts("tx_memory_cycles"))
         link_is_idle = ~self.egress.tx.tvalid & ~self.pfc.paused
-        waits = self.builder.packet.valid & ~self.builder.loaded.valid
+        packet = self.builder.packet
+        waits = packet.valid & packet.p.has_payload & ~self.builder.loaded.valid
         m.d.comb += own.tx_memory_cycles.eq(link_is_idle & waits)
         sources = [own, *(unit.counts for unit in vars(self).values() if hasattr(unit, "counts"))]
         events = {name: field.shape for source in sources for name, field in source.shape()}
@@ -157,6 +192,7 @@ class _Units:
         fifo = self._add(name, Fifo(shape, depth=depth))
         head = self._add(f"{name}_head", Stage(shape))
         chain(self._m, source, fifo, head, sink)
+        self._checks.cover(f"the {name} queue is full", stalls(source))
 
     def _join_tables(self) -> Signal:
         """Gives a signal that is high once every table has been cleared after reset."""
@@ -186,6 +222,8 @@ class _Units:
             for unit in (doorbell, sender, completer, responder, finisher, builder, control):
                 ports = (port for port in (name, f"new_{name}") if hasattr(unit, port))
                 table.attach(*(getattr(unit, port) for port in ports))
+                if unit is not control and (write := getattr(unit, f"new_{name}", None)):
+                    self._checks.guarantee(f"no write to the {name} table is lost", ~stalls(write))
         tables["tail"].attach(control.send_tail, control.receive_tail)
 
         run = Signal()
@@ -250,6 +288,7 @@ class _Units:
             loaded.i.valid.eq(fires(fetched) & fetched.p.last),
             loaded.i.p.eq(fetched.p.error),
         ]
+        self._checks.cover("the loaded queue is full", fetched.valid & ~loaded.i.ready)
 
     def _join_receive_path(self) -> None:
         m, records, parser, responder = self._m, self.records, self.parser, self.responder

@@ -6,9 +6,11 @@ from amaranth import Module, Mux, Signal, signed
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.aligner import lane_bits
 from rtl.common.streams import Fifo, Stage, chain, fires
 from rtl.nic import headers
+from rtl.nic._conditions import stalls
 from rtl.nic.headers import ETHERNET_BYTES, ICRC_BYTES, MAX_HEADER_BYTES, ROCE_FRAME, Response
 from rtl.nic.pipeline import capture, view
 from rtl.nic.records import Port, Records, channel, counts
@@ -74,8 +76,13 @@ class Parser(wiring.Component):
             with m.If(self.i.p.last):
                 m.d.sync += in_header.eq(1)
 
-        self._parse(m, view(m, ROCE_FRAME, header), parsing, routes.i)
+        frame = view(m, ROCE_FRAME, header)
+        self._parse(m, frame, parsing, routes.i)
         self._extract_payload(m, head.o, routes.o)
+
+        checks = Checks(m, platform)
+        self._check(checks, head.o)
+        self._cover(checks, frame, routes.i, beats.i)
         return m
 
     def _parse(self, m: Module, frame: Any, parsing: Any, route: Any) -> None:
@@ -190,3 +197,50 @@ class Parser(wiring.Component):
                         m.d.sync += in_payload.eq(0)
                     with m.If(beats.p.last):
                         m.next = "wait"
+
+    def _check(self, checks: Checks, beats: Any) -> None:
+        lane, extract = lane_bits(self._records.config.width), self.extract
+        checks.expect_stable("extract", extract)
+        for name in ("request", "response", "payload"):
+            checks.guarantee_stable(name, getattr(self, name))
+        checks.guarantee(
+            "no packet is both a request and a response",
+            ~(self.request.valid & self.response.valid),
+        )
+        unanswered = checks.count(
+            "unanswered",
+            _LOOKAHEAD_BEATS.bit_length() + 1,
+            up=fires(self.request),
+            down=fires(extract),
+        )
+        checks.expect("each extract answers a request", unanswered != 0, when=extract.valid)
+
+        wanted_beats = extract.p.last_byte[lane:] - extract.p.first_byte[lane:] + 1
+        owed = checks.count(
+            "owed",
+            len(extract.p.last_byte),
+            up=Mux(fires(extract) & extract.p.wanted, wanted_beats, 0),
+            down=fires(self.payload),
+        )
+        checks.guarantee(
+            "a packet gives just the beats that its extract asks for",
+            owed == fires(self.payload),
+            when=fires(beats) & beats.p.last,
+        )
+
+    def _cover(self, checks: Checks, frame: Any, route: Any, lookahead: Any) -> None:
+        bth, syndrome = frame.bth, frame.extensions.response.syndrome
+        drops = route.valid & ~self.request.valid & ~self.response.valid
+        is_response = bth.opcode == headers.ACKNOWLEDGE
+        qp = (bth.qpn - self.port.qpn_base)[: len(bth.qpn)]
+        for reason, condition in {
+            "its transport": bth.opcode >= 0x20,
+            "answering a READ or an atomic": bth.opcode.matches(0x0D, 0x0E, 0x0F, 0x10, 0x12),
+            "a reserved type of acknowledgement": is_response & ~syndrome.kind.matches(*Response),
+            "its version": bth.version != 0,
+            "its partition key": ~bth.pkey[:-1].all(),
+            "its UDP length": frame.udp.length + headers.IPV4_BYTES != frame.ip.length,
+            "its QP number": qp >= self._records.config.qps,
+        }.items():
+            checks.cover(f"a packet is dropped for {reason}", drops & condition)
+        checks.cover("the parser has looked as far ahead as it can", stalls(lookahead))

@@ -1,9 +1,13 @@
 """Priority flow control (IEEE 802.1Qbb), for one priority."""
 
+from typing import Any
+
 from amaranth import Module, Mux, Signal, signed
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
+from rtl.common.streams import fires
 from rtl.nic.records import counts
 from rtl.spec.nic_registers import QUANTUM_FRACTION_BITS, NicRegisters, PfcControl
 
@@ -80,6 +84,55 @@ class Pfc(wiring.Component):
         m.d.comb += [
             self.counts.tx_paused_cycles.eq(self.paused),
             self.counts.rx_pausing_cycles.eq(self.pausing),
-            self.counts.pauses_sent.eq(self.request.valid & self.request.ready),
+            self.counts.pauses_sent.eq(fires(self.request)),
         ]
+
+        checks = Checks(m, platform)
+        self._check_obeying(checks, quantum_ends)
+        self._check_sending(checks, quantum_ends)
         return m
+
+    def _check_obeying(self, checks: Checks, quantum_ends: Any) -> None:
+        heard, obeys = self.heard, self.heard.valid & self.settings.control.obey
+        asked, elapsed = Signal(16), Signal(17)
+        with checks.m.If(obeys):
+            checks.m.d.sync += [asked.eq(heard.p), elapsed.eq(0)]
+        with checks.m.Elif(self.paused & quantum_ends):
+            checks.m.d.sync += elapsed.eq(elapsed + 1)
+        checks.guarantee(
+            "a pause lasts for its whole time, and less than a quantum more",
+            self.paused == ((asked != 0) & (elapsed <= asked)),
+        )
+        checks.cover("the link's pause runs out", elapsed > asked)
+        checks.cover("the link renews its pause", obeys & self.paused & (heard.p != 0))
+        checks.cover("the link ends its pause", obeys & self.paused & (heard.p == 0))
+        checks.cover("a pause is ignored", heard.valid & ~obeys & (heard.p != 0))
+
+    def _check_sending(self, checks: Checks, quantum_ends: Any) -> None:
+        settings, request = self.settings, self.request
+        checks.guarantee_stable("request", request)
+        too_full = settings.control.send & ((self.buffered_bytes >= settings.xoff) | self.congested)
+        checks.guarantee(
+            "a buffer at XOFF has the link paused in two cycles, unless a PFC frame is waiting",
+            self.pausing,
+            when=checks.past(checks.past(too_full) & ~request.valid),
+        )
+        above_xon = settings.control.send & ((self.buffered_bytes > settings.xon) | self.congested)
+        was_pausing = checks.past(self.pausing)
+        checks.guarantee(
+            "the link is released only at XON, and by a pause time of 0",
+            ~checks.past(checks.past(above_xon)) & request.valid & (request.p == 0),
+            when=was_pausing & ~self.pausing,
+        )
+        age = Signal(16)  # of the latest pause, in quanta
+        checks.m.d.sync += age.eq(Mux(request.valid | ~self.pausing, 0, age + quantum_ends))
+        checks.guarantee(
+            "a pause is renewed when half of its time has passed",
+            age <= request.p >> 1,
+            when=self.pausing & ~request.valid,
+        )
+        asks = request.valid & ~checks.past(request.valid)
+        checks.cover("the NIC pauses the link", asks & ~was_pausing)
+        checks.cover("the NIC renews its pause", asks & was_pausing & self.pausing)
+        checks.cover("the NIC ends its pause", asks & ~self.pausing)
+        checks.cover("both ends pause each other", self.paused & self.pausing)

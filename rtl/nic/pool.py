@@ -6,7 +6,9 @@ from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.streams import Arbiter, Fifo, Stage, chain, fires
+from rtl.nic._conditions import stalls
 from rtl.nic.records import (
     MIN_MTU_BITS,
     Connection,
@@ -16,6 +18,7 @@ from rtl.nic.records import (
     counts,
 )
 from rtl.nic.table import Lookup, look_up, update
+from rtl.spec.nic_registers import MIN_MTU
 from rtl.spec.work import Completion, Status, Verb
 from rtl.spec.wqe import MAX_LENGTH
 
@@ -78,10 +81,11 @@ class Pool(wiring.Component):
         with m.If(arriving):
             m.d.sync += held.eq(read.data)
 
-        self._recycle(m)
+        self._check(Checks(m, platform), freed=self._recycle(m))
         return m
 
-    def _recycle(self, m: Module) -> None:
+    def _recycle(self, m: Module) -> Any:
+        """Returns the stream of entries into the free list."""
         records = self._records
         m.submodules.releases = releases = Arbiter(records.entry, inputs=len(self.release))
         m.submodules.free_list = free_list = Fifo(records.entry, depth=records.config.work_requests)
@@ -103,6 +107,32 @@ class Pool(wiring.Component):
                     next_fresh.eq(next_fresh + 1),
                     no_fresh_left.eq(next_fresh == records.entries - 1),
                 ]
+        return free_list.i
+
+    def _check(self, checks: Checks, *, freed: Any) -> None:
+        records, store, vacant = self._records, self.store, self.vacant
+        capacity = records.config.work_requests
+        held = checks.count("held", capacity.bit_length() + 1, up=fires(vacant), down=fires(freed))
+        checks.guarantee("the pool holds no more requests than its capacity", held <= capacity)
+        checks.guarantee("the free list has room for every entry", ~stalls(freed))
+        checks.guarantee("a vacant entry exists", vacant.p < records.entries, when=vacant.valid)
+        checks.guarantee_stable("vacant", vacant)
+        checks.expect("each request takes one vacant entry", store.valid == fires(vacant))
+        checks.expect("an empty pool has nothing to release", held != 0, when=freed.valid)
+
+        # This RAM needs no clearing, as only an entry that has been stored is ever looked up.
+        checks.m.submodules.in_use = in_use = memory.Memory(shape=1, depth=records.entries, init=[])
+        for channel, entry, value in ((store, store.p.index, 1), (freed, freed.p, 0)):
+            port = in_use.write_port()
+            checks.m.d.comb += [port.en.eq(channel.valid), port.addr.eq(entry), port.data.eq(value)]
+        was_in_use = in_use.read_port()
+        checks.m.d.comb += [was_in_use.en.eq(freed.valid), was_in_use.addr.eq(freed.p)]
+        checks.expect("no entry is released twice", was_in_use.data, when=checks.past(freed.valid))
+
+        checks.cover("the pool is full", held == capacity)
+        checks.cover("an entry is released from a full pool", freed.valid & (held == capacity))
+        checks.cover("a queue's first tail is reused", fires(vacant) & (vacant.p < records.queues))
+        checks.cover("all readers want the pool at once", Cat(p.wanted for p in self.fetch).all())
 
 
 class Doorbell(wiring.Component):
@@ -151,7 +181,7 @@ class Doorbell(wiring.Component):
             self._add_flag(m, request, fault, last_index, is_empty=last_byte[-1])
         clear_valid_when_ready(m, self.wake)
 
-        with m.FSM():
+        with m.FSM() as fsm:
             with m.State("take"):
                 m.d.comb += [self.i.ready.eq(1), self.counts.requests_posted.eq(self.i.valid)]
                 with m.If(self.i.valid):
@@ -188,6 +218,10 @@ class Doorbell(wiring.Component):
                 m.d.comb += self.refusal.valid.eq(1)
                 with m.If(fires(self.refusal)):
                     m.next = "take"
+
+        checks = Checks(m, platform)
+        self._check(checks, last_index)
+        self._cover(checks, request, waits=fsm.ongoing("look up") & self.run)
         return m
 
     def _describe(self, m: Module, request: Any, fault: Any, last_index: Any) -> None:
@@ -218,3 +252,36 @@ class Doorbell(wiring.Component):
             entry.flag_rkey.eq(request.flag_rkey),
             entry.last_index.eq(last_index + (entry.signals & ~is_empty)),
         ]
+
+    def _check(self, checks: Checks, last_index: Any) -> None:
+        stores, entry = self.store.valid, self.store.p.row
+        checks.guarantee_stable("wake", self.wake)
+        checks.guarantee_stable("refusal", self.refusal)
+        checks.expect_stable("vacant", self.vacant)
+        checks.guarantee(
+            "a request is stored only if there is room", self.vacant.valid, when=stores
+        )
+        checks.expect("a queue's tail is not vacant", self.store.p.index != entry.next, when=stores)
+        mtu = MIN_MTU << self.connection.row.mtu_shift
+        in_last_packet = entry.length - (last_index << self.connection.row.mtu_shift) * MIN_MTU
+        checks.guarantee(
+            "a request's last packet has from one byte to an MTU",
+            (in_last_packet > 0) & (in_last_packet <= mtu),
+            when=stores & (entry.fault == Fault.NONE) & (entry.length != 0),
+        )
+
+    def _cover(self, checks: Checks, request: Any, *, waits: Any) -> None:
+        stores, fault = self.store.valid, self.store.p.row.fault
+        good = stores & (fault == Fault.NONE)
+        for verb in (Verb.SEND, Verb.SEND_IMM, Verb.WRITE, Verb.WRITE_IMM, Verb.RECV):
+            checks.cover(f"a {verb.name} is posted", good & (request.verb == verb))
+        checks.cover("a request is empty", good & (request.length == 0))
+        checks.cover("a request has the greatest length", good & (request.length == MAX_LENGTH))
+        checks.cover("a request is too long", stores & (fault == Fault.LENGTH))
+        checks.cover("a request has an unknown verb", stores & (request.verb > Verb.RECV))
+        checks.cover("a request names a QP that does not exist", fires(self.refusal))
+        checks.cover("a request waits for room in the pool", waits & ~self.vacant.valid)
+        if self._records.extended:
+            signals = stores & request.signals
+            checks.cover("a SEND asks to signal", signals & (request.verb == Verb.SEND))
+            checks.cover("a RECV asks to signal", signals & (request.verb == Verb.RECV))

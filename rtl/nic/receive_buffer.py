@@ -1,11 +1,14 @@
 """Stores each packet until it is known to be good, and then until memory can take it."""
 
+from typing import Any
+
 from amaranth import Module, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from rtl.common.ram import plain_ram
-from rtl.common.streams import SkidBuffer, chain
+from rtl.common._checks import Checks
+from rtl.common.ram import _collides, plain_ram
+from rtl.common.streams import SkidBuffer, chain, fires
 from rtl.nic.records import Records, counts
 
 _MARGIN_BEATS = 4  # `full` is two cycles old
@@ -88,4 +91,40 @@ class ReceiveBuffer(wiring.Component):
             m.d.sync += out.i.valid.eq(read.en)
         with m.If(read.en):
             m.d.sync += read_pointer.eq(read_pointer + 1)
+
+        checks = Checks(m, platform)
+        self._check_ring(checks, write, read, commit_pointer)
+        self._check_packets(checks, depth)
         return m
+
+    def _check_ring(self, checks: Checks, write: Any, read: Any, commit_pointer: Any) -> None:
+        used = (write.addr - read.addr)[: len(read.addr)]
+        committed = (commit_pointer - read.addr)[: len(read.addr)]
+        checks.guarantee("a write never catches up with the reads", ~used.all(), when=write.en)
+        checks.guarantee("the good packets lie between the reads and the writes", committed <= used)
+        checks.guarantee("no word is read while it is written", ~_collides(write, read))
+        checks.cover("a packet wraps round the ring", read.en & read.addr.all())
+
+    def _check_packets(self, checks: Checks, depth: int) -> None:
+        arrives, arriving, counted = self.i.valid, self.i.p, self.counts
+        ended = Signal()  # the frame's packet has had its last beat
+        ends = arriving.store & arriving.beat.last
+        with checks.m.If(arrives):
+            checks.m.d.sync += ended.eq((ended | ends) & ~arriving.closes)
+        checks.expect(
+            "nothing is stored after a packet's end", ~arriving.store, when=arrives & ended
+        )
+        checks.expect(
+            "a packet is kept only when its frame closes, and only if it has ended",
+            arriving.closes & (ended | ends),
+            when=arrives & arriving.keep,
+        )
+        leaves = fires(self.o) & self.o.p.last
+        held = checks.count("held", depth.bit_length() + 1, up=counted.rx_packets, down=leaves)
+        checks.guarantee("only packets that were kept come out", held != 0, when=self.o.valid)
+
+        checks.cover("a good packet does not fit", counted.rx_overflows)
+        checks.cover(
+            "a bad frame is dropped behind good packets",
+            arrives & arriving.closes & ~arriving.keep & (held > 1),
+        )

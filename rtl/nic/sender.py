@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from amaranth import Const, Module, Mux, Signal, signed
+from amaranth import Const, Module, Mux, Signal, Value, signed
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
+from rtl.common.streams import fires
 from rtl.nic.headers import PSN_BITS, RETH, Kind, header_bytes, swap_bytes
 from rtl.nic.pool import Fetch
 from rtl.nic.records import (
@@ -112,7 +114,7 @@ class Sender(wiring.Component):
         outputs_free = ~(self.again.valid | self.packet.valid | self.read.valid)
         flag = _Flag(self._records) if self._records.extended else None
 
-        with m.FSM():
+        with m.FSM() as fsm:
             with m.State("arbitrate"):
                 m.d.comb += self.ready.ready.eq(outputs_free)
                 with m.If(self.ready.ready & self.ready.valid):
@@ -166,6 +168,10 @@ class Sender(wiring.Component):
                 with m.State("stay"), m.If(outputs_free):
                     look_up(m, packet.qp, *lookups)
                     m.next = "look up"
+
+        checks = Checks(m, platform)
+        self._check(checks, fsm, place)
+        self._cover(checks, fsm, restarted, ahead)
         return m
 
     def _describe(self, m: Module, packet: Any, place: Any, offset: Any) -> None:
@@ -216,6 +222,66 @@ class Sender(wiring.Component):
             self.read.p.lane.eq(header_bytes(kind)),  # modulo the width
             self.again.valid.eq(Mux(ends_request, successor != self.tail.row.entry, ~flag_follows)),
         ]
+
+    def _check(self, checks: Checks, fsm: Any, place: Any) -> None:
+        progress, packet, read = self.progress.row, self.packet, self.read
+        for name in ("again", "packet", "read"):
+            checks.guarantee_stable(name, getattr(self, name))
+        for name in ("cursor", "progress", "connection"):
+            lookup = getattr(self, name)
+            checks.expect(
+                f"the {name} row holds until the next lookup",
+                Value.cast(lookup.row) == checks.past(lookup.row),
+                when=checks.past(1) & ~checks.past(checks.past(lookup.enable)),
+            )
+        mtu = MIN_MTU << self._mtu_shift
+        checks.expect(
+            "a READY QP has an MTU that the NIC has",
+            mtu <= self._records.config.mtu,
+            when=fsm.ongoing("start"),
+        )
+        checks.expect(
+            "the pool never makes the sender wait", self.fetch.granted == self.fetch.wanted
+        )
+        checks.expect(
+            "the cursor lies within its request",
+            place.index <= self.fetch.request.last_index,
+            when=fsm.ongoing("describe"),
+        )
+        checks.guarantee(
+            "a packet starts only inside its QP's window of PSNs",
+            psn_distance(place.psn, progress.unacked.psn).as_unsigned() < WINDOW,
+            when=fsm.ongoing("start"),
+        )
+        checks.guarantee(
+            "only a READY QP that is not waiting out an RNR NAK starts a packet",
+            (progress.state == QpState.READY) & ~progress.backing_off,
+            when=fsm.ongoing("start"),
+        )
+        checks.guarantee("a read has at least one byte", read.p.length != 0, when=read.valid)
+        checks.guarantee(
+            "a read is of the packet's payload, which is at most an MTU",
+            (read.p.length == packet.p.size) & (read.p.length <= mtu),
+            when=read.valid,
+        )
+
+    def _cover(self, checks: Checks, fsm: Any, restarted: Any, ahead: Any) -> None:
+        resumes = fsm.ongoing("resume") & (self.progress.row.state == QpState.READY)
+        starts, packet = fires(self.packet), self.packet.p
+        checks.cover("a QP goes back to resend", resumes & restarted & (ahead > 0))
+        checks.cover("ACKs overtake a QP that is resending", resumes & ~restarted & (ahead < 0))
+        checks.cover("a QP's window is full", resumes & ~restarted & (ahead == WINDOW))
+        checks.cover(
+            "a packet within a message asks for an ACK",
+            starts & packet.ack_request & ~packet.kind.last,
+        )
+        checks.cover(
+            "a packet has the largest MTU", starts & (packet.size == self._records.config.mtu)
+        )
+        if self._records.extended:
+            flag_starts = fsm.ongoing("describe") & self.fetch.request.signals
+            checks.cover("a flag follows its data", fsm.ongoing("stay"))
+            checks.cover("a flag has no data", flag_starts & (self.fetch.request.length == 0))
 
     @property
     def _mtu_shift(self) -> Any:

@@ -6,8 +6,10 @@ from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.aligner import lane_bits
 from rtl.common.streams import Fifo, chain, fires
+from rtl.nic._conditions import stalls, within_frame
 from rtl.nic.header_builder import frame_job
 from rtl.nic.headers import ICRC_BYTES, MIN_FRAME_BYTES, MIN_HEADER_BYTES, swap_bytes
 from rtl.nic.icrc import Icrc, lanes_to_bits, shifted
@@ -54,6 +56,7 @@ class Serializer(wiring.Component):
         valid, beat = delayed(m, *self._assemble(m, has_room))
         valid, beat = self._insert_icrc(m, valid, beat)
         m.d.comb += [queue.i.valid.eq(valid), queue.i.p.eq(beat)]
+        self._check(Checks(m, platform), queue.i, has_room)
         return m
 
     def _assemble(self, m: Module, has_room: Any) -> tuple[Any, Any]:
@@ -156,3 +159,26 @@ class Serializer(wiring.Component):
             sealed.data.eq(beat.frame.data | everywhere & lanes_to_bits(lanes)),
         ]
         return delayed(m, valid, sealed)
+
+    def _check(self, checks: Checks, queued: Any, has_room: Any) -> None:
+        job, payload, out = self.job.p, self.payload, self.o
+        checks.guarantee("the queue has room for every beat in the pipeline", ~stalls(queued))
+        checks.guarantee(
+            "a frame has no gap", out.valid, when=within_frame(checks, fires(out), out.p.last)
+        )
+        checks.expect(
+            "a job's payload is there when it is needed", payload.valid, when=payload.ready
+        )
+        owed = Signal()  # the present job has payload left
+        ends = fires(payload) & payload.p.last
+        checks.m.d.sync += owed.eq(Mux(fires(self.job), job.has_payload, owed & ~ends))
+        checks.expect("a payload is no longer than its job says", ~owed | ends, when=self.job.ready)
+        checks.guarantee("a job takes no payload but its own", owed, when=payload.ready)
+
+        starts = fires(self.job) & ~job.cancelled
+        icrc_lane = job.icrc_start[: lane_bits(self._width)]
+        checks.cover("an ICRC spills into another beat", starts & (icrc_lane == self._width - 2))
+        checks.cover("a short frame is padded", starts & (job.icrc_start == MIN_HEADER_BYTES))
+        checks.cover("a payload is thrown away", fires(self.job) & job.cancelled & job.has_payload)
+        checks.cover("a frame follows another at once", fires(self.job) & ends)
+        checks.cover("a full queue stops a frame midway", owed & ~has_room)

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from amaranth import Elaboratable, Module, Shape, Signal, Value
+from amaranth import Cat, Elaboratable, Module, Shape, Signal, Value
 from amaranth.lib import memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.streams import Fifo, chain, fires
 from rtl.nic.records import channel
 
@@ -100,7 +101,8 @@ class ReadyQueue(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.order = order = Fifo(range(self._qps), depth=self._qps)
+        # A shallower FIFO cannot take words in two cycles running.
+        m.submodules.order = order = Fifo(range(self._qps), depth=max(self._qps, 3))
         m.submodules.queued = queued = memory.Memory(shape=1, depth=self._qps, init=[])
         chain(m, order.o, self.o)
         mark, check = queued.write_port(), queued.read_port(domain="comb")
@@ -124,4 +126,14 @@ class ReadyQueue(wiring.Component):
                     mark.data.eq(1),
                     order.i.valid.eq(~check.data),
                 ]
+        self._check(Checks(m, platform), order)
         return m
+
+    def _check(self, checks: Checks, order: Fifo) -> None:
+        asks = Cat(fires(asking) for asking in self.i).any()
+        checks.guarantee("a QP that asks finds room", order.i.ready, when=order.i.valid)
+        checks.guarantee(
+            "the queue holds no more QPs than there are", order.level + order.i.valid <= self._qps
+        )
+        checks.cover("a QP asks while it is queued already", asks & ~order.i.valid)
+        checks.cover("a QP is queued behind another", order.i.valid & order.o.valid)
