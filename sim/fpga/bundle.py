@@ -27,7 +27,7 @@ from rtl.spec.config import ChipConfig
 from rtl.spec.task import GridTask, TaskDone
 from sim.fpga._example import example_files
 from sim.tools.sources import verilog_files
-from sim.tools.verilator import control_file
+from sim.tools.verilator import _waivers_for
 
 TOPS = {None: "mtia", "nmc": "mtia_nmc", "engine": "mtia_engine_axil", "nic": "mtia_nic_axil"}
 """The top module of the chip, and of each block alone."""
@@ -84,7 +84,7 @@ def bundle(
     sources = verilog_files(design, top)
     return sources | {
         f"{top}.f": "".join(f"{name}\n" for name in sources),
-        f"{top}.vlt": control_file(),
+        f"{top}.vlt": _waivers_for(sources),
         f"{top}.sdc": _clocks(system, design),
         f"{top}.core": _core(top, list(sources)),
         "mtia_registers.h": _header(config) + (_GRID_PORT if grid else ""),

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,6 +93,15 @@ def _with_ccache(env: dict[str, str]) -> dict[str, str]:
 def control_file(*directives: str) -> str:
     waivers = (f"lint_off -rule {rule} // {reason}" for rule, reason in LINT_WAIVERS.items())
     return "\n".join(["`verilator_config", *waivers, _NO_TEMPORARIES, *directives, ""])
+
+
+def _waivers_for(names: Collection[str]) -> str:
+    """A control file for users, whose own files must still get every warning."""
+    lines = ["`verilator_config"]
+    for rule, reason in LINT_WAIVERS.items():
+        paths = (path for name in names for path in (name, f"*/{name}"))
+        lines += [f"// {reason}", *(f'lint_off -rule {rule} -file "{path}"' for path in paths)]
+    return "\n".join([*lines, _NO_TEMPORARIES, ""])
 
 
 def _speed_arguments() -> list[str]:

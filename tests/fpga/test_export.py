@@ -106,6 +106,16 @@ def test_the_export_is_clean_beside_other_files_directives(chip, tmp_path):
     assert (lint.returncode, lint.stderr) == (0, "")
 
 
+def test_the_waivers_hide_nothing_in_a_users_own_file(chip, tmp_path):
+    (tmp_path / "own_mtia.v").write_text(
+        "module own(input [3:0] a, output [1:0] b);\nassign b = a;\nendmodule\n"
+    )
+    verilator = find_verilator()
+    command = [verilator.program, "--lint-only", chip / "mtia.vlt", tmp_path / "own_mtia.v"]
+    lint = subprocess.run(command, env=verilator.env, capture_output=True, text=True)
+    assert "%Warning-WIDTHTRUNC" in lint.stderr
+
+
 def test_a_systems_name_reaches_no_exported_text(tmp_path):
     name = 'x */ "\n`include \x1b[2J\r'
     system = override_system(FPGA, {"name": name})
@@ -117,7 +127,8 @@ def test_a_systems_name_reaches_no_exported_text(tmp_path):
 
 def test_no_file_names_a_local_path(chip):
     for name in (chip / "mtia.f").read_text().split():
-        assert not re.search(rf"\.py\b|{re.escape(str(Path.cwd()))}", (chip / name).read_text())
+        paths = set(re.findall(r"[\w./]*(?:/\w|\.py\b)[\w./]*", (chip / name).read_text()))
+        assert paths and all(path.startswith("rtl/") and Path(path).is_file() for path in paths)
 
 
 def test_the_core_file_and_the_constraint_describe_the_design(chip):
