@@ -84,4 +84,6 @@ def _statement(instance: re.Match[str]) -> str:
 
 
 def _simulated(text: str) -> str:
-    return f"`ifndef SYNTHESIS\n{text}`endif\n"
+    """The pragmas are for the tools that do not define SYNTHESIS."""
+    off, on = "// synthesis translate_off", "// synthesis translate_on"
+    return f"`ifndef SYNTHESIS\n{off}\n{text}{on}\n`endif\n"

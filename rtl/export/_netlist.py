@@ -12,16 +12,18 @@ from typing import Any
 from amaranth.back import rtlil
 from amaranth.hdl import Fragment, _ast, _ir, _nir
 
-_PACKAGE = Path(__file__).parent.parent
+_EXPORT = Path(__file__).parent  # the source of every reset, which would tell nobody anything
+_PACKAGE = _EXPORT.parent
 _SOURCE = re.compile(r'^( *)attribute \\src "(.*):(\d+)"\n', re.MULTILINE)
 _ALWAYS = _nir.Net.from_const(1)
 
 
 def reference(source: tuple[str, int] | None) -> str:
     """As `rtl/nic/pool.py:12`. It is empty for other code, whose path would be this machine's."""
-    if source is None or not (path := source[0]).startswith(f"{_PACKAGE}/"):
+    path, line = source or ("", 0)
+    if not path.startswith(f"{_PACKAGE}/") or path.startswith(f"{_EXPORT}/"):
         return ""
-    return f"{_PACKAGE.name}{path.removeprefix(str(_PACKAGE))}:{source[1]}"
+    return f"{_PACKAGE.name}{path.removeprefix(str(_PACKAGE))}:{line}"
 
 
 def to_rtlil(fragment: Fragment, pins: Any, name: str, *, references: bool) -> str:

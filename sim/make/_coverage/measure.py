@@ -13,7 +13,8 @@ from sim.testbench.launcher import BenchFailure
 from sim.tools.cache import cached
 from sim.tools.process import ToolError, announce
 
-_COUNTING = ("--coverage-line", "--coverage-user", f"-D{COVER_MACRO}")
+# With counters in it, Verilator cannot split a word in which one field feeds another.
+_COUNTING = ("--coverage-line", "--coverage-user", f"-D{COVER_MACRO}", "-Wno-UNOPTFLAT")
 _COUNTS = "coverage.dat"
 
 # The junk that a design powers up with takes branches that no test has reached.

@@ -56,9 +56,9 @@ def read_points(counts: str, files: Mapping[str, str]) -> Iterator[tuple[Point, 
     texts = {name: _Text(text) for name, text in files.items()}
     ordinals = Counter[tuple[object, ...]]()
     for (file, line, _, kind, module, span), count in sorted(totals.items()):
-        for measure, *place in texts[file].describe(line, kind, module, span):
-            ordinals[key := (measure, module, *place)] += 1
-            yield Point(measure, module, *place, ordinals[key]), count
+        for measure, signal, source, arm in texts[file].describe(line, kind, module, span):
+            ordinals[key := (measure, module, signal, source, arm)] += 1
+            yield Point(*key, ordinals[key]), count
 
 
 class _Text:
