@@ -4,6 +4,7 @@ from amaranth import Cat, Module, Mux, Signal, signed
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.engine.checker import _address_bits, _has_mode
 from rtl.engine.reader import _Count
 from rtl.spec.work import Status
@@ -115,4 +116,26 @@ class Sizer(wiring.Component):
                     self.done.eq(1),
                 ]
                 m.next = "idle"
+        self._check(Checks(m, platform), over)
         return m
+
+    def _check(self, checks: Checks, over: Signal) -> None:
+        part, sizing = self.part, checks.count("sizing", 1, up=self.counts.valid, down=self.done)
+        good = self.done & (self.status == Status.SUCCESS)
+        moves = good & ~self.empty
+        end = part.granules_before * GRANULE_BYTES + part.length
+        checks.expect("a count comes only when the last is done", ~sizing, when=self.counts.valid)
+        checks.guarantee("each count leads to one part", sizing, when=self.done)
+        checks.guarantee(
+            "a part that is not empty has bytes, and all lie in its WQE's range",
+            part.length.any() & (end <= self.wqe.length),
+            when=moves,
+        )
+
+        for status in (Status.MEMORY_ERROR, Status.OVER_CAPACITY):
+            checks.cover(f"a count gives {status.name}", self.done & (self.status == status))
+        checks.cover("a part is empty", good & self.empty)
+        checks.cover("a part starts within its range", moves & part.granules_before.any())
+        checks.cover("a part ends within a granule", moves & part.length[:GRANULE_BITS].any())
+        checks.cover("a part is as long as any may be", moves & (part.length == MAX_LENGTH))
+        checks.cover("a count reaches beyond a range that has no cap", moves & over)

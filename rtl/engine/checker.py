@@ -8,6 +8,7 @@ from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common._handled import require_handled
 from rtl.spec.wqe import (
     ALTERNATE_ALIGNMENT,
@@ -51,6 +52,9 @@ _OPCODES_OF_UNIT = {
     "nop": (Opcode.NOP,),
 }
 """By the field of `Route`."""
+
+_Rules = dict[str, tuple[Any, Value]]
+"""By what is wrong with a WQE: whether the rule applies to it, and whether it breaks the rule."""
 
 
 def _is_one_of(value: Value, members: Iterable[int]) -> Value:
@@ -112,33 +116,42 @@ class Checker(wiring.Component):
 
         sized = _has_mode(wqe, Mode.SIZED)
 
-        # Each is: whether the rule applies, and whether the WQE breaks it.
-        rules = [
-            (1, ~_is_one_of(wqe.opcode, Opcode)),
-            (1, (wqe.flow & (0xFF ^ sum(Flow))).any()),
-            (1, wqe.wqe_sync > self.index),
-            (1, wqe.spare0.any() & ~sized),
-            (1, wqe.spare1.any()),
-            (1, wqe.spare2.any() & ~sized),
-            (route.nic | route.nmc, wqe.length > MAX_LENGTH),
-            (route.nic, (wqe.nic >= self._nics) | (wqe.qp >= self._qps)),
-            (route.nmc, ~_is_one_of(wqe.dtype, DType) | ~_is_one_of(wqe.op, ReduceOp)),
-            (route.nmc, (wqe.op != ReduceOp.COPY) & unreducible),
-            (route.set, _misaligned(wqe.target, FLAG_BYTES)),
-            (route.wait, _misaligned(wqe.source, FLAG_BYTES)),
-            (route.wait, ~_is_one_of(wqe.compare, Compare) & ~_has_mode(wqe, Mode.SIGNAL)),
-        ]
+        rules: _Rules = {
+            "an unknown opcode": (1, ~_is_one_of(wqe.opcode, Opcode)),
+            "unknown flow control": (1, (wqe.flow & (0xFF ^ sum(Flow))).any()),
+            "a wqe_sync before its subgraph": (1, wqe.wqe_sync > self.index),
+            "bits in spare0": (1, wqe.spare0.any() & ~sized),
+            "bits in spare1": (1, wqe.spare1.any()),
+            "bits in spare2": (1, wqe.spare2.any() & ~sized),
+            "too great a length": (route.nic | route.nmc, wqe.length > MAX_LENGTH),
+            "an unknown NIC or QP": (route.nic, (wqe.nic >= self._nics) | (wqe.qp >= self._qps)),
+            "an unknown type": (route.nmc, ~_is_one_of(wqe.dtype, DType)),
+            "an unknown operation": (route.nmc, ~_is_one_of(wqe.op, ReduceOp)),
+            "operands that cannot be reduced": (route.nmc, (wqe.op != ReduceOp.COPY) & unreducible),
+            "a misaligned word to set": (route.set, _misaligned(wqe.target, FLAG_BYTES)),
+            "a misaligned word to wait for": (route.wait, _misaligned(wqe.source, FLAG_BYTES)),
+            "an unknown comparison": (
+                route.wait,
+                ~_is_one_of(wqe.compare, Compare) & ~_has_mode(wqe, Mode.SIGNAL),
+            ),
+        }
         if self._extended:
-            rules += self._extended_rules(m) + self._sizing_rules(sized)
+            rules |= self._extended_rules(m) | self._sizing_rules(sized)
         else:
-            rules.append((1, Cat(wqe.mode, wqe.count, wqe.place, wqe.alternate).any()))
+            later_fields = Cat(wqe.mode, wqe.count, wqe.place, wqe.alternate)
+            rules["bits in an extended engine's fields"] = 1, later_fields.any()
         broken = Signal(len(rules), reset_less=True)
+        faults = Signal(len(rules))
         with m.If(self.enable):
-            m.d.sync += broken.eq(Cat(breaks for _, breaks in rules))
-        m.d.comb += self.bad.eq(Cat(broken[n] & rule[0] for n, rule in enumerate(rules)).any())
+            m.d.sync += broken.eq(Cat(breaks for _, breaks in rules.values()))
+        m.d.comb += [
+            faults.eq(broken & Cat(applies for applies, _ in rules.values())),
+            self.bad.eq(faults.any()),
+        ]
+        self._check(Checks(m, platform), list(rules), faults)
         return m
 
-    def _extended_rules(self, m: Module) -> list[tuple[Any, Value]]:
+    def _extended_rules(self, m: Module) -> _Rules:
         wqe, route = self.wqe, self.route
         allowed = Signal(len(Value.cast(wqe.mode)))
         with m.If(self.counted), m.Switch(wqe.opcode):
@@ -149,27 +162,55 @@ class Checker(wiring.Component):
         signals, alternates = _has_mode(wqe, Mode.SIGNAL), _has_mode(wqe, sum(ALTERNATES.values()))
         has_count = (wqe.op != ReduceOp.COPY) & wqe.count.any()
         first_flag = wqe.source[_address_bits(LAUNCH_FLAG_BYTES) : _address_bits(FLAG_PAGE_BYTES)]
-        return [
-            (1, (Value.cast(wqe.mode) & ~allowed).any()),
-            (1, alternates & _misaligned(wqe.alternate, ALTERNATE_ALIGNMENT)),
-            (route.nmc, has_count & ((wqe.count == 1) | (wqe.count > self._operands))),
-            (route.nmc, has_count & (wqe.place >= wqe.count)),
-            (route.nic, signals & _misaligned(wqe.operand, LAUNCH_FLAG_BYTES)),
-            (route.set, signals & _misaligned(wqe.target, LAUNCH_FLAG_BYTES)),
-            (route.wait, signals & _misaligned(wqe.source, LAUNCH_FLAG_BYTES)),
-            (route.wait, signals & ((wqe.count == 0) | (wqe.count > MAX_AWAITED_FLAGS))),
-            (route.wait, signals & (first_flag + wqe.count > FLAG_PAGE_BYTES // LAUNCH_FLAG_BYTES)),
-        ]
+        flags_in_a_page = FLAG_PAGE_BYTES // LAUNCH_FLAG_BYTES
 
-    def _sizing_rules(self, sized: Value) -> list[tuple[Any, Value]]:
+        def misplaced(flag: Value) -> Value:
+            return signals & _misaligned(flag, LAUNCH_FLAG_BYTES)
+
+        return {
+            "a mode that it may not have": (1, (Value.cast(wqe.mode) & ~allowed).any()),
+            "a misaligned alternate": (
+                1,
+                alternates & _misaligned(wqe.alternate, ALTERNATE_ALIGNMENT),
+            ),
+            "too few or too many operands": (
+                route.nmc,
+                has_count & ((wqe.count == 1) | (wqe.count > self._operands)),
+            ),
+            "a place beyond its operands": (route.nmc, has_count & (wqe.place >= wqe.count)),
+            "a misaligned flag at the peer": (route.nic, misplaced(wqe.operand)),
+            "a misaligned flag to raise": (route.set, misplaced(wqe.target)),
+            "misaligned flags to wait for": (route.wait, misplaced(wqe.source)),
+            "too few or too many flags": (
+                route.wait,
+                signals & ((wqe.count == 0) | (wqe.count > MAX_AWAITED_FLAGS)),
+            ),
+            "flags that cross a page": (
+                route.wait,
+                signals & (first_flag + wqe.count > flags_in_a_page),
+            ),
+        }
+
+    def _sizing_rules(self, sized: Value) -> _Rules:
         wqe = self.wqe
         address, first, omitted = (
             wqe[SIZING_FIELDS[name]] for name in ("count_address", "first_slice", "omitted_slices")
         )
-        return [
-            (1, ~sized & _has_mode(wqe, Mode.CAPPED)),
-            (self.route.nmc, sized & (wqe.op != ReduceOp.COPY)),
-            (1, sized & (_misaligned(address, FLAG_BYTES) | ~_is_one_of(wqe.dtype, DType))),
-            (1, sized & (wqe.length > MAX_LENGTH)),
-            (1, sized & (first + omitted >= SLICES)),
-        ]
+        return {
+            "a cap but no size": (1, ~sized & _has_mode(wqe, Mode.CAPPED)),
+            "a size on a reduction": (self.route.nmc, sized & (wqe.op != ReduceOp.COPY)),
+            "a misaligned count": (1, sized & _misaligned(address, FLAG_BYTES)),
+            "a count of an unknown type": (1, sized & ~_is_one_of(wqe.dtype, DType)),
+            "too long a range": (1, sized & (wqe.length > MAX_LENGTH)),
+            "no slices": (1, sized & (first + omitted >= SLICES)),
+        }
+
+    def _check(self, checks: Checks, rules: list[str], faults: Signal) -> None:
+        checked = checks.past(self.enable)
+        checks.guarantee(
+            "a WQE that passes goes to exactly one unit",
+            sum(self.route.as_value()) == 1,
+            when=checked & ~self.bad,
+        )
+        for number, rule in enumerate(rules):
+            checks.cover(f"a WQE's only fault is {rule}", checked & (faults == 1 << number))

@@ -4,8 +4,11 @@ from amaranth import Cat, Const, Module, Mux, Signal, Value, signed
 from amaranth.lib import data, memory, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.engine.decoder import Decoder, Early, Late, Operation, Size
 from rtl.spec.work import Status
+
+_CYCLES_TO_PARK = 3
 
 
 class FetchBus(wiring.Signature):
@@ -55,7 +58,7 @@ class Core(wiring.Component):
     A taken branch or jump costs two more, and using the result of a load, a shift or a comparison
     at once costs one. Nothing else stalls: an access that cannot be served is fetched again.
 
-    While `pause` is high no instruction takes effect, and within a few cycles the core is
+    While `pause` is high no instruction takes effect, and within three cycles the core is
     `parked`, with `pc` at the next one. A fault parks it for good, at the faulting instruction.
     """
 
@@ -92,6 +95,7 @@ class Core(wiring.Component):
         self._decode(m, registers)
         self._execute(m)
         self._retire(m, registers, misaligned=self._access(m))
+        self._check(Checks(m, platform))
         return m
 
     def _fetch(self, m: Module) -> None:
@@ -266,3 +270,53 @@ class Core(wiring.Component):
                 m.d.sync += self.fault.eq(Status.ILLEGAL_INSTRUCTION)
             with m.Elif(~self.pause & bad_address):
                 m.d.sync += self.fault.eq(Status.BAD_CORE_ACCESS)
+
+    def _check(self, checks: Checks) -> None:
+        x, op, bus = self._x, self._m.op, self.bus
+        runs = self._x_valid & ~self._x_waits & ~self._redirects
+        ends = self._m_valid & ~self.pause & ~op.illegal
+        pauses = Signal(_CYCLES_TO_PARK)
+        checks.m.d.sync += pauses.eq(Cat(self.pause, pauses[:-1]))
+
+        checks.guarantee("a core that has been paused parks", self.parked, when=pauses.all())
+        checks.guarantee(
+            "a fault parks the core for good, at the same instruction",
+            self.parked
+            & (self.fault == checks.past(self.fault))
+            & (self.pc == checks.past(self.pc)),
+            when=checks.past(self.fault != Status.SUCCESS),
+        )
+        checks.guarantee(
+            "only a finished result is forwarded from the memory stage",
+            self._m_valid & op.writes & (op.late == Late.UNCHANGED),
+            when=runs & (x.a.from_memory | x.b.from_memory),
+        )
+        checks.guarantee(
+            "an instruction waits only for a late result",
+            self._m_valid & (op.late != Late.UNCHANGED),
+            when=self._x_waits,
+        )
+        checks.guarantee(
+            "a load's address came a cycle ahead",
+            checks.past(bus.ahead_valid) & (bus.address == checks.past(bus.ahead)),
+            when=bus.valid & ~bus.write_mask.any(),
+        )
+
+        for early in Early:
+            checks.cover(f"the execute stage gives {early.name}", ends & (op.early == early))
+        for late in Late:
+            checks.cover(f"the memory stage gives {late.name}", ends & (op.late == late))
+        for name, operand in (("first", x.a), ("second", x.b)):
+            newest, older = operand.from_memory, operand.from_retired
+            checks.cover(f"a {name} operand waits for a late result", self._x_waits & newest)
+            checks.cover(f"a {name} operand comes from the last instruction", runs & newest)
+            checks.cover(f"a {name} operand comes from the one before", runs & older & ~newest)
+        checks.cover("a branch is taken", ends & op.branches & self._redirects)
+        checks.cover("a branch is not taken", ends & op.branches & ~self._redirects)
+        checks.cover("a pause cancels a store", self._m_valid & self.pause & op.stores)
+        checks.cover("an access is retried", bus.valid & bus.retry)
+        checks.cover("an access is refused", bus.valid & bus.error)
+        checks.cover("an access is misaligned", ends & (op.loads | op.stores) & ~bus.valid)
+        checks.cover("the core runs off the end of its code", self._m_valid & self._m.pc[-1])
+        for status in (Status.ILLEGAL_INSTRUCTION, Status.BAD_CORE_ACCESS):
+            checks.cover(f"the core faults with {status.name}", self.fault == status)

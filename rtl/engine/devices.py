@@ -4,7 +4,8 @@ from amaranth import Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from rtl.common.streams import Fifo, SkidBuffer, chain
+from rtl.common._checks import Checks
+from rtl.common.streams import Fifo, SkidBuffer, chain, fires
 from rtl.engine.core import DataBus
 from rtl.engine.dispatcher import Command
 from rtl.engine.link import Subgraph
@@ -12,7 +13,7 @@ from rtl.engine.processor import CoreAddress, beyond, may_be
 from rtl.engine.wqe_bank import ReadPort
 from rtl.spec.config import EngineConfig
 from rtl.spec.firmware import REGION_BYTES, SLOT_BYTES, CoreRegisters, Event, Region, SlotCommands
-from rtl.spec.registers import RegisterMap
+from rtl.spec.registers import Register, RegisterMap
 
 _QUEUED_COMMANDS = 16
 
@@ -29,7 +30,8 @@ def _offsets(registers: type[RegisterMap]) -> list[int]:
 class Devices(wiring.Component):
     """Serves the core's loads of events, offers and WQE headers, and queues its commands.
 
-    `asleep` is high from a load of NEXT_EVENT that found none, until there is one.
+    `asleep` is high from a load of NEXT_EVENT that found none, until there is one or the core
+    is given a `restart`.
     """
 
     bus: In(DataBus())
@@ -38,6 +40,7 @@ class Devices(wiring.Component):
     headers: Out(ReadPort(16, 32))
     commands: Out(stream.Signature(Command))
     asleep: Out(1)
+    restart: In(1)
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
@@ -74,6 +77,9 @@ class Devices(wiring.Component):
                 self._store(m, commands.i)
             with m.Default():
                 m.d.comb += bus.error.eq(1)
+        with m.If(self.restart):
+            m.d.sync += slept.eq(0)
+        self._check(Checks(m, platform), events.o, commands.i)
         return m
 
     def _answer(self, m: Module, events: stream.Interface, commands: stream.Interface) -> None:
@@ -126,3 +132,37 @@ class Devices(wiring.Component):
             commands.p.slot.eq(address.slot),
             commands.p.word.eq(bus.write_data),
         ]
+
+    def _check(self, checks: Checks, events: stream.Interface, commands: stream.Interface) -> None:
+        bus, region = self.bus, data.View(CoreAddress, self.bus.address).region
+        served = bus.valid & ~bus.error & ~bus.retry
+        loads = served & ~bus.write_mask.any()
+
+        def reads(register: Register) -> Value:
+            return bus.address == Region.REGISTERS * REGION_BYTES + register.offset
+
+        takes = reads(CoreRegisters.NEXT_EVENT) | reads(CoreRegisters.POLL_EVENT)
+        checks.guarantee(
+            "an event leaves the queue only by a load that gives it to the core",
+            loads & takes & (bus.read_data == Value.cast(events.payload)),
+            when=fires(events),
+        )
+        checks.guarantee(
+            "a store queues a command if it is served, and not if it is retried or refused",
+            fires(commands) == (served & ~loads),
+        )
+        checks.guarantee(
+            "the core falls asleep only at a load of NEXT_EVENT",
+            checks.past(self.asleep | bus.valid & reads(CoreRegisters.NEXT_EVENT)),
+            when=self.asleep,
+        )
+
+        for register in CoreRegisters.registers():
+            checks.cover(f"the core loads {register.name}", loads & reads(register))
+        checks.cover("a poll finds no event", loads & takes & ~events.valid)
+        checks.cover("an event wakes the core", checks.past(self.asleep) & ~self.asleep)
+        checks.cover("a store waits for room in the command queue", commands.valid & bus.retry)
+        for member in (Region.CODE, Region.HEADERS, Region.REGISTERS, Region.COMMANDS):
+            for kind, mask in (("load", ~bus.write_mask.any()), ("store", bus.write_mask.any())):
+                refused = bus.valid & bus.error & mask & (region == member)
+                checks.cover(f"a {kind} in the region {member.name} is refused", refused)

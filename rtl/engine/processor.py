@@ -4,7 +4,8 @@ from amaranth import Module, Mux, ResetInserter, Signal, Value
 from amaranth.lib import data, memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from rtl.common.ram import plain_ram
+from rtl.common._checks import Checks
+from rtl.common.ram import _collides, plain_ram
 from rtl.common.streams import fires
 from rtl.engine.core import Core, DataBus
 from rtl.spec.firmware import REGION_BYTES, Region
@@ -121,6 +122,7 @@ class Processor(wiring.Component):
             ]
         with m.If(was_granted & was_read):
             m.d.sync += self.host_data.eq(Mux(was_code, code_read.data, data_read.data))
+        self._check(Checks(m, platform), core, _collides(data_write, data_read))
         return m
 
     def _serve_core(
@@ -149,3 +151,30 @@ class Processor(wiring.Component):
             bus.read_data.eq(Mux(may_be(address, Region.DATA), read.data, self.devices.read_data)),
             bus.retry.eq(Mux(may_be(address, Region.DATA), collides, self.devices.retry)),
         ]
+
+    def _check(self, checks: Checks, core: Core, collides: Value) -> None:
+        host, bus = self.host, core.bus
+        in_data = data.View(CoreAddress, bus.address).region == Region.DATA
+        loads = bus.valid & in_data & ~bus.write_mask.any()
+        checks.expect_stable("host", host)
+        checks.expect(
+            "the host names a word of code or data", ~self.lacks(host.p.address), when=host.valid
+        )
+        checks.guarantee(
+            "the core is parked and fetches nothing while the host has the RAMs",
+            core.parked & ~core.fetch.enable & ~bus.ahead_valid,
+            when=host.ready | checks.past(host.ready),
+        )
+        checks.guarantee(
+            "a load is retried just when its word was read as it was being written",
+            bus.retry == checks.past(collides),
+            when=loads,
+        )
+
+        checks.cover("a load meets the store before it", loads & bus.retry)
+        checks.cover("an access lies beyond the data RAM", bus.valid & in_data & bus.error)
+        checks.cover("the host pauses a running core", host.valid & ~core.parked)
+        for region in (Region.CODE, Region.DATA):
+            there = fires(host) & (host.p.address.region == region)
+            checks.cover(f"the host reads {region.name}", there & ~host.p.write)
+            checks.cover(f"the host writes {region.name}", there & host.p.write)

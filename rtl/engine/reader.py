@@ -1,19 +1,25 @@
 """The engine's reads of memory: WQE fetches, the polls of WAITs, and sized WQEs' counts."""
 
+from collections.abc import Callable
 from typing import Any
 
 from amaranth import Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._bus_checks import check_axi_read
+from rtl.common._checks import Checks
 from rtl.common._handled import require_handled
-from rtl.common.buses import AxiBurst, AxiRead, AxiResponse
+from rtl.common.buses import AXI_PAGE_BYTES, AxiBurst, AxiRead, AxiResponse
 from rtl.common.streams import Arbiter, Fifo, SkidBuffer, Stage, chain, fires
 from rtl.engine.wqe_bank import BEATS_PER_WQE, bank_address, bank_fill
 from rtl.spec.config import CONTROL_WIDTH, EngineConfig
-from rtl.spec.firmware import Entry, Event, EventKind, Fetch
+from rtl.spec.firmware import FETCH_WQES, Entry, Event, EventKind, Fetch
 from rtl.spec.work import Status
-from rtl.spec.wqe import FLAG_BYTES, MAX_AWAITED_FLAGS, Compare
+from rtl.spec.wqe import FLAG_BYTES, MAX_AWAITED_FLAGS, WQE_BYTES, Compare
+
+_READS_PER_SLOT = 3
+_BLOCK_BYTES = FETCH_WQES * WQE_BYTES
 
 
 class FlagAddress(data.Struct):
@@ -82,7 +88,7 @@ class Reader(wiring.Component):
         m = Module()
         slots = self._config.subgraph_slots
         m.submodules.arbiter = arbiter = Arbiter(Read, inputs=2)
-        m.submodules.waiting = waiting = Fifo(Read, depth=3 * slots)
+        m.submodules.waiting = waiting = Fifo(Read, depth=_READS_PER_SLOT * slots)
         m.submodules.in_flight = in_flight = Fifo(Read, depth=2 * slots)
         m.submodules.responses = responses = Stage(_Response)
         chain(m, self.i, arbiter.i[0])
@@ -90,6 +96,7 @@ class Reader(wiring.Component):
         self._request(m, waiting.o, in_flight.i)
         self._receive(m, in_flight.o, responses.i)
         self._compare(m, responses.o, again=arbiter.i[1])
+        self._check(Checks(m, platform), waiting.i, responses.o, again=arbiter.i[1])
         return m
 
     def _request(self, m: Module, waiting: Any, in_flight: Any) -> None:
@@ -187,3 +194,62 @@ class Reader(wiring.Component):
             m.d.comb += self.events.valid.eq(comparisons.o.valid)
         with m.Else():
             m.d.comb += again.valid.eq(comparisons.o.valid)
+
+    def _check(self, checks: Checks, waiting: Any, responses: Any, again: Any) -> None:
+        read, event = self.i.payload, self.events.payload
+        offset = read.address.as_value()[: (_BLOCK_BYTES - 1).bit_length()]
+        wqes = read.argument.fetch.count
+        room = _READS_PER_SLOT * self._config.subgraph_slots
+        answered = fires(self.events) + self.counts.valid
+        reads = checks.count(
+            "reads_held", (4 * room + 8).bit_length(), up=fires(self.i), down=answered
+        )
+
+        check_axi_read(checks, "the read port", self.memory)
+        checks.expect_stable("the next read", self.i)
+        _check_read(checks.expect, self.i)
+        checks.expect(
+            "a fetch is of one or more whole WQEs, within an aligned block",
+            wqes.any() & (offset % WQE_BYTES == 0) & (offset + wqes * WQE_BYTES <= _BLOCK_BYTES),
+            when=self.i.valid & read.is_fetch,
+        )
+        checks.guarantee_stable("events", self.events)
+        checks.guarantee("only a read leads to an event or a count", answered <= reads)
+        checks.guarantee(
+            "three reads from every slot find room",
+            waiting.ready,
+            when=waiting.valid & (reads <= room),
+        )
+
+        for kind in (EventKind.FETCHED, EventKind.COMPLETED):
+            for status in (Status.SUCCESS, Status.MEMORY_ERROR):
+                ends = fires(self.events) & (event.kind == kind) & (event.status == status)
+                checks.cover(f"a read is {kind.name} with {status.name}", ends)
+        for compare in Compare:
+            polls = fires(again) & (again.p.compare == compare)
+            checks.cover(f"a WAIT for {compare.name} polls again", polls)
+        checks.cover("an abort finds a WAIT that polls", fires(again) & self.cancel)
+        checks.cover(
+            "a fetch takes a whole block", fires(self.i) & read.is_fetch & (wqes == FETCH_WQES)
+        )
+        checks.cover(
+            "a WAIT has the most flags",
+            fires(again) & (again.p.more_flags == MAX_AWAITED_FLAGS - 1),
+        )
+        checks.cover("an answer waits for the one before", responses.valid & ~responses.ready)
+
+
+def _check_read(rule: Callable[..., None], reads: Any) -> None:
+    """What the dispatcher guarantees of a read, and the reader expects."""
+    read, page_beats = reads.payload, AXI_PAGE_BYTES // CONTROL_WIDTH
+    first_flag = read.address.beat[: (page_beats - 1).bit_length()]
+    rule(
+        "the flags of a WAIT lie in one page",
+        first_flag + read.more_flags < page_beats,
+        when=reads.valid & ~read.is_fetch,
+    )
+    rule(
+        "a count is one word",
+        ~read.is_fetch & ~read.more_flags.any(),
+        when=reads.valid & read.is_count,
+    )

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from amaranth import Module, Mux, ResetInserter, Signal
+from amaranth import Cat, Module, Mux, ResetInserter, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common._clock_gate import ClockGate
 from rtl.common.buses import AxiRead, AxiWrite, RegisterBus
 from rtl.common.register_file import RegisterFile
@@ -15,13 +16,13 @@ from rtl.engine.devices import Devices
 from rtl.engine.dispatcher import Dispatcher, Issued
 from rtl.engine.firmware import build_firmware
 from rtl.engine.link import EngineLink, Subgraph
-from rtl.engine.processor import Processor
+from rtl.engine.processor import CoreAddress, Processor
 from rtl.engine.reader import Reader
 from rtl.engine.setter import Setter
 from rtl.engine.wqe_bank import WqeBank
-from rtl.spec.config import CONTROL_WIDTH, ChipConfig
+from rtl.spec.config import CONTROL_WIDTH, MAX_WINDOW, ChipConfig
 from rtl.spec.engine_registers import CoreCommand, EngineRegisters
-from rtl.spec.firmware import Entry, Event, EventKind, region_ram_bytes
+from rtl.spec.firmware import Entry, Event, EventKind, Region, region_ram_bytes
 from rtl.spec.packet import STREAM_SHIFT
 from rtl.spec.work import (
     ExtendedReduction,
@@ -86,6 +87,7 @@ class Sequencer(wiring.Component):
         self._queue = CompletionQueue(
             credits=config.engine_credits, slots=config.engine.subgraph_slots
         )
+        self._bank = WqeBank(config.engine)
         self._file = RegisterFile(EngineRegisters)
         self._aborting = Signal()
         super().__init__(
@@ -102,7 +104,7 @@ class Sequencer(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         dispatcher, devices, reader = self._dispatcher, self._devices, self._reader
-        setter, bank = Setter(), WqeBank(self._config.engine)
+        setter, bank = Setter(), self._bank
         # The reader has a clock of its own, as it polls while all the rest has nothing to do.
         gate = ClockGate(platform, "sequencer", linger=8)  # the core takes 4 cycles to park
         reader_gate = ClockGate(platform, "reader", linger=12)  # and a poll 10 to start again
@@ -149,6 +151,8 @@ class Sequencer(wiring.Component):
         for source, sink in zip(sources, events.i, strict=True):
             chain(m, source, sink)
         chain(m, events.o, self._queue.i)
+        with m.If(self._aborting):
+            m.d.comb += self._queue.i.valid.eq(0)  # a queue in reset has lent no place for it
 
         self._report(m, events.o)
         self._serve_host(m)
@@ -156,6 +160,11 @@ class Sequencer(wiring.Component):
         working = ~self._processor.pause | ~dispatcher.idle
         gate.build(m, wake=working | self.registers.request_valid | self._aborting)
         reader_gate.build(m, wake=self._aborting)
+        checks = Checks(m, platform)
+        self._check_link(checks)
+        self._check_work(checks)
+        self._check_headers(checks)
+        self._cover(checks)
         return m
 
     def _admit(self, m: Module) -> Any:
@@ -261,6 +270,7 @@ class Sequencer(wiring.Component):
             m.d.sync += access.valid.eq(0)
         m.d.comb += [
             processor.restart.eq(self._aborting | commanded & (command == CoreCommand.RESTART)),
+            self._devices.restart.eq(processor.restart),
             processor.pause.eq(halted | self._devices.asleep),
             access.p.address.eq(Mux(access.p.write, write.address, file[EngineRegisters.RAM_READ])),
             access.p.word.eq(write.word),
@@ -307,3 +317,99 @@ class Sequencer(wiring.Component):
         with m.Elif(times.any()):
             m.d.sync += [times.eq(times >> 1), length.eq(length << 1)]
         return times[0], length
+
+    def _check_link(self, checks: Checks) -> None:
+        link, queue = self.link, self._queue
+        subgraph, queued = link.subgraphs.payload, self._file[EngineRegisters.QUEUED].valid
+        aborted = checks.past(self._aborting)
+        faulted = link.fault.status != Status.SUCCESS
+        checks.expect(
+            "a subgraph's window is one that the engine can grant",
+            subgraph.window.any()
+            & (subgraph.window <= min(MAX_WINDOW, self._config.engine_credits)),
+            when=link.subgraphs.valid,
+        )
+        checks.expect(
+            "an abort lasts until the engine has drained",
+            link.drained,
+            when=aborted & ~self._aborting,
+        )
+        checks.expect(
+            "firmware accepts only a subgraph that it has been offered",
+            queued & ~queue.reserve.valid,
+            when=self._dispatcher.accepted,
+        )
+        checks.guarantee(
+            "the first fault stands until an abort",
+            link.fault.as_value() == checks.past(link.fault.as_value()),
+            when=checks.past(faulted) & ~aborted,
+        )
+        checks.guarantee(
+            "every credit and slot is free once the engine is idle or has drained",
+            (queue._free_credits == self._config.engine_credits)
+            & (queue._free_slots == self._config.engine.subgraph_slots),
+            when=link.drained | ~(self._dispatcher.live.any() | queued | link.finished),
+        )
+
+    def _check_work(self, checks: Checks) -> None:
+        """Counts the work that is outstanding at each port."""
+        credits, read, write = self._config.engine_credits, self.read, self.write
+        bits = (2 * credits).bit_length()
+        wqes = checks.count("wqes", bits, up=self.issued.valid, down=self.completed.valid)
+        requests, reductions, reads, writes = (
+            checks.count(name, bits, up=fires(starts), down=ends)
+            for name, starts, ends in (
+                ("requests_out", self.requests, fires(self.completions)),
+                ("reductions_out", self.reductions, fires(self.reduced)),
+                ("reads_out", read.ar, fires(read.r) & read.r.p.last),
+                ("writes_out", write.aw, fires(write.b)),
+            )
+        )
+        offers = (self.requests, self.reductions, read.ar, write.aw, write.w)
+        checks.expect(
+            "a NIC completes only what was requested", requests.any(), when=self.completions.valid
+        )
+        checks.expect(
+            "the NMC completes only what it was given", reductions.any(), when=self.reduced.valid
+        )
+        checks.expect(
+            "firmware has no more WQEs in flight than its subgraphs have credits",
+            wqes + self._queue._free_credits <= credits,
+            when=~self._aborting,
+        )
+        checks.guarantee("only a WQE that issued completes", wqes.any(), when=self.completed.valid)
+        checks.guarantee(
+            "an engine that has drained has nothing outstanding, and offers nothing",
+            ~Cat(requests, reductions, reads, writes, *(offer.valid for offer in offers)).any()
+            & (wqes == self.completed.valid),
+            when=self.link.drained,
+        )
+        checks.cover(
+            "a WQE is in flight for each credit of a window", wqes == min(credits, MAX_WINDOW)
+        )
+        checks.cover("the NMC's queue is full", reductions == self._config.nmc.queue_depth)
+        for name, count in (("a NIC", requests), ("the NMC", reductions), ("a SET", writes)):
+            checks.cover(f"an abort waits for {name}", self._aborting & count.any())
+
+    def _check_headers(self, checks: Checks) -> None:
+        """The rule of `plain_ram`."""
+        bus = self._devices.bus
+        checks.expect(
+            "firmware loads no header while a fetch overwrites it",
+            data.View(CoreAddress, bus.address).region != Region.HEADERS,
+            when=checks.past(self._bank._header_collides()) & bus.valid & ~bus.error,
+        )
+
+    def _cover(self, checks: Checks) -> None:
+        status, file = self.link.fault.status, self._file
+        faults = [Status.BAD_WQE, Status.MEMORY_ERROR, Status.RETRY_EXCEEDED]
+        faults += [Status.ILLEGAL_INSTRUCTION, Status.BAD_CORE_ACCESS]
+        for fault in faults + [Status.OVER_CAPACITY] * self._extended:
+            checks.cover(f"the engine reports {fault.name}", status == fault)
+        for command in CoreCommand:
+            given = file.written(EngineRegisters.CORE) & (file[EngineRegisters.CORE] == command)
+            checks.cover(f"the host gives the core a {command.name}", given)
+        checks.cover("every slot is live", self._dispatcher.live.all())
+        checks.cover(
+            "an abort finds a subgraph waiting for room", self._aborting & self._queue.reserve.valid
+        )

@@ -4,6 +4,8 @@ from amaranth import Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._bus_checks import check_axi_write
+from rtl.common._checks import Checks
 from rtl.common.buses import AxiResponse, AxiWrite
 from rtl.common.streams import Fifo, SkidBuffer, chain, fires
 from rtl.engine.reader import FlagAddress
@@ -59,4 +61,28 @@ class Setter(wiring.Component):
             responses.o.ready.eq(fires(self.events)),
             in_flight.o.ready.eq(fires(self.events)),
         ]
+        self._check(Checks(m, platform))
         return m
+
+    def _check(self, checks: Checks) -> None:
+        aw, w, b = self.memory.aw, self.memory.w, self.memory.b
+        bits = (_WRITES_IN_FLIGHT + 1).bit_length()
+        sets = checks.count("sets", bits, up=fires(self.i), down=fires(self.events))
+        addresses = checks.count("addresses", bits, up=fires(aw), down=fires(b))
+        beats = checks.count("beats", bits, up=fires(w), down=fires(b))
+        answers = checks.count("answers", bits, up=fires(b), down=fires(self.events))
+
+        check_axi_write(checks, "the flag port", self.memory)
+        checks.guarantee_stable("events", self.events)
+        checks.guarantee(
+            "each SET makes one address and one beat",
+            (sets == aw.valid + addresses + answers) & (sets == w.valid + beats + answers),
+        )
+        checks.guarantee(
+            "a SET completes only once memory has answered", answers.any(), when=self.events.valid
+        )
+
+        checks.cover("memory takes a SET's address before its data", w.valid & ~aw.valid)
+        checks.cover("memory takes a SET's data before its address", aw.valid & ~w.valid)
+        checks.cover("a SET waits for room", self.i.valid & (sets == _WRITES_IN_FLIGHT))
+        checks.cover("a SET fails", fires(self.events) & (self.events.p.status != Status.SUCCESS))

@@ -1,9 +1,10 @@
 """The half of context RAM that holds prefetched WQEs: a ring for each slot."""
 
-from amaranth import Module
+from amaranth import Cat, Module, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.ram import plain_ram
 from rtl.spec.config import CONTROL_WIDTH, EngineConfig
 from rtl.spec.firmware import Entry
@@ -67,4 +68,19 @@ class WqeBank(wiring.Component):
                 read.addr.eq(port.address),
                 port.data.eq(read.data),
             ]
+        self._check(Checks(m, platform))
         return m
+
+    def _check(self, checks: Checks) -> None:
+        """Every load reads a header, used or not. So the sequencer states that RAM's rule."""
+        checks.expect(
+            "no WQE is posted while a fetch overwrites it",
+            self.beats.address != self.fill.p.address,
+            when=self.beats.enable & self.fill.valid,
+        )
+
+    def _header_collides(self) -> Value:
+        """High while the header that is being read is also being written."""
+        place = self.fill.p.address
+        same = self.headers.address == Cat(place.position, place.slot)
+        return self.headers.enable & self.fill.valid & (place.beat == 0) & same

@@ -1,6 +1,7 @@
 """A control block and one engine, between models of the host, memory and the NICs."""
 
 import dataclasses
+import functools
 import heapq
 import itertools
 
@@ -32,6 +33,7 @@ from sim.testbench.launcher import parameters
 from sim.testbench.memory import Memory, Tier
 from sim.testbench.registers import RegisterPort
 from sim.testbench.streams import ChannelSink, StreamSource
+from tests.blocks import run_block
 
 CONFIGS = {
     "fpga": FPGA,
@@ -55,15 +57,15 @@ BUFFERS = 0x9_0000_0000
 
 
 class EngineUnderControl(wiring.Component):
+    """While `direct` is high, the test drives the engine's link in the control block's place."""
+
     def __init__(self, name):
         self._control = Control(CONFIGS[name], extended=name != UNEXTENDED)
         self._engine = MessageEngine(CONFIGS[name], extended=name != UNEXTENDED)
-        members = dict(self._engine.signature.members)
-        del members["link"]
-        self._engine_members = members
         super().__init__(
             {
-                **members,
+                **self._engine.signature.members,
+                "direct": In(1),
                 "control": In(RegisterBus()),
                 "packets": Out(AxiRead(CONTROL_WIDTH)),
                 "interrupt": Out(1),
@@ -73,17 +75,27 @@ class EngineUnderControl(wiring.Component):
     def elaborate(self, platform):
         m = Module()
         m.submodules.control, m.submodules.engine = self._control, self._engine
-        wiring.connect(m, self._control.engines[0], self._engine.link)
+        with m.If(self.direct):
+            wiring.connect(m, wiring.flipped(self.link), self._engine.link)
+        with m.Else():
+            wiring.connect(m, self._control.engines[0], self._engine.link)
         wiring.connect(m, self._control.registers, wiring.flipped(self.control))
         wiring.connect(m, self._control.read, wiring.flipped(self.packets))
         m.d.comb += self.interrupt.eq(self._control.interrupt)
-        for name, member in self._engine_members.items():
+        for name, member in self._engine.signature.members.items():
             inner, outer = getattr(self._engine, name), getattr(self, name)
-            if member.is_signature:
-                wiring.connect(m, inner, wiring.flipped(outer))
-            else:
+            if member.is_port:
                 m.d.comb += outer.eq(inner)
+            elif name != "link":
+                wiring.connect(m, inner, wiring.flipped(outer))
         return m
+
+
+_design = functools.cache(EngineUnderControl)
+
+
+def run_engine(test_module, config="fpga", **options):
+    run_block(_design(config), "engine", test_module, parameters={"config": config}, **options)
 
 
 def record(dtype, /, **fields):
@@ -115,7 +127,7 @@ class Nics:
         self._bench = bench
         self._due = []
         self._order = itertools.count()
-        ChannelSink(bench, "requests_", ["payload"], self._take, stall=stall)
+        self.port = ChannelSink(bench, "requests_", ["payload"], self._take, stall=stall)
         bench.each_cycle(self._step)
         self._completions = StreamSource(bench, "completions", Outcome, stall=stall)
 
@@ -152,11 +164,12 @@ class Nics:
 class Rig:
     """`issued` and `completed` give the cycle of each (packet, subgraph, index) of the last run."""
 
-    def __init__(self, dut, stall=0.0, latency=(SRAM_LATENCY, HBM_LATENCY)):
+    def __init__(self, dut, stall=0.0, latency=(SRAM_LATENCY, HBM_LATENCY), bench=None):
         self.dut = dut
         self.config = CONFIGS[parameters()["config"]]
         extended = parameters()["config"] != UNEXTENDED
-        self.bench = bench = Bench(dut)
+        self.bench = bench = bench or Bench(dut)
+        dut.direct.value = 0
         self.random = bench.random
         sram, hbm = (latency, latency) if isinstance(latency, int) else latency
         tiers = [Tier(range(1 << 32), sram), Tier(latency=hbm)]
@@ -179,6 +192,11 @@ class Rig:
     async def start(self):
         await self.bench.start()
         return self
+
+    async def reset(self, cycles, **options):
+        """Resets the design wherever it stands, and gives a new rig around it."""
+        await self.bench.reset(cycles)
+        return Rig(self.dut, bench=self.bench, **options)
 
     def _trace(self):
         if (bits := int(self.dut.completed.value)) & 1:

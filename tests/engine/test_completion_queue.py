@@ -3,6 +3,7 @@
 import random
 
 from rtl.engine.completion_queue import CompletionQueue
+from tests.checking import checked
 from tests.streams import get, put, simulate
 
 
@@ -33,4 +34,4 @@ def test_the_queue_has_room_for_all_that_it_admits():
             taken = await get(ctx, queue.o, len(events))
             assert [event.entry.index for event in taken] == list(range(len(events)))
 
-    simulate(queue, subgraphs)
+    simulate(checked(queue), subgraphs)

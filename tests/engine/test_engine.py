@@ -17,15 +17,14 @@ from rtl.spec.wqe import MAX_LENGTH, WQE_BYTES, Compare, DType, Flow, Opcode, Re
 from sim.host import control, engine
 from sim.host.control import Fault
 from sim.host.engine import InFlight, Waiting
-from sim.testbench.launcher import run_testbench
 from tests.engine.rig import (
     BUFFERS,
     FLAGS,
     SRAM_LATENCY,
     WQES,
-    EngineUnderControl,
     Rig,
     Subgraph,
+    run_engine,
     wqe,
 )
 
@@ -253,7 +252,37 @@ async def reductions_chain_through_memory(dut, stall):
     counters = await engine.read_counters(rig.engine)
     assert counters["reduced_bytes"] == 3 * a.nbytes - 1
     assert 0 < counters["nmc_busy_cycles"] < counters["active_cycles"]
+    assert 3 * 150 < counters["nmc_starved_cycles"] < 3 * 250  # three reads of memory
+    assert counters["nmc_blocked_cycles"] == 0  # its write buffer holds all of a result
     assert 0 < counters["core_busy_cycles"] < counters["active_cycles"]
+
+
+@cocotb.test
+@cocotb.parametrize(bits=[0x5555_5555_5555_5555, 0xAAAA_AAAA_AAAA_AAAA])
+async def every_bit_of_an_address_or_a_flag_counts(dut, bits):
+    rig = await Rig(dut, 0.4, QUICK).start()
+    base, value, stride = bits & -4, bits % 2**32, bits % 2**32 & -4
+    a, b, s, flag = (base + 256 * n for n in range(4))
+    for address, number in [(a, 1), (b, 20), (b + stride, 300)]:
+        rig.set_flag(address, number)
+    operands = {"source": a, "operand": b, "target": s, "count": 3, "value": stride}
+    reduce = wqe(REDUCE, dtype=DType.INT32, length=4, **operands)
+    waits = [wqe(WAIT, source=flag, value=value, wqe_sync=1)]
+    for bit in range(32):
+        other = value ^ 1 << bit
+        order = Compare.LT if value < other else Compare.GE
+        waits += [wqe(WAIT, source=flag, value=other, compare=how) for how in (Compare.NE, order)]
+    await rig.run([Subgraph([reduce, wqe(SET, target=flag, value=value), *waits])])
+    assert (rig.flag(s), rig.flag_writes.written) == (321, [(flag, 4)])
+    assert (await engine.read_counters(rig.engine))["polls"] == len(waits)
+
+
+@cocotb.test
+async def sets_wait_for_room_while_memory_is_slow(dut):
+    rig = await Rig(dut, latency=(900, QUICK)).start()
+    await rig.run([Subgraph([wqe(SET, target=FLAGS + 4 * n, value=n) for n in range(20)], 20)])
+    assert [rig.flag(FLAGS + 4 * n) for n in range(20)] == list(range(20))
+    assert rig.issued[0, 0, 16] < rig.completed[0, 0, 0] < rig.issued[0, 0, 17]
 
 
 @cocotb.test
@@ -465,6 +494,7 @@ async def speed_of_launches_dependencies_and_waits(dut):
     await rig.finish()
 
 
+@pytest.mark.block
 @pytest.mark.parametrize(
     ("config", "tests"),
     [
@@ -474,5 +504,4 @@ async def speed_of_launches_dependencies_and_waits(dut):
     ],
 )
 def test_engine(config, tests):
-    design = EngineUnderControl(config)
-    run_testbench(design, __name__, name="engine", tests=tests, parameters={"config": config})
+    run_engine(__name__, config, tests=tests)

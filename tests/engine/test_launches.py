@@ -13,9 +13,8 @@ from rtl.spec.work import Status
 from rtl.spec.wqe import ALTERNATES, MAX_AWAITED_FLAGS, MODES, DType, Mode, Opcode, ReduceOp
 from sim.host import control, engine
 from sim.host.control import Fault
-from sim.testbench.launcher import run_testbench
 from tests.compatibility.release import FOLDER
-from tests.engine.rig import BUFFERS, FLAGS, UNEXTENDED, EngineUnderControl, Rig, Subgraph, wqe
+from tests.engine.rig import BUFFERS, FLAGS, UNEXTENDED, Rig, Subgraph, run_engine, wqe
 
 SEND, RECV, WRITE, WRITE_IMM, REDUCE, SET, WAIT, NOP = Opcode
 SIGNAL = Mode.SIGNAL
@@ -231,9 +230,9 @@ async def no_wqe_issues_until_the_counter_has_been_read(dut):
     assert rig.nics.requests[1]["immediate"] == 4
 
 
+@pytest.mark.block
 @pytest.mark.parametrize(
     ("config", "tests"), [("fpga", "^(?!.*unextended)"), (UNEXTENDED, "unextended")]
 )
 def test_launches(config, tests):
-    design = EngineUnderControl(config)
-    run_testbench(design, __name__, name="engine", tests=tests, parameters={"config": config})
+    run_engine(__name__, config, tests=tests)

@@ -6,14 +6,14 @@ from fractions import Fraction
 
 import cocotb
 import numpy as np
+import pytest
 
 from rtl.spec.control_registers import RunState
 from rtl.spec.work import Status
 from rtl.spec.wqe import SIZING_FIELDS, WQE_DTYPE, DType, Flow, Mode, Opcode, ReduceOp, sized_part
 from sim.host import control, engine
 from sim.host.control import Fault
-from sim.testbench.launcher import run_testbench
-from tests.engine.rig import BUFFERS, FLAGS, EngineUnderControl, Rig, Subgraph, record, wqe
+from tests.engine.rig import BUFFERS, FLAGS, Rig, Subgraph, record, run_engine, wqe
 from tests.engine.test_launches import COUNTER, is_refused, prepare_counter, run_as, word_of
 
 SEND, RECV, WRITE, WRITE_IMM, REDUCE, SET, WAIT, NOP = Opcode
@@ -212,6 +212,6 @@ async def speed_of_sized_wqes(dut):
     assert list(cycles.values()) == [102, 101, 111, 112]
 
 
+@pytest.mark.block
 def test_sized():
-    design = EngineUnderControl("fpga")
-    run_testbench(design, __name__, name="engine", parameters={"config": "fpga"})
+    run_engine(__name__)

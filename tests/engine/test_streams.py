@@ -1,13 +1,13 @@
 """An engine that holds subgraphs of several streams at once."""
 
 import cocotb
+import pytest
 
 from rtl.spec.control_registers import RunState
 from rtl.spec.packet import DESCRIPTOR_DTYPE, PACKET_HEADER_DTYPE, STREAM_PACKET_MAGIC, EntryKind
 from rtl.spec.wqe import WQE_DTYPE, Opcode
 from sim.host import control
-from sim.testbench.launcher import run_testbench
-from tests.engine.rig import FLAGS, PACKETS, WQES, EngineUnderControl, Rig, record
+from tests.engine.rig import FLAGS, PACKETS, WQES, Rig, record, run_engine
 
 HELD_AT = {0: 1, 1: 3, 3: 2}
 """By stream, the packet that waits for a flag."""
@@ -53,6 +53,6 @@ async def each_subgraph_keeps_its_stream_and_packet(dut):
     assert (await rig.result()).state == RunState.DONE
 
 
+@pytest.mark.block
 def test_streams():
-    design = EngineUnderControl("slice")
-    run_testbench(design, __name__, name="engine", parameters={"config": "slice"})
+    run_engine(__name__, "slice")

@@ -20,8 +20,9 @@ from rtl.spec.work import Status
 from rtl.spec.wqe import WQE_BYTES, Flow, Opcode, Wqe
 
 _FOLDER = Path(__file__).parent
+_SUPPORT = (_FOLDER / "start.S", _FOLDER / "hardware.h")
 _FLAGS = (
-    *("-target", "riscv32-freestanding", "-mcpu=generic_rv32", "-std=c11", "-O2", "-g0"),
+    *("-target", "riscv32-freestanding", "-mcpu=generic_rv32", "-std=c11", "-O2"),
     *(
         "-ffreestanding",
         "-nostdlib",
@@ -86,11 +87,20 @@ def _script(config: ChipConfig) -> str:
 @functools.cache
 def _compile(source: str, header: str, script: str) -> Firmware:
     files = {"main.c": source, "spec.h": header, "link.ld": script}
-    files |= {name: (_FOLDER / name).read_text() for name in ("start.S", "hardware.h")}
-    command = ["cc", *_FLAGS, "-Wl,-T,link.ld", "start.S", "main.c", "-o", "firmware.elf"]
+    files |= {path.name: path.read_text() for path in _SUPPORT}
+    elf = ELFFile(io.BytesIO(_link(files, "-g0")))
+    return Firmware(
+        code=_image(elf, ".text", spec.Region.CODE), data=_image(elf, ".rodata", spec.Region.DATA)
+    )
+
+
+def _link(files: dict[str, str], *options: str) -> bytes:
+    """Gives the ELF file of the assembly and the C among `files`, as their link.ld lays it out."""
+    sources = [name for suffix in (".S", ".c") for name in sorted(files) if name.endswith(suffix)]
+    command = ["cc", *_FLAGS, *options, "-Wl,-T,link.ld", *sources, "-o", "firmware.elf"]
     with tempfile.TemporaryDirectory(prefix="mtia-firmware-") as folder:
         for name, text in files.items():
-            _ = (Path(folder) / name).write_text(text)
+            _ = (Path(folder) / name).write_text(text, encoding="utf-8")
         caches = {
             "ZIG_GLOBAL_CACHE_DIR": str(platformdirs.user_cache_path("open-mtia") / "zig"),
             "ZIG_LOCAL_CACHE_DIR": folder,
@@ -100,15 +110,12 @@ def _compile(source: str, header: str, script: str) -> Firmware:
             cwd=folder,
             env=os.environ | caches,
             capture_output=True,
-            text=True,
             check=False,
         )
         if result.returncode:
-            raise FirmwareError(f"the firmware did not compile:\n{result.stderr}")
-        elf = ELFFile(io.BytesIO((Path(folder) / "firmware.elf").read_bytes()))
-    return Firmware(
-        code=_image(elf, ".text", spec.Region.CODE), data=_image(elf, ".rodata", spec.Region.DATA)
-    )
+            said = result.stderr.decode(errors="replace")
+            raise FirmwareError(f"the firmware did not compile:\n{said}")
+        return (Path(folder) / "firmware.elf").read_bytes()
 
 
 def _image(elf: ELFFile, name: str, region: spec.Region) -> bytes:

@@ -1,15 +1,10 @@
 """Gets firmware from a user's C or ELF file."""
 
 import functools
-import os
 import re
-import subprocess
-import sys
-import tempfile
 import zlib
 from pathlib import Path
 
-import platformdirs
 import ziglang
 
 from hccl_compiler.errors import HcclError
@@ -22,7 +17,7 @@ MAX_SOURCE_BYTES = 1 << 20
 MAX_ELF_BYTES = 16 << 20
 
 _SUPPORT = (
-    *(standard._FOLDER / name for name in ("start.S", "hardware.h")),
+    *standard._SUPPORT,
     *(Path(__file__).with_name(name) for name in ("runtime.c", "string.h")),
 )
 _ERROR_LINES = 40
@@ -61,25 +56,15 @@ def _compile(config: ChipConfig, path: Path, source: str) -> Executable:
         "spec.h": standard._header(config),
         "link.ld": f"{standard._script(config)}{CHIP_SYMBOL} = {_chip_digest(config)};\n",
     }
-    with tempfile.TemporaryDirectory(prefix="mtia-firmware-") as folder:
-        for file, text in files.items():
-            (Path(folder) / file).write_text(text, encoding="utf-8")
-        command = [
-            *(sys.executable, "-m", "ziglang", "cc"),
-            *(flag for flag in standard._FLAGS if flag != "-g0"),
-            # No folder is named in the ELF file, so the same source gives the same bytes.
-            *("-gdwarf-4", "-fdebug-compilation-dir=.", f"-ffile-prefix-map={includes}=."),
-            f"-ffile-prefix-map={Path(ziglang.__file__).resolve().parent}=zig",
-            *("-I.", "-iquote", str(includes), "-Wl,-T,link.ld", "-Wl,--gc-sections"),
-            *("start.S", "main.c", "runtime.c", "-o", "firmware.elf"),
-        ]
-        caches = {
-            "ZIG_GLOBAL_CACHE_DIR": str(platformdirs.user_cache_path("open-mtia") / "zig"),
-            "ZIG_LOCAL_CACHE_DIR": folder,
-        }
-        result = subprocess.run(command, cwd=folder, env=os.environ | caches, capture_output=True)
-        if result.returncode:
-            said = result.stderr.decode(errors="replace").splitlines()[:_ERROR_LINES]
-            raise HcclError("\n".join([f"{path} did not compile:", *said]))
-        elf = (Path(folder) / "firmware.elf").read_bytes()
+    options = (
+        # No folder is named in the ELF file, so the same source gives the same bytes.
+        *("-gdwarf-4", "-fdebug-compilation-dir=.", f"-ffile-prefix-map={includes}=."),
+        f"-ffile-prefix-map={Path(ziglang.__file__).resolve().parent}=zig",
+        *("-I.", "-iquote", str(includes), "-Wl,--gc-sections"),
+    )
+    try:
+        elf = standard._link(files, *options)
+    except standard.FirmwareError as error:
+        _, *said = str(error).splitlines()
+        raise HcclError("\n".join([f"{path} did not compile:", *said[:_ERROR_LINES]])) from None
     return read_elf(elf, path, config, _chip_digest(config), sources=support | {name: source})
