@@ -92,9 +92,8 @@ class Mutant:
 
     @property
     def key(self) -> str:
-        return digest(map(str, (self.site.name, self.port, self.bit, self.mode, self.control_bit)))[
-            :8
-        ]
+        identity = self.site.name, self.port, self.bit, self.mode, self.control_bit
+        return digest(map(str, identity))[:8]
 
     @property
     def signal(self) -> str:
@@ -130,7 +129,7 @@ def find_sites(netlist: Netlist, build: Build, *, sources: Path) -> dict[str, Si
     scope = [netlist.top, *filter(None, build.scope.split("."))]
     sites: list[Site] = []
     for name, contents in json.loads((folder / "netlist.json").read_text())["modules"].items():
-        path = name.split(".")
+        path = _plain(name).split(".")
         if path[: len(scope)] == scope and SUBMODULE not in path:
             unit = ".".join(filter(None, (build.place, *path[len(scope) :])))
             sites += _Module(name, contents).sites(unit, sources)
@@ -162,6 +161,11 @@ def _draw_fault(site: Site, rng: random.Random) -> Mutant:
     return Mutant(site, port, bit, mode, rng.choice(others) if mode.startswith("cnot") else None)
 
 
+def _plain(name: str) -> str:
+    """Without the number by which Amaranth tells it from a namesake, which any edit may change."""
+    return re.sub(r"(?<!U)\$\d+", "", name)  # U$1 is a submodule that has no other name
+
+
 class _Module:
     """One module of Yosys's JSON."""
 
@@ -171,7 +175,7 @@ class _Module:
         numbered = (cell for cell in contents["cells"] if re.fullmatch(r"\$\d+", cell))
         self._cells = {c: contents["cells"][c] for c in sorted(numbered, key=lambda c: int(c[1:]))}
         self._signals: list[tuple[str, list[Bit]]] = [
-            (re.sub(r"\$\d+", "", signal), net["bits"])
+            (_plain(signal), net["bits"])
             for signal, net in contents["netnames"].items()
             if not signal.startswith(("$", "port$"))
         ]

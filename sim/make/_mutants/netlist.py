@@ -13,6 +13,7 @@ from amaranth.hdl import Fragment, _ast, _ir, _nir
 from amaranth.lib import wiring
 
 from rtl.common._checks import Check, Kind
+from rtl.common.replicate import mark_used
 from rtl.export import memories
 from rtl.export._netlist import reference
 from rtl.export.ports import Port, standard_ports
@@ -36,6 +37,7 @@ class Netlist:
 
 def lower(design: wiring.Component, top: str) -> Netlist:
     platform = _Platform()
+    mark_used(design)
     m: Any = design.elaborate(platform)
     m.domains.sync = domain = ClockDomain()
     ports = [Port("clk", True, domain.clk), Port("rst", True, domain.rst), *standard_ports(design)]
