@@ -10,17 +10,16 @@ from sim.cli import main
 from sim.make._mutants import report
 from sim.make._mutants.blocks import BLOCKS, REPOSITORY, collect_runs
 from sim.make._mutants.campaign import prepare
-from sim.make._mutants.explanations import read_explanations
+from sim.make._mutants.explanations import FILE, read_explanations
 from sim.tools.process import announce
 
 _SHARE = 25
 """Of the 100 mutants, for each block."""
-_EXPLANATIONS = REPOSITORY / "tests" / "mutants" / "explanations.toml"
 
 
 def _mutate(block: str, seed: int) -> report.Outcome:
     announce(f"mutating {block}")
-    explanations = read_explanations(_EXPLANATIONS, seed, block)
+    explanations = read_explanations(FILE, seed, block)
     runs = collect_runs(REPOSITORY / "tests" / block)
     with prepare(BLOCKS[block], runs, seed, sources=REPOSITORY / "rtl") as campaign:
         results = campaign.results(_SHARE, explanations)
@@ -40,7 +39,7 @@ def mutants(blocks: Annotated[list[str] | None, typer.Argument()] = None, seed: 
     targets = report.targets(outcomes)
     for target, is_met in targets.items():
         print(f"{target}: {'met' if is_met else 'MISSED'}")
-    print(f"Explanations are in {_EXPLANATIONS.relative_to(REPOSITORY)}, under [{seed}.BLOCK.KEY].")
+    print(f"Explanations are in {FILE.relative_to(REPOSITORY)}, under [{seed}.BLOCK.KEY].")
     print(f"{sum(os.times()[:4]) / 60:.1f} CPU minutes")
     raise typer.Exit(not all(targets.values()))
 

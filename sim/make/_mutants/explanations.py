@@ -4,8 +4,10 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
+from sim.make._mutants.blocks import REPOSITORY
 from sim.tools.process import ToolError
 
+FILE = REPOSITORY / "tests" / "mutants" / "explanations.toml"
 _CLAIMS = {"equivalent": True, "survives": False}
 
 

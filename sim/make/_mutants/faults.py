@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rtl.common._checks import SUBMODULE
-from sim.make._mutants.blocks import REPOSITORY, Build
+from sim.make._mutants.blocks import Build
 from sim.make._mutants.netlist import Netlist
 from sim.make._mutants.yosys import run_on_netlist
 from sim.tools.cache import digest
@@ -48,7 +48,9 @@ _KINDS = {"$dff": "register", "$memrd_v2": "RAM read", "$memwr_v2": "RAM write"}
 
 @dataclass(frozen=True)
 class Line:
-    file: str
+    root: Path
+    file: Path
+    """From `root`."""
     number: int
 
     @property
@@ -62,7 +64,7 @@ class Line:
         return f"{self.file} {self.text} {twins_above}"
 
     def _text_at(self, number: int) -> str:
-        return linecache.getline(str(REPOSITORY / self.file), number).strip()
+        return linecache.getline(str(self.root / self.file), number).strip()
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
@@ -185,8 +187,10 @@ class _Module:
         for name, cell in self._cells.items():
             file, _, number = cell["attributes"].get("src", "").rpartition(":")
             if Path(file).is_relative_to(sources) and cell["type"] != "$meminit_v2":
-                line = Line(str(Path(file).relative_to(REPOSITORY)), int(number))
-                kind = cell["attributes"].get("role") or _KINDS.get(cell["type"], cell["type"][1:])
+                line = Line(sources.parent, Path(file).relative_to(sources.parent), int(number))
+                kind = (
+                    cell["attributes"].get("role") or _KINDS.get(cell["type"]) or cell["type"][1:]
+                )
                 alike[line, kind].append(name)
         for (line, kind), cells in alike.items():
             prefix = f"{unit} {line.name} {kind}"

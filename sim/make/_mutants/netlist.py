@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from amaranth import ClockDomain, ClockSignal, Const, Instance, Module, ResetSignal
-from amaranth.back import rtlil
+from amaranth.back import rtlil  # pyright: ignore[reportAttributeAccessIssue]
 from amaranth.hdl import Fragment, _ast, _ir, _nir
-from amaranth.lib import wiring
 
 from rtl.common._checks import Check, Kind
 from rtl.common.replicate import mark_used
@@ -35,11 +34,12 @@ class Netlist:
     """The text of each, by the number that it reports when it fails."""
 
 
-def lower(design: wiring.Component, top: str) -> Netlist:
+def lower(design: Any, top: str) -> Netlist:
     platform = _Platform()
     mark_used(design)
-    m: Any = design.elaborate(platform)
-    m.domains.sync = domain = ClockDomain()
+    m = design.elaborate(platform)
+    domain: Any = ClockDomain()
+    m.domains.sync = domain
     ports = [Port("clk", True, domain.clk), Port("rst", True, domain.rst), *standard_ports(design)]
     directions = {True: _ir.PortDirection.Input, False: _ir.PortDirection.Output}
     pins: Any = {port.name: (_pin(m, port), directions[port.is_input]) for port in ports}
