@@ -106,6 +106,7 @@ coverage: $(DEV) ## Measure what the tests reach in each block's Verilog, or ONL
 	$(BIN)/python -m sim.make._coverage $(ONLY)
 
 mutants: $(DEV) ## Seed 100 faults, and see how many the tests catch: SEED= ONLY="nic nmc"
+	$(BIN)/python -m pytest --quiet tests/mutants/slow_trials.py
 	$(BIN)/python -m sim.make._mutants $(call option,SEED,seed) $(ONLY)
 
 timing: $(READY) ## Time each block of mtia300 in a cell library: LIBERTY=FOLDER ONLY="nic nmc"
