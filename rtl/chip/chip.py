@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from amaranth import Module, Value
+from amaranth import Cat, Module, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from rtl.chip.chiplet import Chiplet, expose, nic_ports
 from rtl.chip.host_port import HostPort, RegisterRouter
 from rtl.chip.network import Network, chiplet_nics
+from rtl.common._checks import Checks
 from rtl.common.buses import AxiLite, AxiRead, _memory_ports
 from rtl.common.replicate import replicated
 from rtl.common.streams import chain
@@ -101,7 +102,16 @@ class Chip(wiring.Component):
             for inside, health, number in zip(chiplet.nic, chiplet.health, numbers, strict=True):
                 expose(m, inside, self.nic[number])
                 wiring.connect(m, health, control.nics[number])
+        self._cover(Checks(m, platform), router, network, control)
         return m
+
+    def _cover(
+        self, checks: Checks, router: RegisterRouter, network: Network, control: Control
+    ) -> None:
+        routed = Cat(output.request_valid for output in router.o).any()
+        checks.cover("the host names no block", checks.past(router.i.request_valid) & ~routed)
+        posting = Cat(requests.valid for requests in network.to_chiplets).any()
+        checks.cover("a failed QP holds back a work request", control.isolate & posting)
 
 
 def _chain_unless(m: Module, held: Value, source: Any, sink: Any) -> None:

@@ -8,7 +8,10 @@ from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._bus_checks import check_axi_lite, check_register_bus
+from rtl.common._checks import Checks
 from rtl.common.buses import AxiLite, AxiResponse, RegisterBus
+from rtl.common.streams import fires
 from rtl.spec.registers import ADDRESS_BITS, BLOCK_BYTES
 
 
@@ -67,7 +70,31 @@ class HostPort(wiring.Component):
                 ]
                 with m.If(Mux(bus.request.write, host.b.ready, host.r.ready)):
                     m.next = "idle"
+        self._check(Checks(m, platform))
         return m
+
+    def _check(self, checks: Checks) -> None:
+        host, bus = self.host, self.bus
+        check_axi_lite(checks, "the host port", host, master=False)
+        check_register_bus(checks, "the host port's bus", bus)
+        asks, answers = fires(host.aw) | fires(host.ar), fires(host.b) | fires(host.r)
+        open_accesses = checks.count("open_accesses", 2, up=asks, down=answers)
+        checks.guarantee("the host port makes one access at a time", open_accesses <= 1)
+        checks.guarantee(
+            "each read and each write of a whole word reaches a block, and nothing else does",
+            bus.request_valid == checks.past(fires(host.ar) | fires(host.w) & host.w.p.strb.all()),
+        )
+
+        for name, answer in (("write", host.b), ("read", host.r)):
+            refused = answer.p.resp == AxiResponse.SLVERR
+            checks.cover(f"the host's {name} is accepted", fires(answer) & ~refused)
+            checks.cover(f"the host's {name} is refused", fires(answer) & refused)
+            checks.cover(f"the answer to the host's {name} waits", answer.valid & ~answer.ready)
+        checks.cover("the host writes part of a word", fires(host.w) & ~host.w.p.strb.all())
+        checks.cover("the host's address comes before its data", host.aw.valid & ~host.w.valid)
+        checks.cover("the host's data comes before its address", host.w.valid & ~host.aw.valid)
+        checks.cover("a read waits for a write", host.ar.valid & fires(host.aw))
+        checks.cover("a write waits for a read", host.aw.valid & host.w.valid & fires(host.ar))
 
 
 class RegisterRouter(wiring.Component):
@@ -104,4 +131,15 @@ class RegisterRouter(wiring.Component):
         ]
         with m.If(missed):
             m.d.sync += self.i.response.error.eq(1)
+        self._check(Checks(m, platform), missed)
         return m
+
+    def _check(self, checks: Checks, missed: Signal) -> None:
+        check_register_bus(checks, "the bus to a router", self.i, master=False)
+        for output in self.o:
+            check_register_bus(checks, "a bus from a router", output)
+        routes = Cat(missed, *(output.request_valid for output in self.o))
+        checks.guarantee(
+            "a router passes each access to one block, or else refuses it",
+            sum(routes) == checks.past(self.i.request_valid),
+        )

@@ -6,12 +6,14 @@ The port has one ID, so memory answers in order, and each master's writes stay i
 from collections.abc import Sequence
 from typing import Any
 
-from amaranth import Array, Module, Signal
+from amaranth import Array, Cat, Module, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from rtl.chip.widen import ReadWidener, WriteWidener
-from rtl.common.buses import Axi, AxiBurst, AxiRead, AxiWrite
+from rtl.common._bus_checks import check_axi_read, check_axi_write
+from rtl.common._checks import Checks
+from rtl.common.buses import Axi, AxiBurst, AxiRead, AxiResponse, AxiWrite
 from rtl.common.streams import Arbiter, Fifo, SkidBuffer, Stage, chain, fires
 
 _BURSTS_IN_FLIGHT = 64  # each way
@@ -64,7 +66,15 @@ class _ReadMerger(wiring.Component):
         chain(m, self.o.r, beats.i)
         _hand_back(m, beats.o, owners, [i.r for i in self.i])
         m.d.comb += owners.ready.eq(fires(beats.o) & beats.o.p.last)
+        self._check(Checks(m, platform))
         return m
+
+    def _check(self, checks: Checks) -> None:
+        for index, port in enumerate(self.i):
+            check_axi_read(checks, f"reader {index} of the merged port", port, master=False)
+        check_axi_read(checks, "the merged port", self.o)
+        ar, r = self.o.ar, self.o.r
+        _check_bursts(checks, "read", [port.ar for port in self.i], ar, r, ends=r.p.last)
 
 
 class _WriteMerger(wiring.Component):
@@ -97,7 +107,18 @@ class _WriteMerger(wiring.Component):
         chain(m, self.o.b, responses.i)
         _hand_back(m, responses.o, owners, [i.b for i in self.i])
         m.d.comb += owners.ready.eq(fires(responses.o))
+        self._check(Checks(m, platform))
         return m
+
+    def _check(self, checks: Checks) -> None:
+        for index, port in enumerate(self.i):
+            check_axi_write(checks, f"writer {index} of the merged port", port, master=False)
+        check_axi_write(checks, "the merged port", self.o)
+        aw, w, b = self.o.aw, self.o.w, self.o.b
+        _check_bursts(checks, "write", [port.aw for port in self.i], aw, b, ends=1)
+        lead = checks.count("lead", 4, up=fires(aw), down=fires(w) & w.p.last).as_signed()
+        checks.cover("memory takes a burst's data before its address", lead < 0)
+        checks.cover("memory takes several addresses before their data", lead > 1)
 
 
 def _take_turns(m: Module, sources: Sequence[Any], sink: Any, depths: Sequence[int]) -> list[Any]:
@@ -133,3 +154,17 @@ def _hand_back(m: Module, responses: Any, owners: Any, sinks: Sequence[Any]) -> 
             sink.valid.eq(responses.valid & owners.valid & (owners.payload == index)),
             sink.p.eq(responses.p),
         ]
+
+
+def _check_bursts(
+    checks: Checks, kind: str, masters: Sequence[Any], addresses: Any, answers: Any, *, ends: Any
+) -> None:
+    bits = _BURSTS_IN_FLIGHT.bit_length() + 1
+    bursts = checks.count("outstanding", bits, up=fires(addresses), down=fires(answers) & ends)
+    checks.guarantee(
+        f"the merged port has at most {_BURSTS_IN_FLIGHT} {kind}s outstanding",
+        bursts <= _BURSTS_IN_FLIGHT,
+    )
+    checks.cover(f"the merged port has all the {kind}s that it can", bursts == _BURSTS_IN_FLIGHT)
+    checks.cover(f"all masters {kind} at once", Cat(master.valid for master in masters).all())
+    checks.cover(f"a merged {kind} fails", fires(answers) & (answers.p.resp != AxiResponse.OKAY))

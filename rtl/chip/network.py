@@ -11,7 +11,8 @@ from amaranth import Cat, Module, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from rtl.common.streams import Arbiter, SkidBuffer, chain
+from rtl.common._checks import Checks
+from rtl.common.streams import Arbiter, SkidBuffer, chain, fires
 from rtl.spec.config import ChipConfig
 from rtl.spec.work import ExtendedRoutedRequest, Outcome
 
@@ -43,7 +44,21 @@ class Distributor(wiring.Component):
                 output.payload.eq(held.o.payload),
                 output.valid.eq(held.o.valid & chosen[index]),
             ]
+        self._check(Checks(m, platform), held.o, chosen)
         return m
+
+    def _check(self, checks: Checks, head: Any, chosen: Signal) -> None:
+        checks.expect(
+            "a transfer on the on-chip network names a block that exists",
+            self._key(self.i.payload).matches(*(key for keys in self._keys for key in keys)),
+            when=self.i.valid,
+        )
+        checks.guarantee(
+            "a transfer on the on-chip network goes to one block",
+            sum(chosen) == 1,
+            when=head.valid,
+        )
+        checks.cover("a block holds up a path of the on-chip network", ~self.i.ready & self.i.valid)
 
 
 def merge(m: Module, name: str, sources: Sequence[Any], sink: Any) -> Value | int:
@@ -97,4 +112,33 @@ class Network(wiring.Component):
             [*outbound.o, *inbound.o], [*self.to_chiplets, *self.to_engines], strict=True
         ):
             chain(m, source, sink)
+        self._check(Checks(m, platform))
         return m
+
+    def _check(self, checks: Checks) -> None:
+        credits = self._config.engine_credits
+        for requests, completions in zip(self.from_engines, self.to_engines, strict=True):
+            checks.expect_stable("an engine with a work request", requests)
+            posted = checks.count(
+                "posted", credits.bit_length(), up=fires(requests), down=fires(completions)
+            )
+            checks.expect(
+                "an engine posts no more work requests than it has credits",
+                posted < credits,
+                when=fires(requests),
+            )
+            checks.expect(
+                "an engine gets no more completions than it has posted work requests",
+                posted != 0,
+                when=completions.valid,
+            )
+            checks.cover("an engine has used all its credits", posted == credits)
+        for completions in self.from_chiplets:
+            checks.expect_stable("a chiplet with a completion", completions)
+        for output in (*self.to_chiplets, *self.to_engines):
+            checks.guarantee_stable("the on-chip network", output)
+
+        checks.cover("all engines post at once", Cat(i.valid for i in self.from_engines).all())
+        checks.cover(
+            "all chiplets complete at once", Cat(i.valid for i in self.from_chiplets).all()
+        )

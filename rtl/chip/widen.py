@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from amaranth import Module, Mux, Signal
+from amaranth import Module, Mux, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._bus_checks import check_axi_read, check_axi_write
+from rtl.common._checks import Checks
 from rtl.common.buses import AxiBurst, AxiRead, AxiWrite
 from rtl.common.streams import Fifo, SkidBuffer, Stage, chain, fires
 
@@ -75,6 +77,7 @@ class ReadWidener(wiring.Component):
                 room.eq(room + freed - request.len - 1),
             ]
         self._unpack(m, beats.o, spans.o)
+        self._check(Checks(m, platform), buffer, spans, room=room + freed, waits=holding)
         return m
 
     def _unpack(self, m: Module, beats: Any, spans: Any) -> None:
@@ -96,6 +99,24 @@ class ReadWidener(wiring.Component):
             m.d.sync += [active.eq(spans.valid), lane.eq(spans.p.first), last_lane.eq(spans.p.last)]
         with m.Elif(fires(pieces.i)):
             m.d.sync += lane.eq(lane + 1)
+
+    def _check(self, checks: Checks, buffer: Fifo, spans: Fifo, room: Value, waits: Value) -> None:
+        ar, r = self.o.ar, self.o.r
+        check_axi_read(checks, "a read widener's narrow port", self.i, master=False)
+        check_axi_read(checks, "a read widener's wide port", self.o)
+        asked = Mux(fires(ar), ar.p.len + 1, 0)
+        owed = checks.count("owed", len(buffer.level), up=asked, down=fires(r))
+        checks.guarantee("a read widener has room for every beat", buffer.i.ready, when=r.valid)
+        checks.guarantee(
+            "each place in a read widener is free, full or promised to a beat",
+            room + owed + buffer.level == _BUFFER_BEATS,
+        )
+        checks.cover("a widened read waits for room", waits & (room <= ar.p.len))
+        checks.cover("a read widener has all the bursts that it can", ~spans.i.ready)
+        checks.cover(
+            "a widened read starts and ends within a wide beat",
+            spans.i.valid & spans.i.p.first.any() & ~spans.i.p.last.all(),
+        )
 
 
 class WriteWidener(wiring.Component):
@@ -147,4 +168,20 @@ class WriteWidener(wiring.Component):
                 lane.eq(lane + 1),
                 active.eq(~piece.last),
             ]
+        self._check(Checks(m, platform), buffer)
         return m
+
+    def _check(self, checks: Checks, buffer: Fifo) -> None:
+        w, aw = self.i.w, self.o.aw
+        check_axi_write(checks, "a write widener's narrow port", self.i, master=False)
+        check_axi_write(checks, "a write widener's wide port", self.o)
+        whole = checks.count("whole_bursts", 3, up=fires(w) & w.p.last, down=fires(aw))
+        checks.guarantee(
+            "a write widener has all of a burst's data before it gives the address",
+            whole != 0,
+            when=aw.valid,
+        )
+        if 2 * len(w.p.strb) == len(self.o.w.p.strb):
+            # The merged port takes too few addresses ahead for a narrower master to fill it.
+            checks.cover("a write widener's buffer is full", buffer.i.valid & ~buffer.i.ready)
+        checks.cover("a widened write has a partial beat", fires(self.o.w) & ~self.o.w.p.strb.all())

@@ -4,12 +4,14 @@ from amaranth import Module, Mux, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._bus_checks import check_axi_read
+from rtl.common._checks import Checks
 from rtl.common.buses import AxiRead, AxiResponse
 from rtl.common.streams import fires
 from rtl.control.run_reader import RunReader
 from rtl.engine.link import Launch
 from rtl.spec.config import CONTROL_WIDTH
-from rtl.spec.wqe import FLAG_BYTES
+from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES
 
 
 class _LaunchFlag(data.Struct):
@@ -79,6 +81,7 @@ class LaunchCounter(wiring.Component):
                     m.d.sync += launch.number.eq(last + 1)  # wraps through zero
                     m.d.sync += [launch.valid.eq(1), launch.pending.eq(0)]
                 m.next = "idle"
+        self._check(Checks(m, platform), run_is_reading)
         return m
 
     def _track_run(self, m: Module) -> Value:
@@ -86,3 +89,43 @@ class LaunchCounter(wiring.Component):
         bursts = Signal(range(RunReader._most_bursts() + 1))
         m.d.sync += bursts.eq(bursts + fires(self.run.ar) - (fires(self.run.r) & self.run.r.p.last))
         return bursts.any()
+
+    def _check(self, checks: Checks, run_is_reading: Value) -> None:
+        run, launch = self.run, self.launch
+        check_axi_read(checks, "the reads that pass the launch counter", run, master=False)
+        check_axi_read(checks, "the launch counter's port", self.memory)
+        asked = checks.count("bursts", 8, up=fires(run.ar), down=fires(run.r) & run.r.p.last)
+        checks.expect(
+            "a stream's reader has no more bursts in flight than it declares",
+            asked + fires(run.ar) <= RunReader._most_bursts(),
+        )
+        checks.expect(
+            "a run starts only when no launch counter is being read",
+            self.idle & ~self.read,
+            when=self.start,
+        )
+        checks.expect(
+            "a run reads one launch counter at most",
+            ~launch.pending & ~launch.valid,
+            when=self.read,
+        )
+        checks.expect(
+            "the launch counter is aligned", self.address % LAUNCH_FLAG_BYTES == 0, when=self.read
+        )
+        checks.guarantee(
+            "a launch has no number while it is pending, or if its counter was unreadable",
+            ~launch.valid,
+            when=launch.pending | self.failed,
+        )
+        checks.guarantee(
+            "a launch keeps its number until the next starts",
+            launch.valid & (launch.number == checks.past(launch.number)),
+            when=checks.past(launch.valid & ~self.start),
+        )
+
+        checks.cover("a launch has an odd number", launch.valid & launch.number[0])
+        checks.cover("a launch has an even number", launch.valid & ~launch.number[0])
+        checks.cover("the launch number wraps to zero", launch.valid & (launch.number == 0))
+        checks.cover("the launch counter is unreadable", self.failed)
+        checks.cover("the launch counter waits behind the run's reads", self.read & run_is_reading)
+        checks.cover("the run's reads wait behind the counter", run.ar.valid & ~self.idle)

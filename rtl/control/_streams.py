@@ -6,6 +6,7 @@ from amaranth import Cat, Module, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common._clock_gate import ClockGate
 from rtl.common.buses import AxiRead
 from rtl.common.streams import chain, fires
@@ -94,6 +95,7 @@ class Streams(wiring.Component):
         if len(walkers) > 1:
             walking = (walker.start | walker.walking for walker in walkers[1:])
             gate.build(m, wake=Cat(self.clear, *busy[1:], *walking).any())
+        self._check(Checks(m, platform))
         return m
 
     def _started(self) -> Value:
@@ -175,3 +177,22 @@ class Streams(wiring.Component):
 
     def _name_stream(self, m: Module, number: int) -> None:
         m.d.comb += [self.fault.has_stream.eq(self.several), self.fault.stream.eq(number)]
+
+    def _check(self, checks: Checks) -> None:
+        walking = Cat(walker.walking for walker in self._walkers)
+        checks.expect(
+            "a run starts only when the last has left nothing behind",
+            self.idle & ~walking.any(),
+            when=self.start,
+        )
+        for number, stream_number in enumerate(self.finished_streams):
+            if len(self._walkers) < 1 << len(stream_number):
+                checks.expect(
+                    "a finished subgraph belongs to a stream that the chip has",
+                    stream_number < len(self._walkers),
+                    when=self.finished[number],
+                )
+        if len(walking) > 1:
+            checks.cover("all streams run at once", walking.all())
+            checks.cover("stream 0 ends before another", self._walkers[0].done & walking[1:].any())
+            checks.cover("stream 0 ends last", self._walkers[0].done & self.done & self.several)

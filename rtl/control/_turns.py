@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from amaranth import Module
+from amaranth import Cat, Module
 from amaranth.lib import stream, wiring
 from amaranth.lib.fifo import SyncFIFO
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._bus_checks import check_axi_read
+from rtl.common._checks import Checks
 from rtl.common.buses import AxiRead
 from rtl.common.streams import chain, fires
 from rtl.spec.config import CONTROL_WIDTH
@@ -40,7 +42,20 @@ class Turns(wiring.Component):
             for index in reversed(range(1, len(self.i))):
                 with m.If(self.i[index].valid & (self.source < index)):
                     m.d.sync += self.source.eq(index)
+        self._check(Checks(m, platform))
         return m
+
+    def _check(self, checks: Checks) -> None:
+        for channel in self.i:
+            checks.expect_stable("a stream that waits for its turn", channel)
+        checks.guarantee_stable("the stream whose turn it is", self.o)
+        served = Cat(fires(channel) for channel in self.i)
+        checks.guarantee(
+            "each transfer is taken from the one stream whose turn it is",
+            served == fires(self.o) << self.source,
+        )
+        if len(self.i) > 1:
+            checks.cover("all streams want one turn", Cat(i.valid for i in self.i).all())
 
 
 class SharedReadPort(wiring.Component):
@@ -71,4 +86,14 @@ class SharedReadPort(wiring.Component):
             m.d.comb += reader.r.p.eq(r.p)
             with m.If(owners.r_rdy & (owners.r_data == index)):
                 m.d.comb += [reader.r.valid.eq(r.valid), r.ready.eq(reader.r.ready)]
+        self._check(Checks(m, platform), owners)
         return m
+
+    def _check(self, checks: Checks, owners: SyncFIFO) -> None:
+        for reader in self.i:
+            check_axi_read(checks, "a reader of the streams' port", reader, master=False)
+        check_axi_read(checks, "the streams' port", self.o)
+        checks.expect(
+            "the streams' port has room to note each burst", owners.w_rdy, when=owners.w_en
+        )
+        checks.cover("a burst is asked for as another ends", owners.w_en & owners.r_en)

@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth import Cat, Module, Mux, ResetInserter, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common._health import Health
 from rtl.common.buses import AxiRead, RegisterBus
 from rtl.common.register_file import RegisterFile
 from rtl.common.streams import Arbiter, chain
+from rtl.control._control_checks import check_control, cover_control
 from rtl.control._grid import GridPort
 from rtl.control._streams import Streams
 from rtl.engine.link import EngineLink
@@ -93,6 +95,9 @@ class Control(wiring.Component):
         self._identify(m)
         self._run(m)
         self._abort(m)
+        checks = Checks(m, platform)
+        check_control(checks, self)
+        cover_control(checks, self)
         return m
 
     def _identify(self, m: Module) -> None:
@@ -186,7 +191,9 @@ class Control(wiring.Component):
 
     def _engine_faults(self, m: Module) -> stream.Interface:
         """Gives a fault of some engine, again and again for as long as there is one."""
-        m.submodules.faults = faults = Arbiter(FaultReport, inputs=len(self.engines))
+        faults = Arbiter(FaultReport, inputs=len(self.engines))
+        # An abort withdraws the faults, perhaps just as one has been chosen.
+        m.submodules.faults = ResetInserter(self._streams.forget)(faults)
         for number, (link, port) in enumerate(zip(self.engines, faults.i, strict=True)):
             m.d.comb += [
                 port.valid.eq(link.fault.status != Status.SUCCESS),

@@ -4,6 +4,8 @@ from amaranth import Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._bus_checks import check_axi_read
+from rtl.common._checks import Checks
 from rtl.common.buses import AxiRead, AxiResponse
 from rtl.common.streams import Fifo, fires
 from rtl.spec.config import CONTROL_WIDTH
@@ -62,7 +64,7 @@ class RunReader(wiring.Component):
             r.ready.eq(beats.i.ready),
             beats.o.ready.eq(~self.entries.valid),
         ]
-        self._request(m, freed=fires(beats.o))
+        reserved = self._request(m, freed=fires(beats.o))
 
         entry = self.entries.payload
         beat = Signal(range(_BEATS_PER_ENTRY))  # wraps back to zero
@@ -77,9 +79,11 @@ class RunReader(wiring.Component):
             ]
         with m.If(self.cancel):
             m.d.sync += [self.entries.valid.eq(0), beat.eq(0)]
+        self._check(Checks(m, platform), beats, reserved)
         return m
 
-    def _request(self, m: Module, freed: Value) -> None:
+    def _request(self, m: Module, freed: Value) -> Signal:
+        """Gives how many beats of the buffer are spoken for."""
         ar = self.memory.ar
         position = Signal(64 - _BEAT_BITS, reset_less=True)  # these count beats
         remaining = Signal(32 - _BEAT_BITS)
@@ -106,6 +110,37 @@ class RunReader(wiring.Component):
         with m.Elif(remaining.any() & (reserved <= self._buffer_beats - _BURST_BEATS)):
             m.d.sync += ar.valid.eq(1)
             m.d.sync += burst.eq(Mux(remaining < to_boundary, remaining, to_boundary))
+        return reserved
+
+    def _check(self, checks: Checks, beats: Fifo, reserved: Signal) -> None:
+        ar, r = self.memory.ar, self.memory.r
+        check_axi_read(checks, "a stream's reads", self.memory)
+        checks.expect("a stream's reader is started only when idle", self.idle, when=self.start)
+
+        asked = Mux(fires(ar), ar.p.len + 1, 0)
+        owed = checks.count("owed", len(reserved), up=asked, down=fires(r))
+        bursts = checks.count("bursts", len(reserved), up=fires(ar), down=fires(r) & r.p.last)
+        checks.guarantee("a stream's reader has room for every beat", r.ready, when=r.valid)
+        checks.guarantee(
+            "a stream's reader reserves just the beats that it holds or is owed",
+            reserved == owed + beats.level,
+        )
+        checks.guarantee(
+            "a stream's reader has no more bursts in flight than it declares",
+            bursts + fires(ar) <= self._most_bursts(),
+        )
+        checks.guarantee(
+            "a stream's reader holds an entry until it is taken or cancelled",
+            checks.stable(self.entries) | checks.past(self.cancel),
+        )
+
+        checks.cover(
+            "a stream has read as far ahead as it may",
+            beats.level > self._buffer_beats - _BURST_BEATS,
+        )
+        checks.cover("a stream's burst is cut short", fires(ar) & (ar.p.len != _BURST_BEATS - 1))
+        checks.cover("a stream stops with a read on offer", self.cancel & ar.valid & ~ar.ready)
+        checks.cover("a stream discards what it has asked for", self.cancel & fires(r))
 
 
 class _SideReader(RunReader):

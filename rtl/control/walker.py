@@ -4,7 +4,9 @@ from amaranth import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.streams import fires
+from rtl.control._walker_checks import check_walker, cover_walker
 from rtl.control.run_reader import RunEntry
 from rtl.engine.link import Subgraph
 from rtl.spec.config import MAX_WINDOW, ChipConfig
@@ -56,6 +58,7 @@ class Walker(wiring.Component):
         self._number = number
         self._grid = grid
         self._streams = streams = _stream_count(config, extended=extended)
+        self._starts_others = number == 0 and streams > 1
         super().__init__(
             {
                 "start": In(1),
@@ -116,8 +119,9 @@ class Walker(wiring.Component):
                 m.d.comb += status.eq(Status.MEMORY_ERROR)
             with m.Elif(bad):
                 m.d.comb += status.eq(Status.BAD_PACKET)
-            with m.Elif((kind == EntryKind.TASK) & (not self._grid)):
-                m.d.comb += status.eq(Status.NO_GRID)
+            if self._extended and not self._grid:
+                with m.Elif(kind == EntryKind.TASK):
+                    m.d.comb += status.eq(Status.NO_GRID)
             with m.Else():
                 m.d.comb += entries.ready.eq(1)
                 m.next = then
@@ -182,6 +186,9 @@ class Walker(wiring.Component):
             self.fault.subgraph.eq(number),
         ]
         self._report(m, awaiting=fsm.ongoing("await"), at_barrier=fsm.ongoing("barrier"))
+        checks = Checks(m, platform)
+        check_walker(checks, self, entries_left)
+        cover_walker(checks, self, fsm)
         return m
 
     def _check_magic(self, m: Module, names_counter: Signal) -> Value:
@@ -213,7 +220,7 @@ class Walker(wiring.Component):
             EntryKind.AWAIT: no_such_stream | entry.address.any(),
             EntryKind.TASK: self._has_task | entry.engine.any(),
         }
-        if self._number == 0 and self._streams > 1:
+        if self._starts_others:
             misaligned = (entry.address | entry.count)[:_ENTRY_BITS].any()
             started = self.started.bit_select(entry.engine[: len(self._awaited)], 1)
             faults[EntryKind.START] = no_such_stream | started | misaligned
@@ -238,9 +245,10 @@ class Walker(wiring.Component):
             engines = range(self._config.engines)
             m.d.sync += self.offered.eq(Cat(entry.engine == n for n in engines))
             m.d.sync += number.eq(number + 1)
-        with m.If(kind == EntryKind.START):
-            stream = entry.engine[: len(self._awaited)]
-            m.d.comb += self.starts.eq(Cat(stream == n for n in range(self._streams)))
+        if self._starts_others:
+            with m.If(kind == EntryKind.START):
+                stream = entry.engine[: len(self._awaited)]
+                m.d.comb += self.starts.eq(Cat(stream == n for n in range(self._streams)))
         if self._grid:
             with m.If(kind == EntryKind.TASK):
                 m.d.sync += [self.task.valid.eq(1), self.computing.eq(1), self._has_task.eq(1)]

@@ -1,6 +1,7 @@
 """The control block, with models of its engines and of the grid."""
 
 import dataclasses
+import functools
 
 from rtl.control.control import Control
 from rtl.engine.link import Launch, Subgraph
@@ -21,15 +22,16 @@ from rtl.spec.task import GridTask, TaskDone
 from sim.host import control
 from sim.host.bus import Block
 from sim.testbench.bench import Bench, Driven
-from sim.testbench.launcher import run_testbench
 from sim.testbench.memory import Memory, Tier
 from sim.testbench.registers import RegisterPort
 from sim.testbench.streams import ChannelSink
+from tests.blocks import run_block
 
 CONFIG = dataclasses.replace(
-    SLICE, engines=3, nic=dataclasses.replace(SLICE.nic, work_requests=300)
+    SLICE, engines=3, nics_per_chiplet=3, nic=dataclasses.replace(SLICE.nic, work_requests=300)
 )
 RUN = 0x3_FFFF_FE30  # so that runs cross a page, and a multiple of 4 GiB
+STREAM_STRIDE = 0x10_0050
 COUNTER = 0x8000_0000_0000_1008
 
 
@@ -156,10 +158,28 @@ class Engine:
             self._finished_stream.set(stream_of(subgraph))
 
 
+class Nic:
+    """A NIC's side of its `Health` port."""
+
+    def __init__(self, dut, number):
+        self.status, self.qp, self.writing = (
+            Driven(dut[f"nics{number}_{name}"]) for name in ("status", "qp", "writing")
+        )
+        self.ending = dut[f"nics{number}_ending"]
+
+    def fail(self, status, qp):
+        self.status.set(status)
+        self.qp.set(qp)
+
+
 class Rig:
     def __init__(self, dut, stall=0.0, latency=20):
         self.bench = Bench(dut)
         self.interrupt = dut.interrupt
+        self._make_models = functools.partial(self._models, stall, latency)
+        self._make_models()
+
+    def _models(self, stall, latency):
         self.memory = Memory(self.bench, [Tier(latency=latency)], stall=stall)
         self.port = self.memory.attach_read("read")
         self.block = Block(RegisterPort(self.bench))
@@ -167,13 +187,16 @@ class Rig:
         self.grid = Grid(self, stall)
         self.started = []
         self.timed = []  # the same subgraphs, with the cycles in which they began and ended
-        self.nic_status, self.nic_qp, self.nic_writing = (
-            Driven(dut[f"nics0_{name}"]) for name in ("status", "qp", "writing")
-        )
+        self.nics = [Nic(self.bench.dut, number) for number in range(CONFIG.nics)]
 
     async def start(self):
         await self.bench.start()
         return self
+
+    async def reset(self, cycles):
+        """Resets the block, and with it all that is around it."""
+        await self.bench.reset(cycles)
+        self._make_models()
 
     async def launch(self, run, watchdog=2000):
         for log in (self.started, self.timed, self.grid.taken):
@@ -189,9 +212,15 @@ class Rig:
         await self.launch(run)
         return await self.result()
 
+    async def refusal_of(self, run):
+        """Gives the run's fault, and aborts it."""
+        fault = (await self.run(run)).fault
+        await self.block.apply(control.abort())
+        return fault
+
     def start_of(self, stream, run):
         """Stores a stream's packets, and gives the entry that starts it."""
-        address = RUN + stream * 0x10_0050
+        address = RUN + stream * STREAM_STRIDE
         self.memory.write(address, run)
         return entry(EntryKind.START, engine=stream, address=address, count=len(run))
 
@@ -214,5 +243,10 @@ class Rig:
         assert not any(self.shown_launch().values())
 
 
-def run_on_control(test_module):
-    run_testbench(Control(CONFIG, extended=True, grid=True), test_module, name="control")
+@functools.cache
+def _design():
+    return Control(CONFIG, extended=True, grid=True)
+
+
+def run_on_control(test_module, **options):
+    run_block(_design(), "control", test_module, **options)

@@ -183,8 +183,7 @@ async def a_flush_on_one_engine_does_not_hide_why_its_qp_failed(dut, named):
     rig.engines[2].pace = 0
     await rig.launch(packet(descriptor(engine=2)) + packet(descriptor(engine=0)), watchdog=500)
     await rig.bench.cycles(100)
-    rig.nic_status.set(Status.RETRY_EXCEEDED)
-    rig.nic_qp.set(7)
+    rig.nics[0].fail(Status.RETRY_EXCEEDED, qp=7)
     await rig.bench.cycles(4)
     assert dut.isolate.value
     rig.engines[2].pace = 1
@@ -197,7 +196,7 @@ async def a_flush_on_one_engine_does_not_hide_why_its_qp_failed(dut, named):
         expected = dataclasses.replace(expected, engine=1, wqe=9)
     assert (await rig.result()).fault == expected
     assert len(rig.started) == 1
-    rig.nic_status.set(Status.SUCCESS)
+    rig.nics[0].status.set(Status.SUCCESS)
     await rig.abort_and_run_again()
     assert not dut.isolate.value
 
@@ -254,6 +253,24 @@ async def an_abort_that_cannot_drain_frees_the_bus_and_holds_back_the_next_run(d
     assert (await rig.result()).state == RunState.DONE and len(rig.started) == 1
 
 
+@cocotb.test
+async def a_packet_waits_for_every_subgraph_of_full_engines(dut):
+    rig = await Rig(dut).start()
+    most = CONFIG.engine.subgraph_slots + 1  # one waits for a slot
+    for engine in rig.engines:
+        engine.room, engine.pace = most, 0
+    subgraphs = [descriptor(engine=n % CONFIG.engines) for n in range(most * CONFIG.engines)]
+    await rig.launch(packet(*subgraphs) + packet(descriptor()))
+    await rig.bench.until(lambda: len(rig.started) == len(subgraphs))
+    await rig.bench.cycles(20)
+    for engine in rig.engines:
+        engine.pace = 1
+    assert (await rig.result()).state == RunState.DONE
+    *firsts, last = rig.timed
+    assert last["began"] == max(subgraph["ended"] for subgraph in firsts) + 9
+
+
+@pytest.mark.block
 def test_control():
     run_on_control(__name__)
 

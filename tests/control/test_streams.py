@@ -1,6 +1,7 @@
 """The control block's streams, semaphores and tasks."""
 
 import cocotb
+import pytest
 
 from rtl.spec.control_registers import ControlRegisters, FaultReport, RunState, StreamState
 from rtl.spec.layout import pack
@@ -8,10 +9,12 @@ from rtl.spec.packet import COUNTER_AT_ZERO, STREAM_SHIFT, EntryKind
 from rtl.spec.work import Status
 from sim.host import control
 from sim.host.control import Fault, Stream
+from tests.control.random_streams import random_streams, run_random_streams
 from tests.control.rig import (
     CONFIG,
     COUNTER,
     RUN,
+    STREAM_STRIDE,
     Rig,
     counted_packet,
     descriptor,
@@ -20,65 +23,10 @@ from tests.control.rig import (
     mixed_packet,
     packet,
     run_on_control,
+    stream_of,
     task,
     wait,
 )
-
-
-def random_streams(rig, packets):
-    """Gives a run, and for each packet its stream, its place, what it awaits and what it holds."""
-    rng = rig.bench.random
-    runs, plan = [[] for _ in range(CONFIG.streams)], []
-    for number in range(packets):
-        stream = rng.randrange(CONFIG.streams)
-        awaited = rng.sample(plan[-6:], min(len(plan), rng.randrange(3)))
-        engines = [rng.randrange(CONFIG.engines) for _ in range(rng.choice([0, 1, 2, 9]))]
-        argument = rng.getrandbits(64) if not engines or rng.random() < 0.3 else None
-        entries = [descriptor(engine=engine, count=number) for engine in engines]
-        if argument is not None:
-            entries.insert(rng.randint(0, len(entries)), task(number, argument))
-        waits = [wait(other["stream"], other["place"] + 1) for other in awaited]
-        place = len(runs[stream])
-        earlier = [other for other in plan if other["stream"] == stream][-1:]
-        plan.append(
-            {"number": number, "stream": stream, "place": place, "after": awaited + earlier}
-            | {"engines": engines, "argument": argument}
-        )
-        runs[stream].append(waits + entries)
-    starts = [
-        rig.start_of(stream, b"".join(mixed_packet(*entries) for entries in runs[stream]))
-        for stream in range(1, CONFIG.streams)
-    ]
-    first, *rest = runs[0] or [[]]
-    run = mixed_packet(*starts, *first, spare=COUNTER)
-    return run + b"".join(mixed_packet(*entries) for entries in rest), plan
-
-
-def check_streams(rig, plan):
-    for planned in plan:
-        number, stream = planned["number"], planned["stream"]
-        subgraphs = [subgraph for subgraph in rig.timed if subgraph["count"] == number]
-        tasks = [task for task in rig.grid.taken if task["number"] == number]
-        top = stream << STREAM_SHIFT
-        assert [(s["engine"], s["packet"], s["number"]) for s in subgraphs] == [
-            (engine, top | planned["place"], top | place)
-            for place, engine in enumerate(planned["engines"])
-        ]
-        expected = [] if planned["argument"] is None else [(stream, planned["argument"])]
-        assert [(task["stream"], task["argument"]) for task in tasks] == expected
-        planned["ended"] = max(work["ended"] for work in subgraphs + tasks)
-        began = min(work["began"] for work in subgraphs + tasks)
-        assert all(other["ended"] < began for other in planned["after"])
-
-
-async def run_random_streams(rig, packets):
-    run, plan = random_streams(rig, packets)
-    await rig.launch(run)
-    await rig.bench.until(lambda: rig.interrupt.value)
-    assert not rig.grid.held and not any(engine.held for engine in rig.engines)
-    assert (await rig.result()).state == RunState.DONE
-    check_streams(rig, plan)
-    return plan
 
 
 @cocotb.test
@@ -142,13 +90,6 @@ async def a_malformed_entry_is_a_fault_that_names_its_stream(dut):
         (0, mixed_packet(start(count=8)), None),
         (0, mixed_packet(spare=COUNTER), None),
         (3, mixed_packet(start()), None),
-        (3, mixed_packet(wait(CONFIG.streams, 0)), None),
-        (3, mixed_packet(entry(EntryKind.AWAIT, address=1)), None),
-        (3, mixed_packet(entry(EntryKind.AWAIT, window=1)), None),
-        (3, mixed_packet(entry(EntryKind.TASK, engine=1)), None),
-        (3, mixed_packet(task(0), good, task(1)), None),
-        (3, mixed_packet(wait(0, 0), good, task(0), descriptor(window=0)), 1),
-        (3, header(2) + good, None),
     ]:
         runs = {0: b"", 3: b""} | {stream: packet(good) * 2 + bad}
         result = await rig.run(mixed_packet(rig.start_of(3, runs[3])) + runs[0])
@@ -165,6 +106,69 @@ async def a_malformed_entry_is_a_fault_that_names_its_stream(dut):
     rig.memory.write(0xFE0, packet() + mixed_packet(good))
     result = await rig.run(mixed_packet(start(address=0xFE0, count=48)))
     assert result.fault == Fault(Status.MEMORY_ERROR, packet=1, stream=2)
+
+
+@cocotb.test
+@cocotb.parametrize(stream=range(CONFIG.streams))
+async def every_stream_checks_its_own_entries(dut, stream):
+    rig = await Rig(dut, latency=1).start()
+    good = descriptor()
+
+    async def fault_of(run):
+        """The stream takes a packet of one entry first."""
+        if stream:
+            run = mixed_packet(wait(0, 0)) + run
+            return await rig.refusal_of(mixed_packet(rig.start_of(stream, run)))
+        return await rig.refusal_of(mixed_packet(rig.start_of(1, b"")) + run)
+
+    for bad, subgraph in [
+        (header(0, magic=0), None),
+        (header(2) + good, None),
+        (counted_packet(), None),
+        (packet(good, descriptor(address=1)), 1),
+        (packet(descriptor(window=CONFIG.engine_credits + 1)), 0),
+        (packet(descriptor(engine=CONFIG.engines)), 0),
+        (mixed_packet(entry(4)), None),
+        (mixed_packet(entry(EntryKind.START)), None),
+        (mixed_packet(wait(CONFIG.streams, 0)), None),
+        (mixed_packet(entry(EntryKind.AWAIT, address=1)), None),
+        (mixed_packet(entry(EntryKind.AWAIT, window=1)), None),
+        (mixed_packet(entry(EntryKind.TASK, engine=1)), None),
+        (mixed_packet(task(0), good, task(1)), None),
+        (mixed_packet(wait(0, 0), good, task(0), descriptor(window=0)), 1),
+    ]:
+        expected = Fault(Status.BAD_PACKET, 1, subgraph, stream=stream)
+        assert await fault_of(bad) == expected
+
+    # The burst after the stream's first cannot be read.
+    address = RUN + stream * STREAM_STRIDE
+    readable = -address % 256 // 16
+    rig.memory.broken = [range(address + 16 * readable, address + 16 * readable + 1)]
+    for run, place, subgraph in [
+        (packet() * 20, readable - 1, None),
+        (packet(*[good] * 20), 1, readable - 3),
+    ]:
+        assert await fault_of(run) == Fault(Status.MEMORY_ERROR, place, subgraph, stream=stream)
+
+
+@cocotb.test
+async def all_streams_may_wait_for_one_engine_while_they_read_ahead(dut):
+    rig = await Rig(dut).start()
+    widest = [descriptor(engine=n, window=CONFIG.engine_credits) for n in range(CONFIG.engines)]
+    run = packet(*widest) + packet() * 70
+    starts = [rig.start_of(stream, run) for stream in range(1, CONFIG.streams)]
+    for engine in rig.engines:
+        engine.room = engine.pace = 0
+    await rig.launch(mixed_packet(*starts) + run)
+    await rig.bench.cycles(600)
+    for engine in rig.engines:
+        engine.room = CONFIG.streams
+        await rig.bench.cycles(20)
+        engine.held.sort(key=stream_of)
+        assert [stream_of(subgraph) for subgraph in engine.held] == [0, 1, 2, 3]
+    for engine in rig.engines:
+        engine.pace = 1  # so each stream hears from all of them in one cycle
+    assert (await rig.result()).state == RunState.DONE
 
 
 @cocotb.test
@@ -211,6 +215,34 @@ async def a_report_of_no_task_is_ignored(dut):
 
 
 @cocotb.test
+async def a_task_may_end_in_the_cycle_in_which_it_is_taken(dut):
+    rig = await Rig(dut).start()
+    rig.grid.room = rig.grid.pace = 0
+    await rig.launch(mixed_packet(task(0)), watchdog=100)
+    await rig.bench.until(lambda: dut.grid_tasks_valid.value)
+    rig.grid.room, rig.grid.reports = 1, [(0, False)]
+    assert (await rig.result()).state == RunState.DONE
+
+
+@cocotb.test
+async def the_grid_may_hold_a_task_of_every_stream_and_end_them_in_any_order(dut):
+    rig = await Rig(dut).start()
+    rig.grid.pace = 0
+    tasks = [(rig.bench.random.getrandbits(32), n, 2**64 - 1 - n) for n in range(CONFIG.streams)]
+    first, *others = (task(number, argument) for number, _, argument in tasks)
+    starts = [rig.start_of(n, mixed_packet(each)) for n, each in enumerate(others, 1)]
+    await rig.launch(mixed_packet(*starts, first))
+    await rig.bench.until(lambda: len(rig.grid.held) == CONFIG.streams)
+    assert {(t["number"], t["stream"], t["argument"]) for t in rig.grid.held} == set(tasks)
+    states = [StreamState.COMPUTING] * CONFIG.streams
+    for stream in (2, 0, 3, 1):
+        assert not rig.interrupt.value
+        rig.grid.reports, states[stream] = [(stream, False)], StreamState.ENDED
+        assert [each.state for each in await control.read_streams(rig.block)] == states
+    assert (await rig.result()).state == RunState.DONE
+
+
+@cocotb.test
 async def handing_out_and_ending_a_task_are_progress(dut):
     rig = await Rig(dut).start()
     rig.grid.room = rig.grid.pace = rig.engines[0].pace = 0
@@ -251,6 +283,25 @@ async def an_abort_stops_all_streams_at_any_moment(dut):
         await rig.block.apply(control.abort())
         assert not rig.grid.held and not dut.grid_tasks_valid.value
         await run_random_streams(rig, 4)
+
+
+@cocotb.test
+async def each_stream_offers_at_most_one_more_subgraph_after_an_abort(dut):
+    """The abort comes in each cycle of a packet, which all streams repeat."""
+    rig = await Rig(dut, latency=1).start()
+    run = mixed_packet(wait(0, 0), descriptor()) * 40
+    starts = [rig.start_of(stream, run) for stream in range(1, CONFIG.streams)]
+    for engine in rig.engines:
+        engine.pace = 1
+    for delay in range(30):
+        await rig.launch(mixed_packet(*starts) + run)
+        await rig.bench.cycles(delay + delay // 15 * 100)
+        abort = cocotb.start_soon(rig.block.apply(control.abort()))
+        await rig.bench.until(lambda: dut.engines0_abort.value)
+        before = len(rig.started)
+        await abort
+        assert len(rig.started) - before <= CONFIG.streams
+    await run_random_streams(rig, 8)
 
 
 @cocotb.test
@@ -308,5 +359,6 @@ async def speed_of_streams_and_tasks(dut):
     }
 
 
+@pytest.mark.block
 def test_streams():
     run_on_control(__name__)

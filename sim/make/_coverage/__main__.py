@@ -45,7 +45,7 @@ BLOCKS = {
     ),
     "nmc": Block("tests/nmc"),
     "nic": Block("tests/nic"),
-    "chip": Block("tests/chip"),
+    "chip": Block("tests/chip", others=r"glue\.chip\.control"),
 }
 _COLUMNS = ("Block", "Lines", "Branches", "Cover points", "Waived branches")
 

@@ -26,7 +26,7 @@ module mtia_forget (input clk, input rst);
     if (edges == 1) $c("Verilated::threadContextp()->coveragep()->zero();");
   end
 endmodule
-bind {top} mtia_forget forget (clk, rst);
+bind {top} mtia_forget mtia_forget (clk, rst);
 """
 
 
