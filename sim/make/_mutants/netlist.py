@@ -38,7 +38,7 @@ def lower(design: Any, top: str) -> Netlist:
     platform = _Platform()
     mark_used(design)
     m = design.elaborate(platform)
-    domain: Any = ClockDomain()
+    domain: Any = ClockDomain("sync")
     m.domains.sync = domain
     ports = [Port("clk", True, domain.clk), Port("rst", True, domain.rst), *standard_ports(design)]
     directions = {True: _ir.PortDirection.Input, False: _ir.PortDirection.Output}
