@@ -66,6 +66,12 @@ def build_verilog_testbench(
     return verilator.build(top, files, [*vpi, *arguments], output=top)
 
 
+def _files_with_asserts(test_module: str) -> str:
+    """Left to itself, cocotb would spend seconds on those of NumPy and every other library."""
+    modules = (f"{name.strip().rpartition('.')[2]}.py" for name in test_module.split(","))
+    return " ".join([*modules, "tests/*.py", "testbench/*.py"])
+
+
 def run_testbench(
     design: wiring.Component | Path,
     test_module: str,
@@ -100,7 +106,10 @@ def run_testbench(
                 test_filter=tests,
                 seed=seed,
                 plusargs=plusargs,
-                extra_env={_PARAMETERS: json.dumps(dict(parameters or {}))},
+                extra_env={
+                    _PARAMETERS: json.dumps(dict(parameters or {})),
+                    "COCOTB_REWRITE_ASSERTION_FILES": _files_with_asserts(test_module),
+                },
                 test_args=["--trace", "--trace-file", str(waves.absolute())] if waves else [],
             )
             ran, failed = get_results(results)
