@@ -2,7 +2,6 @@
 
 import functools
 import os
-import platform
 import re
 import shutil
 import stat
@@ -10,14 +9,19 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from sim.tools._debian import (
+    LIBRARY_FOLDERS,
+    LOADER,
+    debian_release,
+    private_apt,
+    with_own_libraries,
+)
 from sim.tools.cache import cached
 from sim.tools.process import ToolError, announce, run_logged
 
 _HERE = Path(__file__).parent
 _WITH_DEPENDENCIES = ["qemu-system-x86", "busybox-static", "iproute2", "libibverbs-dev", "perftest"]
 _KERNEL = "linux-image-amd64"
-_LIBRARY_FOLDERS = ["lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu"]
-_LOADER = "ld-linux-x86-64.so.2"
 
 # In the order of loading. Those that a kernel has built in, or does not need, have no file.
 _MODULES = [
@@ -30,87 +34,39 @@ _MODULES = [
 @functools.cache
 def packages():
     """The folder into which the packages are unpacked."""
-    release = _debian_release()
+    release = debian_release("the Soft-RoCE test takes QEMU and Linux from Debian's packages")
     return cached("debian", [release, _KERNEL, *_WITH_DEPENDENCIES, *_MODULES], _fetch) / "root"
-
-
-def _debian_release():
-    try:
-        system = platform.freedesktop_os_release()
-    except OSError:
-        system = {}
-    if (system.get("ID"), platform.machine()) != ("debian", "x86_64"):
-        raise ToolError(
-            "the Soft-RoCE test takes QEMU and Linux from Debian's packages, so it needs Debian 12 "
-            f"on x86-64, not {system.get('PRETTY_NAME', platform.system())} on "
-            f"{platform.machine()}; an unprivileged debian:12 container will do"
-        )
-    return system.get("VERSION_CODENAME", "")
 
 
 def _fetch(folder):
     announce(f"unpacking QEMU and Linux from Debian into {folder}")
-    log, root, state = folder / "fetch.log", folder / "root", folder / "apt"
-    for name in ("lists", "archives"):
-        (state / name / "partial").mkdir(parents=True)
-    # State of its own lets apt run without root, and makes it think that nothing is installed.
-    (state / "status").touch()
-    (state / "no-hooks.conf").write_text(
-        "#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n"
-    )
-    settings = {
-        "Dir::State": state,
-        "Dir::State::status": state / "status",
-        "Dir::Cache": state,
-        "Debug::NoLocking": 1,
-        "Acquire::Retries": 3,
-        "Acquire::Languages": "none",
-    }
-    options = [f"--config-file={state / 'no-hooks.conf'}"]
-    options += [f"--option={name}={value}" for name, value in settings.items()]
-    get = ["apt-get", *options, "--yes"]
-
-    run_logged([*get, "update"], log=log)
-    run_logged(
-        [*get, "install", "--download-only", "--no-install-recommends", *_WITH_DEPENDENCIES],
-        log=log,
-    )
-    # The kernel's package changes its name with each update, and needs none of its dependencies.
-    depends = subprocess.check_output(["apt-cache", *options, "depends", _KERNEL], text=True)
-    run_logged([*get, "download", re.search(r"linux-image-\d\S+", depends)[0]], log=log)
-    (kernel,) = folder.glob("linux-image-*.deb")
-
-    for package in (state / "archives").glob("*.deb"):
-        run_logged(["dpkg-deb", "--extract", package, root], log=log)
-    run_logged(["dpkg-deb", "--extract", kernel, state / "kernel"], log=log)
-    next(state.glob("kernel/boot/vmlinuz-*")).rename(root / "vmlinuz")
-    (root / "modules").mkdir()
-    for index, name in enumerate(_MODULES):
-        for module in state.glob(f"kernel/**/{name}.ko*"):
-            module.rename(root / "modules" / f"{index:02}-{module.name}")
-    kernel.unlink()
-    shutil.rmtree(state)
-
-
-def _with_own_libraries(*arguments):
-    root = packages()
-    folders = [root / name for name in _LIBRARY_FOLDERS]
-    loader = next(folder / _LOADER for folder in folders if (folder / _LOADER).exists())
-    return [loader, "--library-path", os.pathsep.join(map(str, folders)), *arguments]
+    root = folder / "root"
+    with private_apt(folder) as apt:
+        apt.unpack(_WITH_DEPENDENCIES, root)
+        # The kernel's package changes its name with each update, and needs no other.
+        apt.get("download", re.search(r"linux-image-\d\S+", apt.depends(_KERNEL))[0])
+        (kernel,) = folder.glob("linux-image-*.deb")
+        apt.extract(kernel, apt.state / "kernel")
+        kernel.unlink()
+        next(apt.state.glob("kernel/boot/vmlinuz-*")).rename(root / "vmlinuz")
+        (root / "modules").mkdir()
+        for index, name in enumerate(_MODULES):
+            for module in apt.state.glob(f"kernel/**/{name}.ko*"):
+                module.rename(root / "modules" / f"{index:02}-{module.name}")
 
 
 def qemu_command():
     """The start of a command line that boots the guest."""
     root = packages()
     return [
-        *_with_own_libraries(root / "usr/bin/qemu-system-x86_64"),
+        *with_own_libraries(root, root / "usr/bin/qemu-system-x86_64"),
         *("-L", root / "usr/share/seabios", "-L", root / "usr/share/qemu"),
         *("-kernel", root / "vmlinuz", "-initrd", _initramfs()),
     ]
 
 
 def qemu_environment():
-    return os.environ | {"QEMU_MODULE_DIR": str(packages() / _LIBRARY_FOLDERS[1] / "qemu")}
+    return os.environ | {"QEMU_MODULE_DIR": str(packages() / LIBRARY_FOLDERS[1] / "qemu")}
 
 
 def _initramfs():
@@ -122,7 +78,7 @@ def _build_initramfs(folder):
     root = packages()
     if not shutil.which("cc"):
         raise ToolError("the Soft-RoCE test needs a C compiler: apt-get install gcc libc6-dev")
-    libraries = root / _LIBRARY_FOLDERS[1]
+    libraries = root / LIBRARY_FOLDERS[1]
     run_logged(
         [
             *("cc", "-O1", "-Wall", "-Wextra", "-idirafter", root / "usr/include"),
@@ -141,11 +97,11 @@ def _build_initramfs(folder):
         "init": _HERE / "init.sh",
         "bin/busybox": next(root.glob("**/bin/busybox")),
         "etc/libibverbs.d/rxe.driver": root / "etc/libibverbs.d/rxe.driver",
-        f"lib64/{_LOADER}": _with_own_libraries()[0],
+        f"lib64/{LOADER}": with_own_libraries(root)[0],
         **{f"modules/{path.name}": path for path in root.glob("modules/*")},
     }
     for program in programs.values():
-        listing = subprocess.check_output(_with_own_libraries("--list", program), text=True)
+        listing = subprocess.check_output(with_own_libraries(root, "--list", program), text=True)
         for name, path in re.findall(r"^\s*(lib\S+) => (.+) \(0x", listing, re.MULTILINE):
             files[f"lib/{name}"] = Path(path)
     _write_cpio(files, folder / "initramfs")
