@@ -1,5 +1,6 @@
 """Drivers for valid/ready channels."""
 
+import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,10 @@ __all__ = ["ChannelSink", "ChannelSource", "StreamSink", "StreamSource"]
 
 
 class ChannelSource:
-    """Drives the ports `{prefix}valid` and `{prefix}{field}`, from a queue of tuples."""
+    """Drives the ports `{prefix}valid` and `{prefix}{field}`, from a queue of tuples.
+
+    Between offers the fields carry noise, so a design that reads them without `valid` goes wrong.
+    """
 
     def __init__(
         self, bench: Bench, prefix: str, fields: Sequence[str], *, stall: float = 0
@@ -24,6 +28,8 @@ class ChannelSource:
         self._valid = Driven(bench.dut[f"{prefix}valid"])
         self._ready = bench.dut[f"{prefix}ready"]
         self._fields = [Driven(bench.dut[prefix + field]) for field in fields]
+        self._widths = [len(bench.dut[prefix + field]) for field in fields]
+        self._noise = random.Random(prefix)
         bench.each_cycle(self._step)
 
     @property
@@ -37,7 +43,9 @@ class ChannelSource:
             for field, value in zip(self._fields, self.queue.popleft(), strict=True):
                 field.set(value)
             self._valid.set(1)
-        else:
+        elif self._valid.value:
+            for field, width in zip(self._fields, self._widths, strict=True):
+                field.set(self._noise.getrandbits(width))
             self._valid.set(0)
 
 

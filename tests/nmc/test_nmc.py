@@ -12,7 +12,7 @@ from rtl.spec.wqe import DType, ReduceOp
 from sim.testbench.bench import Bench
 from sim.testbench.memory import Memory, Tier
 from tests.nmc import rig
-from tests.nmc.operands import NUMBERS, bits_type, edge_pairs, expected, hard_pairs, softfloat_sums
+from tests.nmc.operands import NUMBERS, edge_pairs, expected, hard_pairs, softfloat_sums
 from tests.nmc.rig import ARITHMETIC, CONFIG, CONFIGS, FULL_SIZE, HBM_LATENCY, Scoreboard, start
 
 
@@ -53,10 +53,9 @@ async def empty_work_touches_no_memory(dut):
 async def lanes_match_independent_arithmetic(dut, dtype):
     """At full size: a million sums, and a sixteenth as many of min and of max."""
     board = await start(dut)
-    edges = edge_pairs(dtype) if FULL_SIZE else np.empty((2, 0), bits_type(dtype))
     for op in ARITHMETIC:
-        count = (1_000_000 if FULL_SIZE else 2000) // (1 if op == ReduceOp.SUM else 16)
-        a, b = np.concatenate([edges, hard_pairs(dtype, count, board.rng)], axis=1)
+        count = (1_000_000 if FULL_SIZE else 8000) // (1 if op == ReduceOp.SUM else 16)
+        a, b = np.concatenate([edge_pairs(dtype), hard_pairs(dtype, count, board.rng)], axis=1)
         s = board.post(op, dtype, a, b)["s"]
         assert await board.nmc.finish() == [Status.SUCCESS]
 
