@@ -134,23 +134,23 @@ class Nmc(wiring.Component):
         The count of outstanding reductions keeps both of their queues from filling.
         """
         depth = self._config.queue_depth
-        m.submodules.intake = intake = Stage(self.work.p.shape())
         outstanding = Signal(range(depth + 1))
         m.d.sync += outstanding.eq(outstanding + fires(self.work) - fires(self.done))
 
-        work = intake.o.p
+        work, arrived = Signal.like(self.work.p, reset_less=True), Signal()
+        m.d.sync += arrived.eq(fires(self.work))
+        with m.If(fires(self.work)):
+            m.d.sync += work.eq(self.work.p)
+
         reads = stream.Signature(work.shape()).create()
         m.d.comb += [
             self.work.ready.eq(outstanding != depth),
-            intake.i.valid.eq(fires(self.work)),
-            intake.i.p.eq(self.work.p),
-            intake.o.ready.eq(1),
-            targets.valid.eq(intake.o.valid),
+            targets.valid.eq(arrived),
             targets.p.address.eq(work.s),
             targets.p.length.eq(work.length),
             targets.p.user.tag.eq(work.tag),
             targets.p.user.has_data.eq(work.length != 0),
-            reads.valid.eq(intake.o.valid & targets.p.user.has_data),
+            reads.valid.eq(arrived & targets.p.user.has_data),
             reads.p.eq(work),
         ]
         return reads
