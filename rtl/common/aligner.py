@@ -135,7 +135,9 @@ class Aligner(wiring.Component):
             }
         )
         beat = self.i.p
-        valid, word, plan = self.i.valid, beat.data, Signal(layout)
+        valid = self.i.valid
+        word = beat.data
+        plan = Signal(layout)
         m.d.comb += [
             plan.distance.eq(beat.to_lane - beat.from_lane),  # modulo the width
             plan.moves_down.eq(beat.to_lane < beat.from_lane),
@@ -165,7 +167,8 @@ class Aligner(wiring.Component):
     def _check(self, checks: Checks) -> None:
         beat = self.i.p
         route = Cat(beat.from_lane, beat.to_lane)
-        in_packet, packet_route = Signal(), Signal(len(route))
+        in_packet = Signal()
+        packet_route = Signal(len(route))
         with checks.m.If(fires(self.i)):
             checks.m.d.sync += [in_packet.eq(~beat.last), packet_route.eq(route)]
         checks.expect(

@@ -112,7 +112,8 @@ class Fifo(_Buffer):
         m.submodules.storage = storage = plain_ram(self._width, max(words, 2))
         write, read = storage.write_port(), storage.read_port()
         stored = Signal(range(words + 1))
-        has_room, has_word = Signal(init=1), Signal()
+        has_room = Signal(init=1)
+        has_word = Signal()
         m.d.comb += [
             self.i.ready.eq(has_room),
             write.en.eq(self.i.valid & has_room),

@@ -102,7 +102,8 @@ def _is_aligned(offset: Value, dtype: Any) -> Value:
 
 
 def _cover_work(checks: Checks, work: Any, width: int) -> None:
-    job, moves = work.p, Signal()
+    job = work.p
+    moves = Signal()
     checks.m.d.comb += moves.eq(fires(work) & (job.length != 0))
     for op in _ARITHMETIC:
         for dtype in _REDUCIBLE:

@@ -31,7 +31,9 @@ class Stepper(wiring.Component):
         m = Module()
         step, user, latency = self.step, self.user, AccumulatingLane.LATENCY
         resuming = Signal()  # the next beat belongs to a later pass than its tile's first
-        stepping, partial, splits = Signal(), Signal(), Signal()
+        stepping = Signal()
+        partial = Signal()
+        splits = Signal()
         m.d.comb += [
             stepping.eq(self.taken | step.second),
             splits.eq(self.taken & (user.conversion != Conversion.NONE)),
@@ -51,14 +53,16 @@ class Stepper(wiring.Component):
                 step.operation.dtype.eq(DType.FP32.value),
             ]
 
-        head, tail = Signal.like(step.resume_from), Signal.like(step.keep_at)  # both wrap
+        head = Signal.like(step.resume_from)  # wraps
+        tail = Signal.like(step.keep_at)  # wraps
         m.d.comb += [step.resume_from.eq(head), step.keep_at.eq(tail)]
         m.d.sync += [head.eq(head + (stepping & step.resume)), tail.eq(tail + step.keep)]
 
         # Counted early by the two cycles that it takes to get from here to `taken`.
         kept_beats = Signal(range(TILE_BEATS + 1))
         arrives = _delayed(m, self.taken & user.partial, latency - 2)
-        uses, will_resume = Signal(), Signal()
+        uses = Signal()
+        will_resume = Signal()
         m.d.comb += [
             uses.eq(self.taken & resuming),
             will_resume.eq(Mux(self.taken & self.ends_pass, user.partial, resuming)),

@@ -137,7 +137,8 @@ class Tiler(wiring.Component):
 
 def _advanced(m: Module, address: Value, distance: Value) -> Signal:
     """Adds each half by itself, as a carry through 64 bits would be the NMC's longest path."""
-    low, total = Signal(33), Signal(64)
+    low = Signal(33)
+    total = Signal(64)
     high = address[32:]
     m.d.comb += [
         low.eq(address[:32] + distance),

@@ -124,7 +124,8 @@ class Lane(wiring.Component):
                 | (op == ReduceOp.MAX.value) & less
             )
 
-        swap_high, swap_low = Signal(), Signal()
+        swap_high = Signal()
+        swap_low = Signal()
         m.d.comb += [
             swap_high.eq(b_is_major(a.high[-1], b.high[-1], compared.high_less)),
             swap_low.eq(

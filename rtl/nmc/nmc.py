@@ -137,7 +137,8 @@ class Nmc(wiring.Component):
         outstanding = Signal(range(depth + 1))
         m.d.sync += outstanding.eq(outstanding + fires(self.work) - fires(self.done))
 
-        work, arrived = Signal.like(self.work.p, reset_less=True), Signal()
+        work = Signal.like(self.work.p, reset_less=True)
+        arrived = Signal()
         m.d.sync += arrived.eq(fires(self.work))
         with m.If(fires(self.work)):
             m.d.sync += work.eq(self.work.p)
@@ -202,7 +203,9 @@ class Nmc(wiring.Component):
 
     def _pair(self, m: Module, a: Any, b: Any, pairs: Any, read_errors: Any) -> None:
         """Joins the operands, and notes at each reduction's end whether a read failed."""
-        needs_b, ends, failed = Signal(), Signal(), Signal()
+        needs_b = Signal()
+        ends = Signal()
+        failed = Signal()
         if self._accumulates:
             m.d.comb += [
                 needs_b.eq(a.p.user.reads_b),

@@ -68,7 +68,8 @@ class Reducer(wiring.Component):
             operation, may_take, takes_place = self.i.p.operation, 1, fires(self.i)
             m.d.comb += [self.busy.eq(fires(self.i)), results.i.valid.eq(occupied[-1])]
 
-        enable, full = Signal(), Signal()
+        enable = Signal()
+        full = Signal()
         places = Signal(range(depth + 1), init=depth)
         wanted = self.i.valid | occupied.any()
         has_places = places > 1  # one may go in this very cycle
