@@ -43,6 +43,8 @@ class RegisterPort:
         return response["data"]
 
     def _step(self) -> None:
+        if self._valid.value:  # a block must not rely on the request beyond its cycle
+            self._request.set(self._request.value ^ (1 << RegisterRequest.as_shape().size) - 1)
         self._valid.set(self._unsent is not None)
         if self._unsent is not None:
             self._request.set(self._unsent)

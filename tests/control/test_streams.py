@@ -1,5 +1,7 @@
 """The control block's streams, semaphores and tasks."""
 
+import itertools
+
 import cocotb
 import pytest
 
@@ -187,20 +189,24 @@ async def only_a_mixed_packet_has_kinds_and_it_may_name_any_counter(dut):
 @cocotb.test
 async def the_fault_of_an_engine_or_a_task_names_its_stream_and_packet(dut):
     rig = await Rig(dut).start()
-    rig.engines[1].pace = 0
-    await rig.launch(mixed_packet(rig.start_of(2, packet() * 3 + packet(descriptor(engine=1)))))
-    await rig.bench.until(lambda: rig.started)
-    place = {"has_subgraph": 1, "subgraph": 2 << STREAM_SHIFT | 5}
-    rig.engines[1].fault.set(pack(FaultReport, status=Status.BAD_WQE, **place))
-    assert (await rig.result()).fault == Fault(Status.BAD_WQE, 3, 5, engine=1, stream=2)
-    await rig.abort_and_run_again()
+    for number, stream in itertools.product(range(CONFIG.engines), (1, 2, 3)):
+        engine, subgraph = rig.engines[number], rig.bench.random.getrandbits(STREAM_SHIFT)
+        engine.pace, run = 0, packet() * 3 + packet(descriptor(engine=number))
+        await rig.launch(mixed_packet(rig.start_of(stream, run)))
+        await rig.bench.until(lambda: rig.started)
+        place = {"has_subgraph": 1, "subgraph": stream << STREAM_SHIFT | subgraph}
+        engine.fault.set(pack(FaultReport, status=Status.BAD_WQE, **place))
+        expected = Fault(Status.BAD_WQE, 3, subgraph, engine=number, stream=stream)
+        assert (await rig.result()).fault == expected
+        await rig.abort_and_run_again()
 
     rig.grid.failing = [2]
     tasks = b"".join(mixed_packet(task(number)) for number in range(3))
-    run = mixed_packet(rig.start_of(1, tasks), wait(1, 3), descriptor())
-    assert (await rig.run(run)).fault == Fault(Status.TASK_FAILED, packet=2, stream=1)
-    assert not rig.started
-    await rig.abort_and_run_again()
+    for stream in (1, 2, 3):
+        run = mixed_packet(rig.start_of(stream, tasks), wait(stream, 3), descriptor())
+        assert (await rig.run(run)).fault == Fault(Status.TASK_FAILED, packet=2, stream=stream)
+        assert not rig.started
+        await rig.abort_and_run_again()
     assert (await rig.run(tasks)).fault == Fault(Status.TASK_FAILED, packet=2)
 
 
@@ -286,22 +292,33 @@ async def an_abort_stops_all_streams_at_any_moment(dut):
 
 
 @cocotb.test
-async def each_stream_offers_at_most_one_more_subgraph_after_an_abort(dut):
-    """The abort comes in each cycle of a packet, which all streams repeat."""
+async def a_stream_offers_at_most_one_more_subgraph_after_an_abort(dut):
+    """The abort comes in each cycle of a packet that the stream repeats."""
     rig = await Rig(dut, latency=1).start()
-    run = mixed_packet(wait(0, 0), descriptor()) * 40
-    starts = [rig.start_of(stream, run) for stream in range(1, CONFIG.streams)]
-    for engine in rig.engines:
-        engine.pace = 1
-    for delay in range(30):
-        await rig.launch(mixed_packet(*starts) + run)
-        await rig.bench.cycles(delay + delay // 15 * 100)
+    run = mixed_packet(wait(0, 0), descriptor()) * 8
+    rig.engines[0].pace = 1
+    for stream, delay in itertools.product(range(CONFIG.streams), range(30, 46)):
+        await rig.launch(mixed_packet(rig.start_of(stream, run)) if stream else run)
+        await rig.bench.cycles(delay)
         abort = cocotb.start_soon(rig.block.apply(control.abort()))
         await rig.bench.until(lambda: dut.engines0_abort.value)
         before = len(rig.started)
         await abort
-        assert len(rig.started) - before <= CONFIG.streams
+        assert 0 < before < 8 and len(rig.started) <= before + 1
     await run_random_streams(rig, 8)
+
+
+@cocotb.test
+async def the_streams_and_the_counter_share_a_memory_that_is_slow_to_take_reads(dut):
+    rig = await Rig(dut, latency=1).start()
+    rig.port._ar.stall = 0.95
+    rig.set_counter(9, 8)
+    run = packet() * 70 + packet(descriptor())
+    starts = [rig.start_of(stream, run) for stream in range(1, CONFIG.streams)]
+    for _ in range(2):
+        assert (await rig.run(mixed_packet(*starts, spare=COUNTER) + run)).state == RunState.DONE
+        assert sorted(map(stream_of, rig.started)) == [0, 1, 2, 3]
+        assert rig.shown_launch()["number"] == 10
 
 
 @cocotb.test
