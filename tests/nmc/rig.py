@@ -1,7 +1,9 @@
 """What the NMC's tests share: its builds, and a scoreboard."""
 
+from collections import Counter
 from dataclasses import asdict
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -27,6 +29,7 @@ FULL_SIZE = SLICE.nmc == CONFIG
 ARITHMETIC = (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX)
 GUARD_BYTES = 256
 HBM_LATENCY = 285
+TILE = 16 * CONFIG.width
 
 
 @cache
@@ -53,6 +56,7 @@ class Scoreboard:
         self.free = (1 << 48) - 20_000  # so that addresses carry into their high bits
         self.boundaries = []  # if there are any, each new buffer starts just before one
         self.contents = {}
+        self.traffic = Counter()  # the bytes that each port should move
 
     def place(self, payload, alignment):
         """Returns an address that is a random multiple of `alignment`."""
@@ -75,6 +79,7 @@ class Scoreboard:
         at["s"] = at[into] if into else self.place(self.rng.bytes(a.nbytes), alignment)
         result = a if op == ReduceOp.COPY else expected(op, dtype, a, b)
         self.expect(at["s"], result)
+        self.expect_traffic(at["s"], a.nbytes, [at["a"]], [] if op == ReduceOp.COPY else [at["b"]])
         self.nmc.post(op, dtype, length=a.nbytes, **at)
         return at
 
@@ -82,6 +87,21 @@ class Scoreboard:
         before, payload, after = self.contents[address]
         payload = payload[:offset] + result.tobytes() + payload[offset + result.nbytes :]
         self.contents[address] = (before, payload, after)
+
+    def expect_traffic(self, s, length, through_a, through_b):
+        """Each operand is read once, in whole beats: a tile at a time if there are many."""
+        cuts = range(TILE - s % CONFIG.width, length, TILE) if len(through_a) > 1 else ()
+        for begin, end in pairwise([0, *cuts, length]) if length else ():
+            for port, addresses in (("a", through_a), ("b", through_b)):
+                for at in addresses:
+                    beats = (at + end - 1) // CONFIG.width - (at + begin) // CONFIG.width + 1
+                    self.traffic[port] += beats * CONFIG.width
+        self.traffic["s"] += length
+
+    def check_traffic(self):
+        nmc = self.nmc
+        written = sum(length for _, length in nmc.s.written)
+        assert Counter(a=nmc.a.bytes_read, b=nmc.b.bytes_read, s=written) == self.traffic
 
     def post_many(self, op, dtype, operands, *, place=0, into=None, gap=0, alignment=None):
         """Posts work on the rows of an array, `into` one of them or a buffer of its own.
@@ -102,6 +122,8 @@ class Scoreboard:
             (self.place(self.rng.bytes(length), alignment), 0) if into is None else homes[into]
         )
         self.expect(s, expected(op, dtype, *operands), offset)
+        strided = [b + index * stride for index in range(count - 1)]
+        self.expect_traffic(s + offset, length, [a, *strided[1:]], strided[:1])
         self.nmc.post(
             op,
             dtype,

@@ -13,9 +13,8 @@ from rtl.spec.wqe import CANONICAL_NAN, DType, ReduceOp
 from sim.tools.sources import verilog_files
 from tests.nmc import rig
 from tests.nmc.operands import NUMBERS, bits_type, expected, hard_operands, softfloat_sums
-from tests.nmc.rig import ARITHMETIC, CONFIG, FULL_SIZE, HBM_LATENCY, start
+from tests.nmc.rig import ARITHMETIC, CONFIG, FULL_SIZE, HBM_LATENCY, TILE, start
 
-TILE = 16 * CONFIG.width
 HALF_FLOATS = (DType.BF16, DType.FP16)
 
 
@@ -57,6 +56,7 @@ async def any_mixture_of_counts_lengths_and_alignments_is_right_also_in_place(du
         board.post_random_many(length, count, into=choice([None, board.random.randrange(count)]))
         board.post_mixture(choice([0, 0, 1]))
     await board.finish()
+    board.check_traffic()
 
 
 @cocotb.test(skip=FULL_SIZE)
@@ -271,3 +271,26 @@ async def a_slow_write_port_holds_the_passes_back(dut):
         board.post_random_many(8 * TILE, 3, ReduceOp.SUM, dtype)
     await board.finish()
     assert tally["blocked"] > 500
+
+
+@cocotb.test(skip=rig.CONFIGS["least"] != CONFIG)
+async def no_cycle_changes_by_accident(dut):
+    """The counts are a record of the RTL. The model is calibrated to them, so change both."""
+    board = await start(dut, latency=9)
+    tally = board.nmc.count_events()
+    ends = []
+    for bytes_per_cycle in (CONFIG.width, CONFIG.width / 5):
+        board.memory.tiers[0].writes.bytes_per_cycle = bytes_per_cycle
+        for count, dtype, length in (
+            *((2, DType.FP32, 4), (2, DType.FP32, 0), (2, DType.FP16, 1202), (5, DType.INT32, 12)),
+            *((3, DType.BF16, 1000), (4, DType.FP32, 700), (2, DType.BF16, 8), (32, DType.FP16, 2)),
+        ):
+            at = {"a": 4092, "b": 1 << 20, "s": (2 << 20) - 4, "stride": 2052}
+            board.nmc.post(ReduceOp.SUM, dtype, length=length, count=count, **at)
+        await board.nmc.finish()
+        ends.append(board.nmc.done.cycles[-8:])
+    assert ends == [
+        [56, 57, 291, 299, 876, 1146, 1148, 1562],
+        [1618, 1619, 2449, 2459, 3284, 3724, 3734, 4140],
+    ]
+    assert tally == {"busy": 1984, "starved": 199, "blocked": 170}

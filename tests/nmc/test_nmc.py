@@ -28,6 +28,7 @@ async def mixed_work_is_right_at_any_alignment_and_spares_guard_bytes(dut, stall
     board = await start(dut, stall=stall)
     board.post_mixture(40 if stall > 0.5 else 120)
     await board.finish()
+    board.check_traffic()
 
 
 @cocotb.test
