@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal, signed
+from amaranth import Cat, Module, Mux, Signal, Value, signed
 from amaranth.lib import data, enum, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -13,6 +13,7 @@ from rtl.nic._round_robin import RoundRobin
 from rtl.nic.headers import NO_CREDITS, PSN_BITS, Nak, Response
 from rtl.nic.pool import Fetch
 from rtl.nic.records import (
+    EPOCH_BITS,
     TIME_BITS,
     WINDOW,
     Connection,
@@ -30,16 +31,15 @@ from rtl.nic.timers import load_ack_timeout, load_rnr_wait
 from rtl.spec.nic_registers import ENDLESS_RNR_RETRIES, QpState
 from rtl.spec.work import Completion, Status, Tag, Verb
 
-_FAULT_STATUS = {
-    Fault.NONE: Status.RETRY_EXCEEDED,
-    Fault.MEMORY: Status.MEMORY_ERROR,
-    Fault.LENGTH: Status.LOCAL_LENGTH_ERROR,
-    Fault.VERB: Status.BAD_WQE,
-}
 _NAK_STATUS = {
     Nak.INVALID_REQUEST: Status.REMOTE_INVALID_REQUEST,
     Nak.ACCESS: Status.REMOTE_ACCESS_ERROR,
 }
+
+
+def _fault_status(fault: Any) -> Value:
+    refusal = Mux(fault == Fault.LENGTH, Status.LOCAL_LENGTH_ERROR, Status.BAD_WQE)
+    return Mux(fault == Fault.MEMORY, Status.MEMORY_ERROR, refusal)
 
 
 class _Step(enum.Enum, shape=4):
@@ -110,6 +110,7 @@ class Completer(wiring.Component):
                 "command": In(stream.Signature(records.command)),
                 "progress": Out(Lookup(records.progress, qps)),
                 "new_progress": Out(update(records.progress, qps)),
+                "cursor": Out(Lookup(records.cursor, qps)),
                 "sent": Out(Lookup(Sent, qps)),
                 "connection": Out(Lookup(Connection, qps)),
                 "failure": Out(Lookup(Failure, qps)),
@@ -145,7 +146,7 @@ class Completer(wiring.Component):
             self.new_progress.p.row.eq(self.progress.row),
         ]
         clear_valid_when_ready(m, self.release, self.wake, self.completion)
-        lookups = (self.progress, self.sent, self.connection, self.failure, self.tail)
+        lookups = (self.progress, self.cursor, self.sent, self.connection, self.failure, self.tail)
 
         with m.FSM() as fsm:
             with m.State("arbitrate"), m.If(self.run):
@@ -282,7 +283,7 @@ class Completer(wiring.Component):
     def _decide_on_timer_scan(self, m: Module) -> None:
         facts, progress = self._facts, self.progress.row
         with m.If(facts.unsendable):
-            self._fail_oldest(m)
+            self._abort(m, _fault_status(self.sent.row.fault))
         with m.Elif(progress.backing_off):
             with m.If(facts.expired):
                 m.d.sync += self._step.eq(_Step.RESUME)
@@ -299,14 +300,9 @@ class Completer(wiring.Component):
         with m.If(self._facts.may_retry):
             m.d.sync += self._step.eq(_Step.GO_BACK)
         with m.Else():
-            self._fail_oldest(m)
-
-    def _fail_oldest(self, m: Module) -> None:
-        """A packet that could not be sent is the cause if there is one, and else the retries."""
-        with m.Switch(self.sent.row.fault):
-            for fault, status in _FAULT_STATUS.items():
-                with m.Case(fault):
-                    self._abort(m, status)
+            # A resend that fails takes `next_psn` back, so the peer's ACKs may lie past the window.
+            resend_failed = self.sent.row.resend_failed
+            self._abort(m, Mux(resend_failed, Status.MEMORY_ERROR, Status.RETRY_EXCEEDED))
 
     def _abort(self, m: Module, status: Any) -> None:
         m.d.sync += [self._step.eq(_Step.ABORT), self._status.eq(status)]
@@ -325,7 +321,7 @@ class Completer(wiring.Component):
         ]
         m.d.sync += self.wake.p.eq(arbiter.qp)
         wake = self.wake.valid.eq(1)
-        restart = [new.epoch.eq(old.epoch + 1), new.timing.eq(0)]
+        restart = [new.epoch.eq(self.cursor.row.epoch + 1), new.timing.eq(0)]
 
         with m.If((step == _Step.RETIRE) | (step == _Step.ADVANCE)):
             m.d.comb += [new.retries.eq(0), new.rnr_retries.eq(0), new.timing.eq(0)]
@@ -362,7 +358,7 @@ class Completer(wiring.Component):
             with m.Case(_Step.COMMAND):
                 m.d.comb += restart
                 self._apply_command(m)
-                m.d.sync += wake  # so that the sender's epoch never falls a whole wrap behind
+                m.d.sync += wake  # for a request that was posted during this visit
 
     def _apply_command(self, m: Module) -> None:
         old, new, command = self.progress.row, self.new_progress.p.row, self.command.p
@@ -414,6 +410,11 @@ class Completer(wiring.Component):
         checks.expect(
             "a send queue is empty just when all that was posted has completed",
             facts.empty == (self.tail.row.posted == progress.completed),
+            when=has_request,
+        )
+        checks.expect(
+            "a QP's epoch is that of its latest packet, or the next",
+            (progress.epoch - self.cursor.row.epoch)[:EPOCH_BITS] <= 1,
             when=has_request,
         )
         checks.expect(
@@ -472,9 +473,7 @@ class Completer(wiring.Component):
     def _cover(self, checks: Checks, visit: Any) -> None:
         facts, old, new = self._facts, self.progress.row, self.new_progress.p.row
         commits, step, syndrome = self.new_progress.valid, self._step, self.response.p.syndrome
-        others = (Status.LOCAL_QP_ERROR, Status.REMOTE_OPERATION_ERROR, Status.RNR_RETRY_EXCEEDED)
-        failures = (*_FAULT_STATUS.values(), *_NAK_STATUS.values(), *others, Status.FLUSHED)
-        for status in (Status.SUCCESS, *failures):
+        for status in (status for status in Status if status <= Status.BAD_WQE):  # the NIC's own
             checks.cover(
                 f"a SEND or WRITE completes with {status.name}",
                 fires(self.completion) & (self.completion.p.status == status),

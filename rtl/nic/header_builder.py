@@ -258,6 +258,7 @@ class HeaderBuilder(wiring.Component):
             m.d.sync += job.cancelled.eq(~wanted | (fault != Fault.NONE))
             with m.If(fault != Fault.NONE):
                 m.d.comb += [new.fault.eq(fault), new.next_psn.eq(packet.psn)]
+                m.d.comb += new.resend_failed.eq(retransmitted)
             with m.Elif(wanted):
                 self._record_transmission(m, retransmitted)
 

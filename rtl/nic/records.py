@@ -29,8 +29,9 @@ WINDOW = 4096
 """The most packets that a QP leaves unacknowledged: twice what the longest links hold."""
 
 EPOCH_BITS = 8
-"""A QP's epoch is a generation number. It steps when the QP is connected or goes back to resend,
-and the packets that were queued under an older epoch are then cancelled."""
+"""A QP's epoch is a generation number. When the QP gets a command or goes back to resend, it takes
+the one after that of its latest packet, and the packets that are still queued are then cancelled.
+So it steps at most once for each packet, and too few are ever queued for it to come round."""
 
 
 class Fault(enum.IntEnum, shape=2):
@@ -77,6 +78,7 @@ class Sent(data.Struct):
     epoch: EPOCH_BITS  # of the latest packet
     asked: 1  # a packet of that epoch had AckReq set
     asked_psn: PSN_BITS  # of the latest such packet
+    resend_failed: 1  # the packet with the fault had been sent before
 
 
 class Reply(data.Struct):
@@ -139,7 +141,7 @@ class Records:
         self.place = _struct(entry=entry, index=self.index_bits, psn=PSN_BITS)
         """A packet in a send queue: which request, and which of its packets."""
         self.cursor = _struct(place=self.place, epoch=EPOCH_BITS)
-        """The next packet to read from memory. Written by `Sender`."""
+        """The next packet to read from memory, and the latest one's epoch. Written by `Sender`."""
         self.progress = _struct(
             state=QpState,
             cause=Status,

@@ -105,7 +105,6 @@ class Sender(wiring.Component):
             self.packet.p.eq(packet),
             self.fetch.entry.eq(place.entry),
             self.new_cursor.p.index.eq(packet.qp),
-            self.new_cursor.p.row.place.eq(place),
             self.new_cursor.p.row.epoch.eq(progress.epoch),
             self.again.p.eq(packet.qp),
         ]
@@ -149,7 +148,6 @@ class Sender(wiring.Component):
             with m.State("wait"):
                 m.next = "describe"
                 with m.If(~may_send):
-                    m.d.comb += self.new_cursor.valid.eq(1)
                     m.next = "arbitrate"
             with m.State("describe"):
                 self._describe(m, packet, place, offset)
