@@ -179,7 +179,7 @@ class _Module:
         self._signals: list[tuple[str, list[Bit]]] = [
             (_plain(signal), net["bits"])
             for signal, net in contents["netnames"].items()
-            if not signal.startswith(("$", "port$"))
+            if not signal.startswith(("$", "\\$", "port$"))
         ]
 
     def sites(self, unit: str, sources: Path) -> Iterator[Site]:
