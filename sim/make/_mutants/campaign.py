@@ -58,7 +58,7 @@ class Campaign:
             return Result(mutant, Fate.PROVED)
 
         # After an edit, the test that caught a mutant before is the likeliest to catch it again.
-        hint = cached("mutant-hints", [], lambda _: None) / mutant.key
+        hint = cached("mutant-hints", [self.circuit.netlist.top], lambda _: None) / mutant.key
         likeliest = hint.read_text() if hint.exists() else ""
         trials = [trial for trial in self.trials if number in trial.suite.circuit.mutants]
         endings: Counter[Ending] = Counter()
