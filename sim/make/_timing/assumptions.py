@@ -1,6 +1,7 @@
 """What the figures assume of the clock, of RAMs, and of each block's neighbours."""
 
-from rtl.nmc.reducer import LANE_MODULE
+import re
+
 from rtl.spec.config import MTIA300
 
 PERIOD_PS = 1e12 / MTIA300.clock_hz
@@ -19,10 +20,13 @@ FLIP_FLOP_MEMORY_BITS = 1024
 """A memory no larger, with both its sides rounded up to powers of two, is built of flip-flops."""
 
 _HALF_A_CYCLE_PS = 263
-_LANE_INPUT_PS = 200
+_FROM_A_REGISTER_PS = 150
+_EARLY_PORTS = re.compile(
+    r"(link|engines\d+)_+(fault|finished|finished_stream)|(engine\d+\.)?requests_+valid"
+)
+"""Outputs of an engine, as it and its neighbours name them, that go into 16-way choices or sums."""
 
 
-def handover_ps(module: str, *, is_input: bool) -> int:
-    """When in the cycle a signal crosses a port of `module`. Both sides are held to this time."""
-    # A lane's controls start at registers just outside it, and fan out widely inside.
-    return _LANE_INPUT_PS if is_input and module == LANE_MODULE else _HALF_A_CYCLE_PS
+def handover_ps(port: str) -> int:
+    """When in the cycle a signal passes from one block to the next. Both are held to this time."""
+    return _FROM_A_REGISTER_PS if _EARLY_PORTS.fullmatch(port) else _HALF_A_CYCLE_PS

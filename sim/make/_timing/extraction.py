@@ -24,8 +24,8 @@ _UNDER_WAY = -1
 _SERIAL_NUMBER = re.compile(r"\$\d+")
 
 
-def extract(module: Json, name: str, without: Sequence[str]) -> Logic:
-    return _Extraction(module, name, without).logic
+def extract(module: Json, without: Sequence[str]) -> Logic:
+    return _Extraction(module, without).logic
 
 
 def _parameter(cell: Json, name: str) -> int:
@@ -37,7 +37,7 @@ def _bit_name(name: str, index: int, width: int) -> str:
 
 
 class _Extraction:
-    def __init__(self, module: Json, name: str, without: Sequence[str]) -> None:
+    def __init__(self, module: Json, without: Sequence[str]) -> None:
         self.logic = Logic()
         self._literals: dict[Bit, int] = {"0": FALSE, "1": TRUE, "x": FALSE}
         self._drivers: dict[Bit, tuple[Json, int]] = {}
@@ -50,14 +50,12 @@ class _Extraction:
         self._read_names(module["netnames"])
 
         for port, about in module["ports"].items():
-            is_input = about["direction"] == "input"
-            self._add_port(port, about["bits"], is_input, handover_ps(name, is_input=is_input))
+            self._add_port(port, about["bits"], enters=about["direction"] == "input")
         for instance, cell in module["cells"].items():
             for port, bits in cell["connections"].items():
                 drives = cell["port_directions"][port] == "output"
                 if cell["type"] in without:
-                    handover = handover_ps(cell["type"], is_input=not drives)
-                    self._add_port(f"{instance}.{port}", bits, drives, handover)
+                    self._add_port(f"{instance}.{port}", bits, enters=drives)
                 elif drives:
                     self._drivers |= {bit: (cell, index) for index, bit in enumerate(bits)}
             if not cell["type"].startswith("$") and cell["type"] not in without:
@@ -81,7 +79,8 @@ class _Extraction:
             if REGISTER_MARK in wire["attributes"]:
                 self._register_names |= names
 
-    def _add_port(self, port: str, bits: list[Bit], enters: bool, handover: int) -> None:
+    def _add_port(self, port: str, bits: list[Bit], *, enters: bool) -> None:
+        handover = handover_ps(port)
         for index, bit in enumerate(bits):
             name = _bit_name(_SERIAL_NUMBER.sub("", port), index, len(bits))
             if enters:

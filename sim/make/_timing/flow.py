@@ -23,7 +23,7 @@ def time_module(
     """The ports of any instances of the modules in `without` are timed as ports of `top` are."""
 
     def run(folder: Path) -> None:
-        logic = extract(synthesize(files, top, without), top, without)
+        logic = extract(synthesize(files, top, without), without)
         netlist = buffer_and_size(*map_to_gates(logic, library))
         names = compare(netlist)
         analysis = analyse(netlist, library, groups_of_ends(logic), folder)

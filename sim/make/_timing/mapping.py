@@ -1,8 +1,8 @@
 """Has Yosys's ABC restructure a block's logic for speed, and choose its gates."""
 
 import math
-import struct
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -34,12 +34,12 @@ def map_to_gates(logic: Logic, library: Library) -> tuple[Netlist, NDArray[np.bo
     cuts = [node for node, inputs in enumerate(logic.nodes) if len(inputs) == 1]
     inputs = [*(start.node for start in logic.starts[1:]), *cuts]
     required = _required_ps(logic, catalogue, cuts)
-    problem = _aiger(logic, inputs, _arrivals_ps(logic, catalogue), required)
+    problem = "\n".join(_blif(logic, inputs, _arrivals_ps(logic, catalogue), required))
     gates, program = _genlib(library), yosys_programs() / "yosys-abc"
-    script = f"read_genlib cells.genlib; &read -s logic.aig; {_SCRIPT}; &put; write_blif gates.blif"
+    script = f"read_genlib cells.genlib; read_blif -n logic.blif; {_SCRIPT}; &put; write_blif gates.blif"
 
     def run(folder: Path) -> None:
-        (folder / "logic.aig").write_bytes(problem)
+        (folder / "logic.blif").write_text(problem)
         (folder / "cells.genlib").write_text(gates)
         run_logged([program, "-s", "-c", script], log=folder / "abc.log")
 
@@ -68,8 +68,7 @@ def _genlib(library: Library) -> str:
             )
             lines.append(f"GATE {cell.name} {100 * cell.area:.2f} Y={function};")
             for pin, delay in zip(cell.inputs, _usual_delays_ps(cell), strict=True):
-                levels = f"{delay / _LEVEL_PS:.2f}"
-                lines.append(f"  PIN {pin} UNKNOWN 1 999 {levels} 0 {levels} 0")
+                lines.append(f"  PIN {pin} UNKNOWN 1 999 {delay:.1f} 0 {delay:.1f} 0")
     return "\n".join([*lines, ""])
 
 
@@ -98,27 +97,26 @@ def _required_ps(logic: Logic, catalogue: Catalogue, cuts: list[int]) -> dict[in
     return required
 
 
-def _aiger(
+def _blif(
     logic: Logic, inputs: list[int], arrivals: list[float], required: dict[int, float]
-) -> bytes:
-    """Binary AIGER, with ABC's extensions for the times of inputs and outputs."""
-    gates = [node for node, fanins in enumerate(logic.nodes) if len(fanins) == 2]
-    numbers = {node: 2 * number for number, node in enumerate([0, *inputs, *gates])}
-    header = f"aig {len(numbers) - 1} {len(inputs)} 0 {len(required)} {len(gates)}\n"
-    outputs = "".join(f"{numbers[literal >> 1] | literal & 1}\n" for literal in required)
-    data = bytearray((header + outputs).encode())
-    for node in gates:
-        low, high = sorted(numbers[literal >> 1] | literal & 1 for literal in logic.nodes[node])
-        for step in (numbers[node] - high, high - low):
-            while step > 0x7F:
-                data.append(step & 0x7F | 0x80)
-                step >>= 7
-            data.append(step)
-    data += b"c"
-    for tag, times in ((b"i", [arrivals[node] for node in inputs]), (b"o", [*required.values()])):
-        levels = (np.array(times) / _LEVEL_PS).astype(np.float32).tobytes()
-        data += tag + struct.pack(">I", len(levels)) + levels
-    return bytes(data)
+) -> Iterator[str]:
+    """Node 7 is the net `n7`, and the output that gives literal 15 is `o15`."""
+    yield ".model logic"
+    yield f".inputs {' '.join(f'n{node}' for node in inputs)}"
+    yield f".outputs {' '.join(f'o{literal}' for literal in required)}"
+    yield f".and_gate_delay {_LEVEL_PS}"
+    for node in inputs:
+        yield f".input_arrival n{node} {arrivals[node]:.0f} {arrivals[node]:.0f}"
+    for literal, time in required.items():
+        yield f".output_required o{literal} {time:.0f} {time:.0f}"
+    yield ".names n0"
+    for node, fanins in enumerate(logic.nodes):
+        if len(fanins) == 2:
+            a, b = fanins
+            yield f".names n{a >> 1} n{b >> 1} n{node}\n{~a & 1}{~b & 1} 1"
+    for literal in required:
+        yield f".names n{literal >> 1} o{literal}\n{~literal & 1} 1"
+    yield ".end\n"
 
 
 def _read_gates(
