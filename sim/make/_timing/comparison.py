@@ -4,15 +4,18 @@ That guards the mapping and the trees. It also finds the gates that compute sign
 """
 
 import random
+from collections import Counter
+from collections.abc import Iterable
+from typing import TypeVar
 
 from sim.make._timing.netlist import Netlist
 from sim.tools.process import ToolError
 
+T = TypeVar("T")
+
 _CASES = 512
 """Of each of three kinds: even odds, mostly ones, and mostly zeros."""
 _ONES = (1 << 3 * _CASES) - 1
-_TELLING = 12
-"""Values that change in fewer cases than this look too alike to be named by them."""
 
 
 def compare(netlist: Netlist) -> dict[int, str]:
@@ -38,12 +41,20 @@ def compare(netlist: Netlist) -> dict[int, str]:
         if rows[sources[row][0]] != value(end.literal):
             raise ToolError(f"the gates give another value than the RTL for {end.name}")
 
-    names = {_signature(nodes[node]): name for node, name in logic.names.items()}
-    names.pop(0, None)
-    named = ((row, names.get(_signature(rows[row]))) for row in (*netlist.starts, *gates))
-    return {row: name for row, name in named if name}
+    names = _unique(
+        (nodes[node], logic.names.get(node, ""))
+        for node, inputs in enumerate(logic.nodes)
+        if len(inputs) != 1
+    )
+    inverters = set(netlist.catalogue.inverters.tolist())
+    owners = _unique((rows[row], row) for row in gates if kinds[row] not in inverters)
+    named = {row: names.get(values, "") for values, row in owners.items()}
+    starts = zip(logic.starts, netlist.starts, strict=True)
+    return named | {row: logic.names.get(start.node, "") for start, row in starts}
 
 
-def _signature(values: int) -> int:
-    values = values ^ _ONES if values & 1 else values
-    return values if _TELLING <= values.bit_count() <= 3 * _CASES - _TELLING else 0
+def _unique(things: Iterable[tuple[int, T]]) -> dict[int, T]:
+    """By their values, without regard to inversion. Those that the cases confuse are left out."""
+    pairs = [(values ^ _ONES if values & 1 else values, thing) for values, thing in things]
+    counts = Counter(values for values, _ in pairs)
+    return {values: thing for values, thing in pairs if counts[values] == 1}

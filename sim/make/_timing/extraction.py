@@ -69,7 +69,7 @@ class _Extraction:
         named = [
             (_SERIAL_NUMBER.sub("", name), wire)
             for name, wire in wires.items()
-            if not wire["hide_name"] and not re.search(r"(^|\.)\$", name)
+            if not wire["hide_name"] and not re.search(r"(^|\.)\\?\$", name)
         ]
         named.sort(key=lambda each: (len(each[1]["bits"]), -each[0].count("."), each[0]))
         for name, wire in reversed(named):
@@ -85,6 +85,7 @@ class _Extraction:
             name = _bit_name(_SERIAL_NUMBER.sub("", port), index, len(bits))
             if enters:
                 self._inputs[bit] = name, handover
+                self._names[bit] = name
             else:
                 self._outputs.append((name, bit, handover))
 

@@ -19,9 +19,11 @@ _LIGHT_FF = 1.3
 _INVERTER_FF = 0.45, 4.6
 """The inputs of the least inverter that is worth having, and of the greatest."""
 _UNLOADED_PS, _PS_PER_GAIN = 4.5, 3.3
+"""An inverter's delay, by its gain: its load divided by its own input."""
 _GAINS = 3, 5
 _TICK_PS = 8
 """Loads whose times are this close are treated alike."""
+_MOST_TICKS = 24
 
 Loads = tuple[tuple[int, bool, float], ...]
 """Groups of loads: the ticks that they can wait, whether they are inverted, and femtofarads."""
@@ -62,12 +64,14 @@ def _with_trees(
 
     ps_per_ff = catalogue.ps_per_ff[gates.cells].round().tolist()
     # A path has many nets, so each may spend only a part of its slack on being smaller.
-    spare_ps = (2 + 4 * (slack.clip(0, 320) // 32)).tolist()
+    spare_ps = (2 + 4 * (slack.clip(0, 320) // 32)).tolist()  # in steps, so that plans recur
     new_sources: list[int] = sources.tolist()
     inverter_ff: list[float] = []
     for row, sinks in nets.items():
         first = sinks[0][1]
-        keys = [(min(int((time - first) / _TICK_PS), 24), flip) for _, time, flip, _ in sinks]
+        keys = [
+            (min(int((due - first) / _TICK_PS), _MOST_TICKS), flip) for _, due, flip, _ in sinks
+        ]
         groups: dict[tuple[int, bool], float] = defaultdict(float)
         for key, sink in zip(keys, sinks, strict=True):
             groups[key] += sink[3]

@@ -13,15 +13,22 @@ from sim.make._timing.liberty import INVERTER, MAX_INPUTS, Cell, Library
 from sim.make._timing.logic import Logic
 from sim.make._timing.netlist import Catalogue, Netlist
 from sim.tools.cache import cached
-from sim.tools.process import run_logged
+from sim.tools.process import ToolError, run_logged
 from sim.tools.yosys import yosys_programs
 
-_BALANCE = "&if -g -K 4 -t -C 4; &st"
-_SCRIPT = f"&st; {_BALANCE}; {_BALANCE}; {_BALANCE}; &dch; &nf -C 8"
+_BALANCE = "if -g -K 4 -C 4 -F 1 -A 1; strash"
+"""Rewrites each four-input function on a late path as a tree that favours its latest input."""
+# The old BLIF reader and the old commands are those that heed the times of inputs and outputs.
+_SCRIPT = (
+    f"read_genlib cells.genlib; read_blif -n logic.blif; strash; {_BALANCE}; {_BALANCE}; "
+    "&get -n; &nf -C 8; &put; write_blif gates.blif"
+)
 
 _LEVEL_PS = 11
-"""ABC counts time in levels of two-input ANDs when it balances, so its library does so too."""
+"""About what each level of two-input ANDs takes, once they are merged into gates."""
 _USUAL_FANOUT, _USUAL_INPUT_FF, _USUAL_PS_PER_FF = 2, 0.6, 5
+_PS_PER_UM2 = 20
+"""What a larger size must save to be the one that ABC is shown."""
 _FANOUT_PS = 12
 """What a tree of inverters takes for each factor of e."""
 _EASY_PS = 200
@@ -36,14 +43,15 @@ def map_to_gates(logic: Logic, library: Library) -> tuple[Netlist, NDArray[np.bo
     required = _required_ps(logic, catalogue, cuts)
     problem = "\n".join(_blif(logic, inputs, _arrivals_ps(logic, catalogue), required))
     gates, program = _genlib(library), yosys_programs() / "yosys-abc"
-    script = f"read_genlib cells.genlib; read_blif -n logic.blif; {_SCRIPT}; &put; write_blif gates.blif"
 
     def run(folder: Path) -> None:
         (folder / "logic.blif").write_text(problem)
         (folder / "cells.genlib").write_text(gates)
-        run_logged([program, "-s", "-c", script], log=folder / "abc.log")
+        run_logged([program, "-s", "-c", _SCRIPT], log=folder / "abc.log")
+        if not (folder / "gates.blif").exists():  # ABC exits with success whatever happens
+            raise ToolError(f"ABC failed; its whole output is in {folder / 'abc.log'}")
 
-    folder = cached("mapping", [problem, gates, script, str(program)], run)
+    folder = cached("mapping", [problem, gates, _SCRIPT, str(program)], run)
     return _read_gates((folder / "gates.blif").read_text(), logic, catalogue, cuts, list(required))
 
 
@@ -61,7 +69,7 @@ def _genlib(library: Library) -> str:
     lines = ["GATE zero 0 Y=CONST0;", "GATE one 0 Y=CONST1;"]
     for sizes in library.sizes():
         if sizes[0].products:
-            cell = min(sizes, key=lambda cell: max(_usual_delays_ps(cell)) + 20 * cell.area)
+            cell = min(sizes, key=lambda c: max(_usual_delays_ps(c)) + _PS_PER_UM2 * c.area)
             function = "+".join(
                 "*".join("!" * inverted + cell.inputs[index] for index, inverted in product)
                 for product in cell.products
@@ -88,7 +96,7 @@ def _arrivals_ps(logic: Logic, catalogue: Catalogue) -> list[float]:
 
 
 def _required_ps(logic: Logic, catalogue: Catalogue, cuts: list[int]) -> dict[int, float]:
-    """For each literal that ABC is to give."""
+    """For each literal that ABC is to give. A time that is too early means as soon as it can."""
     required = dict.fromkeys((logic.nodes[cut][0] for cut in cuts), 1.0)
     for end in logic.ends:
         taken = catalogue.cells[catalogue.number_of(end)].unloaded_ps[0]

@@ -67,7 +67,7 @@ def resize(netlist: Netlist, weights: Floats) -> None:
         lateness = (
             timing.arrival_ps[netlist.ends.start : netlist.ends.stop] - _GOAL_PS
         ) / _WEIGHT_PS
-        # Past the greatest weight all late ends would look alike, so none may go far past its due.
+        # The ceiling stops a slightly late end from ever weighing as much as a very late one.
         ceiling = np.minimum(np.exp(np.clip(4 + 2 * lateness, 0, 20)), _WEIGHTS[1])
         weights[:] = np.clip(weights * np.exp(np.clip(lateness, -0.5, 1.5)), _WEIGHTS[0], ceiling)
         latest = _prices(netlist, timing, weights)

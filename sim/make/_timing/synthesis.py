@@ -35,7 +35,7 @@ def synthesize(files: Mapping[str, str], top: str, without: Sequence[str]) -> di
         opt -fast
         memory_dff
         memory_share -nosat -nowiden
-        memory_map r:RD_CLK_ENABLE=0 r:WR_PORTS=0
+        memory_map r:RD_CLK_ENABLE<1 r:WR_PORTS<1
         opt_muxtree
         opt_reduce
         opt_merge
