@@ -52,7 +52,8 @@ class Sizer(wiring.Component):
         # The bytes from the range's start to the count's end, and then those of the part.
         size = Signal(signed(len(count.word) + widest + 1), reset_less=True)
         odd_bytes, whole_granules = size[:GRANULE_BITS], size[GRANULE_BITS:]
-        negative, over = size[-1], Signal(reset_less=True)
+        negative = size[-1]
+        over = Signal(reset_less=True)
         granules, start, end = (
             Signal(_GRANULES, name=name, reset_less=True) for name in ("granules", "start", "end")
         )

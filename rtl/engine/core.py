@@ -116,7 +116,8 @@ class Core(wiring.Component):
         x, instruction = self._x, decoder.instruction
         m.d.comb += instruction.eq(self.fetch.instruction)
 
-        a, b = Signal(_Operand), Signal(_Operand)
+        a = Signal(_Operand)
+        b = Signal(_Operand)
         for operand, number, is_read in (
             (a, instruction.rs1, decoder.reads_rs1),
             (b, instruction.rs2, decoder.reads_rs2),
@@ -148,8 +149,8 @@ class Core(wiring.Component):
                 x.b.eq(b),
             ]
 
-    def _forwarded(self, m: Module, operand: data.View) -> Signal:
-        value = Signal(32)
+    def _forwarded(self, m: Module, name: str) -> Signal:
+        operand, value = self._x[name], Signal(32, name=f"forwarded_{name}")
         older = Mux(operand.from_retired, self._retired, operand.value)
         m.d.comb += value.eq(Mux(operand.from_memory, self._m.result, older))
         with m.If(self._x_waits):
@@ -162,8 +163,9 @@ class Core(wiring.Component):
 
     def _execute(self, m: Module) -> None:
         x, op, out = self._x, self._x.op, self._m
-        a, b = self._forwarded(m, x.a), self._forwarded(m, x.b)
-        wide_a, wide_b = Signal(signed(33)), Signal(signed(33))
+        a, b = self._forwarded(m, "a"), self._forwarded(m, "b")
+        wide_a = Signal(signed(33))
+        wide_b = Signal(signed(33))
         total = Signal(33)  # the top bit of a difference says "less"
         relative = Signal(32)
         shift = Signal(_ShiftAmount)

@@ -179,7 +179,8 @@ class Decoder(wiring.Component):
     def _arithmetic(self, m: Module) -> None:
         op = self.operation
         has_rs2 = self.reads_rs2
-        plain, alternate = Signal(), Signal()
+        plain = Signal()
+        alternate = Signal()
         m.d.comb += [
             has_rs2.eq(self.instruction.opcode == _Major.OP),
             plain.eq(self.instruction.funct7 == 0),

@@ -460,7 +460,7 @@ class Dispatcher(wiring.Component):
     def _cover(self, checks: Checks, fsm: Any, units: dict[str, Any]) -> None:
         wqe, issues = self._wqe, self.issued.valid
         for opcode in Opcode:
-            checks.cover(f"a {opcode.name} issues", issues & (wqe.opcode == opcode))
+            checks.cover(f"{opcode.name} issues", issues & (wqe.opcode == opcode))
         for name, unit in units.items():
             checks.cover(f"{name} waits for its unit", unit.valid & ~unit.ready)
         failed = checks.past(fsm.ongoing("fail"))
@@ -474,7 +474,7 @@ class Dispatcher(wiring.Component):
         for opcode, modes in MODES.items():
             for mode in modes:
                 found = issues & (wqe.opcode == opcode) & _has_mode(wqe, mode)
-                checks.cover(f"a {opcode.name} issues with {mode.name}", found)
+                checks.cover(f"{opcode.name} issues with {mode.name}", found)
         empty = issues & self._route.nop & _has_mode(wqe, Mode.SIZED)
         checks.cover("a sized WQE has nothing to do", empty)
         for state in ("await launch", "size"):

@@ -152,7 +152,7 @@ class Sequencer(wiring.Component):
             chain(m, source, sink)
         chain(m, events.o, self._queue.i)
         with m.If(self._aborting):
-            m.d.comb += self._queue.i.valid.eq(0)  # a queue in reset has lent no place for it
+            m.d.comb += self._queue.i.valid.eq(0)  # an abort has taken back the event's place
 
         self._report(m, events.o)
         self._serve_host(m)
@@ -160,11 +160,7 @@ class Sequencer(wiring.Component):
         working = ~self._processor.pause | ~dispatcher.idle
         gate.build(m, wake=working | self.registers.request_valid | self._aborting)
         reader_gate.build(m, wake=self._aborting)
-        checks = Checks(m, platform)
-        self._check_link(checks)
-        self._check_work(checks)
-        self._check_headers(checks)
-        self._cover(checks)
+        self._check(Checks(m, platform))
         return m
 
     def _admit(self, m: Module) -> Any:
@@ -318,6 +314,17 @@ class Sequencer(wiring.Component):
             m.d.sync += [times.eq(times >> 1), length.eq(length << 1)]
         return times[0], length
 
+    def _check(self, checks: Checks) -> None:
+        bus = self._devices.bus
+        checks.expect(
+            "firmware loads no header while a fetch overwrites it",
+            data.View(CoreAddress, bus.address).region != Region.HEADERS,
+            when=checks.past(self._bank._header_collides()) & bus.valid & ~bus.error,
+        )
+        self._check_link(checks)
+        self._check_work(checks)
+        self._cover(checks)
+
     def _check_link(self, checks: Checks) -> None:
         link, queue = self.link, self._queue
         subgraph, queued = link.subgraphs.payload, self._file[EngineRegisters.QUEUED].valid
@@ -384,21 +391,10 @@ class Sequencer(wiring.Component):
             & (wqes == self.completed.valid),
             when=self.link.drained,
         )
-        checks.cover(
-            "a WQE is in flight for each credit of a window", wqes == min(credits, MAX_WINDOW)
-        )
+        checks.cover("the widest window is full", wqes == min(credits, MAX_WINDOW))
         checks.cover("the NMC's queue is full", reductions == self._config.nmc.queue_depth)
         for name, count in (("a NIC", requests), ("the NMC", reductions), ("a SET", writes)):
             checks.cover(f"an abort waits for {name}", self._aborting & count.any())
-
-    def _check_headers(self, checks: Checks) -> None:
-        """The rule of `plain_ram`."""
-        bus = self._devices.bus
-        checks.expect(
-            "firmware loads no header while a fetch overwrites it",
-            data.View(CoreAddress, bus.address).region != Region.HEADERS,
-            when=checks.past(self._bank._header_collides()) & bus.valid & ~bus.error,
-        )
 
     def _cover(self, checks: Checks) -> None:
         status, file = self.link.fault.status, self._file
