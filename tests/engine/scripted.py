@@ -54,6 +54,10 @@ def next_event():
     return load(core_register(CoreRegisters.NEXT_EVENT))
 
 
+SLEEP = next_event()[:3]
+"""Takes an event, and does not keep it."""
+
+
 def fetch(slot, address, index, count):
     where = command(slot, SlotCommands.ARGUMENT, address)
     return where + command(slot, SlotCommands.FETCH, pack(Fetch, index=index, count=count))

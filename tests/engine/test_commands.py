@@ -11,19 +11,23 @@ from rtl.spec.firmware import (
     CoreRegisters,
     EventKind,
     Failure,
+    Fetch,
     Region,
     SlotCommands,
     region_ram_bytes,
 )
 from rtl.spec.layout import pack
+from rtl.spec.registers import BLOCK_BYTES
 from rtl.spec.work import Status
 from rtl.spec.wqe import WQE_DTYPE, Compare, DType, Mode, Opcode, ReduceOp
 from sim.host import engine
 from sim.host.bus import BusError
+from sim.testbench.memory import Tier
 from tests.engine import programs as rv
-from tests.engine.rig import WQES, record, run_engine, wqe
+from tests.engine.rig import BUFFERS, FLAGS, WQES, record, run_engine, wqe
 from tests.engine.scripted import (
     ADDRESS,
+    SLEEP,
     SPIN,
     WORD,
     ScriptedRig,
@@ -136,7 +140,7 @@ async def commands_wait_in_order_behind_a_stalled_nic_and_the_wait_is_counted(du
 async def the_counters_have_the_cycles_of_a_subgraph_and_of_its_core(dut):
     rig = await ScriptedRig(dut).start()
     accept, finish = command(0, SlotCommands.ACCEPT, 1), command(0, SlotCommands.FINISH, 1)
-    await rig.load([*next_event()[:3], *accept, *next_event()[:3], *finish, SPIN])
+    await rig.load([*SLEEP, *accept, *SLEEP, *finish, SPIN])
     rig.subgraphs.send(window=1)
     await rig.bench.until(lambda: rig.subgraphs.idle and not dut.link_subgraphs_ready.value)
     await rig.bench.until(lambda: dut.link_subgraphs_ready.value)
@@ -165,9 +169,61 @@ async def the_bytes_of_the_longest_reductions_are_counted_as_they_issue(dut):
 
 
 @cocotb.test
+async def reductions_that_overfill_the_nmc_wait_for_it(dut):
+    rig = await ScriptedRig(dut).start()
+    rig.memory.tiers[1].writes.bytes_per_cycle = rig.config.nmc.width / 2
+    rig.memory.write(BUFFERS, data := rig.random.randbytes(12 * 2048))
+    copy = wqe(REDUCE, op=ReduceOp.COPY, length=2048)
+    pieces = range(BUFFERS, BUFFERS + len(data), 2048)
+    await rig.admit(7, BLOCK, [copy | {"source": at, "target": at + len(data)} for at in pieces])
+    await rig.script(*(post(7, index) for index in range(12)))
+    await rig.bench.until(lambda: len(rig.completed) == 12, timeout=5000)
+    assert rig.memory.read(BUFFERS + len(data), len(data)) == data
+    assert rig.issued[0, 0, 11] > rig.completed[0, 0, 0]
+    counters = await engine.read_counters(rig.engine)
+    beats = len(data) // rig.config.nmc.width
+    assert counters["nmc_busy_cycles"] == beats
+    assert 0.8 * beats < counters["nmc_blocked_cycles"] <= beats  # in every other cycle
+
+
+@cocotb.test
+async def fetches_that_overfill_the_reader_wait_for_it(dut):
+    rig = await ScriptedRig(dut).start()
+    await rig.admit(6, BLOCK, [wqe(NOP)])
+    rig.memory.tiers[1] = Tier(latency=600)
+    indices = range(6 * rig.config.engine.subgraph_slots)
+    asks = (command(6, SlotCommands.FETCH, pack(Fetch, index=index, count=1)) for index in indices)
+    found = await rig.script(*asks, *(next_event() for _ in indices))
+    assert found == [event(EventKind.FETCHED, 6, index) for index in indices]
+
+
+@cocotb.test
+async def an_abort_in_any_cycle_ends_just_what_has_issued(dut):
+    """The engine's assertions check that it has nothing outstanding when it says so."""
+    rig = await ScriptedRig(dut).start()
+    rig.link_launch.set(pack(Launch, number=1, valid=1))
+    rig.set_flag(FLAGS + 8, 4)
+    sliced = wqe(WRITE, mode=Mode.SIZED, length=8, place=1, spare2=FLAGS + 8)
+    wqes = [wqe(WAIT, source=FLAGS, value=1), wqe(SET), wqe(REDUCE, length=4), sliced, wqe(NOP)]
+    rig.store_wqes(BLOCK, wqes)
+    posts = [word for index in range(len(wqes)) for word in post(3, index)]
+    accept = command(3, SlotCommands.ACCEPT, 1)
+    await rig.load([*SLEEP, *fetch(3, BLOCK, 0, len(wqes)), *accept, *SLEEP, *posts, SPIN])
+    issued = []
+    for delay in range(200):
+        rig.issued, rig.completed = {}, {}
+        rig.subgraphs.send(window=rig.config.engine_credits)
+        await rig.bench.cycles(delay + 1)
+        await rig.abort()
+        assert rig.issued.keys() == rig.completed.keys() and not rig.fault
+        issued.append(len(rig.issued))
+    assert issued == sorted(issued) and set(issued) == set(range(len(wqes) + 1))
+
+
+@cocotb.test
 async def a_restart_wakes_a_core_that_sleeps(dut):
     rig = await ScriptedRig(dut).start()
-    await rig.load([*next_event()[:3], SPIN])
+    await rig.load([*SLEEP, SPIN])
     await rig.bench.cycles(20)
     assert await rig.engine.read(EngineRegisters.PC) == 8
     assert await rig.script(load(core_register(CoreRegisters.POLL_EVENT))) == [0]
@@ -192,9 +248,9 @@ async def only_the_addresses_in_the_map_are_served(dut, stores):
     rig = await ScriptedRig(dut).start()
     poll = core_register(CoreRegisters.POLL_EVENT)
     argument = slot_command(0, SlotCommands.ARGUMENT)
-    bases = [rv.DATA + 4, *([argument] if stores else [Region.HEADERS * REGION_BYTES, poll])]
+    bases = [rv.DATA + 4, Region.HEADERS * REGION_BYTES, poll, argument]
     addresses = [base ^ 1 << bit for base in bases for bit in range(2, 32)]
-    addresses += [poll + 0x18, argument + 0x1C]
+    addresses += [*bases, poll + 0x18, argument + 0x1C]
     access = (rv.store if stores else rv.load)(2, WORD, ADDRESS, 0)
     await rig.load([rv.lui(ADDRESS, rv.DATA >> 12), rv.load(2, ADDRESS, ADDRESS, 64), access, SPIN])
     await rig.engine.apply(engine.halt())  # until the first abort
@@ -243,6 +299,30 @@ async def the_host_reaches_every_word_of_code_and_data_and_nothing_else(dut):
     await rig.load([SPIN])  # the next test's reset would start the random words
 
 
+@cocotb.test
+async def registers_allow_just_the_accesses_of_their_table(dut):
+    rig = await ScriptedRig(dut).start()
+    bus, table = rig.engine.bus, list(EngineRegisters.registers())
+    commands = {
+        EngineRegisters.CORE: CoreCommand.HALT,
+        EngineRegisters.RAM_READ: rv.DATA + 0xAA8,
+        EngineRegisters.RAM_WRITE: 0x1234_5678 << 32 | rv.DATA + 0x1554,
+    }
+    for register, value in commands.items():
+        await rig.engine.apply(register.writes(value))
+    before = {register: await rig.engine.read(register) for register in table}
+    assert before == before | commands and before[EngineRegisters.STREAM_PACKETS] == 0
+    known = {offset: register for register in table for offset in register.addresses}
+    for offset in {*range(0, 0x150, 4), *(1 << bit for bit in range(BLOCK_BYTES.bit_length() - 1))}:
+        if known.get(offset) not in commands:
+            with pytest.raises(BusError):
+                await bus.write(offset, 1)
+        if offset not in known:
+            with pytest.raises(BusError):
+                await bus.read(offset)
+    assert {register: await rig.engine.read(register) for register in table} == before
+
+
 def one_bit_from_good(config):
     """A good WQE, a field, and the bits of it that each make the WQE bad."""
     sized = wqe(WRITE, mode=Mode.SIZED)
@@ -286,9 +366,8 @@ def one_bit_from_good(config):
 async def one_wrong_bit_makes_a_wqe_bad(dut):
     rig = await ScriptedRig(dut).start()
     rig.link_launch.set(pack(Launch, number=1, valid=1))
-    wait = next_event()[:3]
     accept = command(0, SlotCommands.ACCEPT, 1)
-    await rig.load([*wait, *accept, *fetch(0, BLOCK, 0, 1), *wait, *post(0, 0), SPIN])
+    await rig.load([*SLEEP, *accept, *fetch(0, BLOCK, 0, 1), *SLEEP, *post(0, 0), SPIN])
     for bad in one_bit_from_good(rig.config):
         rig.store_wqes(BLOCK, [bad])
         rig.subgraphs.send(window=1)

@@ -279,10 +279,14 @@ async def every_bit_of_an_address_or_a_flag_counts(dut, bits):
 
 @cocotb.test
 async def sets_wait_for_room_while_memory_is_slow(dut):
-    rig = await Rig(dut, latency=(900, QUICK)).start()
-    await rig.run([Subgraph([wqe(SET, target=FLAGS + 4 * n, value=n) for n in range(20)], 20)])
+    rig = await Rig(dut, latency=QUICK).start()
+    rig.flag_writes._b.stall = 1.0
+    await rig.launch([Subgraph([wqe(SET, target=FLAGS + 4 * n, value=n) for n in range(20)], 20)])
+    await rig.settle(200)
+    assert (len(rig.flag_writes.written), rig.completed) == (16, {})
+    rig.flag_writes._b.stall = 0  # so all 16 answers come at once
+    await rig.finish()
     assert [rig.flag(FLAGS + 4 * n) for n in range(20)] == list(range(20))
-    assert rig.issued[0, 0, 16] < rig.completed[0, 0, 0] < rig.issued[0, 0, 17]
 
 
 @cocotb.test
@@ -498,7 +502,7 @@ async def speed_of_launches_dependencies_and_waits(dut):
 @pytest.mark.parametrize(
     ("config", "tests"),
     [
-        ("fpga", "^(?!.*speed_of)"),
+        ("fpga", "^(?!.*speed_of_a_program)"),
         ("slice", "speed_of|slot|work_request|full_nmc|random.*0.4"),
         ("one_slot", "random.*0.0"),
     ],

@@ -97,6 +97,19 @@ async def a_write_sends_its_part_and_a_set_stands_in_for_an_empty_one(dut, stall
 
 
 @cocotb.test
+async def a_count_that_just_fills_its_room_is_sent_whole(dut):
+    rig = await Rig(dut, latency=QUICK).start()
+    lengths = [*(1 << bit for bit in range(32)), 2**31 - 1]
+    for number, length in enumerate(lengths):
+        rig.set_flag(COUNTS + 4 * number, length)
+    wqes = [
+        sized(WRITE, COUNTS + 4 * n, Mode.CAPPED, length=size) for n, size in enumerate(lengths)
+    ]
+    await run_as(rig, 1, wqes)
+    assert [request["length"] for request in rig.nics.requests] == lengths
+
+
+@cocotb.test
 async def a_copy_moves_its_part_and_an_empty_one_gives_back_its_room(dut):
     rig = await Rig(dut, latency=QUICK).start()
     source, target = BUFFERS + 1, BUFFERS + 0x4003
@@ -105,7 +118,7 @@ async def a_copy_moves_its_part_and_an_empty_one_gives_back_its_room(dut):
     rig.set_flag(COUNTS, (4096 + 50) // 2)
     copy = {"source": source, "target": target, "length": 0x3000, "dtype": DType.BF16}
     empty = [sized(REDUCE, skipped_granules=2, **copy)] * 2 * rig.config.nmc.queue_depth
-    await run_as(rig, 1, [*empty, sized(REDUCE, first_slice=128, **copy)])
+    await run_as(rig, 1, [*empty, sized(REDUCE, mode=Mode.CAPPED, first_slice=128, **copy)])
     assert rig.memory.read(target, 0x3000) == (bytes(4096) + data[4096:4146]).ljust(0x3000, b"\0")
     counters = await engine.read_counters(rig.engine)
     assert (counters["wqes"], counters["reduced_bytes"], counters["polls"]) == (9, 50, 0)

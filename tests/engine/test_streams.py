@@ -9,7 +9,7 @@ from rtl.spec.wqe import WQE_DTYPE, Opcode
 from sim.host import control
 from tests.engine.rig import FLAGS, PACKETS, WQES, Rig, record, run_engine
 
-HELD_AT = {0: 1, 1: 3, 3: 2}
+HELD_AT = {0: 1, 1: 3, 2: 4, 3: 2}
 """By stream, the packet that waits for a flag."""
 
 
@@ -31,18 +31,18 @@ def stream_of(rig, stream):
 async def each_subgraph_keeps_its_stream_and_packet(dut):
     rig = await Rig(dut, latency=4).start()
     starts = []
-    for stream in (1, 3):
+    for stream in (1, 2, 3):
         rig.memory.write(address := PACKETS + 0x1000 * stream, run := stream_of(rig, stream))
         starts.append(
             {"spare": EntryKind.START, "engine": stream, "address": address, "count": len(run)}
         )
     rig.memory.write(PACKETS, run := packet(*starts) + stream_of(rig, 0))
     await rig.control.apply(control.prepare(PACKETS, len(run), 20_000) + control.launch())
-    await rig.bench.until(lambda: len(rig.issued) == 3)
+    await rig.bench.until(lambda: len(rig.issued) == len(HELD_AT))
 
     held = HELD_AT | {0: HELD_AT[0] + 1}
     assert str((await rig.waiting())[1]).startswith("stream 1, packet 3, subgraph 1 is held by a W")
-    for stream in (1, 0, 3):
+    for stream in (1, 0, 3, 2):
         found = [(w.stream, w.packet, w.subgraph) for w in await rig.waiting()]
         assert found == [(number, at, number) for number, at in held.items()]
         assert not dut.interrupt.value

@@ -41,7 +41,7 @@ BLOCKS = {
     "engine": Block(
         "tests/engine",
         others=r"engine$|engine\.control|engine\.engine\.nmc|nmc_lane",
-        aliases={"engine.engine": "engine", "processor": "engine.processor"},
+        aliases={"engine.engine": "engine", "processor": "engine.sequencer.processor"},
     ),
     "nmc": Block("tests/nmc"),
     "nic": Block("tests/nic"),
