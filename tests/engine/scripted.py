@@ -19,10 +19,11 @@ from sim.host import engine
 from sim.testbench.bench import Driven
 from sim.testbench.streams import StreamSource
 from tests.engine import programs as rv
-from tests.engine.rig import Rig, record
+from tests.engine.rig import WQES, Rig, record
 
 SPIN = rv.jal(0, 0)
 ADDRESS, WORD, RESULTS, _DONE = 1, 2, 3, 4  # the core's registers
+BLOCK = WQES & -1024  # the start of one that a fetch may fill
 QUICK = 4  # a memory latency
 
 
@@ -61,6 +62,10 @@ SLEEP = next_event()[:3]
 def fetch(slot, address, index, count):
     where = command(slot, SlotCommands.ARGUMENT, address)
     return where + command(slot, SlotCommands.FETCH, pack(Fetch, index=index, count=count))
+
+
+def post(slot, index):
+    return command(slot, SlotCommands.POST, index)
 
 
 def event(kind, slot=0, index=0, status=0):

@@ -24,9 +24,10 @@ from sim.host import engine
 from sim.host.bus import BusError
 from sim.testbench.memory import Tier
 from tests.engine import programs as rv
-from tests.engine.rig import BUFFERS, FLAGS, WQES, record, run_engine, wqe
+from tests.engine.rig import BUFFERS, FLAGS, record, run_engine, wqe
 from tests.engine.scripted import (
     ADDRESS,
+    BLOCK,
     SLEEP,
     SPIN,
     WORD,
@@ -37,15 +38,11 @@ from tests.engine.scripted import (
     fetch,
     load,
     next_event,
+    post,
     slot_command,
 )
 
 SEND, RECV, WRITE, WRITE_IMM, REDUCE, SET, WAIT, NOP = Opcode
-BLOCK = WQES & -1024  # the start of one that a fetch may fill
-
-
-def post(slot, index):
-    return command(slot, SlotCommands.POST, index)
 
 
 def nonzero(**fields):

@@ -1,0 +1,43 @@
+"""A firmware's mistake that the hardware does not report stops a simulation, which names it."""
+
+import cocotb
+import pytest
+
+from rtl.spec.firmware import REGION_BYTES, Region, SlotCommands
+from rtl.spec.wqe import Opcode
+from sim.testbench.launcher import BenchFailure
+from tests.engine import programs as rv
+from tests.engine.rig import run_engine, wqe
+from tests.engine.scripted import ADDRESS, BLOCK, SPIN, WORD, ScriptedRig, command, fetch, post
+
+WINDOW = 2
+REFETCH = fetch(0, BLOCK, 0, 16)
+HEADER_LOADS = [rv.lui(ADDRESS, Region.HEADERS * REGION_BYTES >> 12)]
+HEADER_LOADS += [rv.load(2, WORD, ADDRESS, 0)] * 40
+MISTAKES = {
+    "accepts only a subgraph that it has been offered": command(1, SlotCommands.ACCEPT, 1),
+    "a fetch is of one or more whole WQEs": fetch(0, BLOCK + 64, 0, 16),
+    "no more WQEs in flight than its subgraphs have credits": post(0, 0) + post(0, 1) + post(0, 2),
+    "gives back only a slot and credits that were reserved": command(0, SlotCommands.FINISH, 3),
+    "gives back all the credits that are still out": command(0, SlotCommands.FINISH, 1),
+    "loads no header while a fetch overwrites it": REFETCH + HEADER_LOADS,
+}
+"""By the assertion's words: what firmware does once slot 0 has a subgraph, and its WQEs."""
+
+
+@cocotb.test
+@cocotb.parametrize(number=range(len(MISTAKES)))
+async def firmware_makes_a_mistake(dut, number):
+    rig = await ScriptedRig(dut).start()
+    rig.nics.delay = lambda request: None
+    await rig.admit(0, BLOCK, [wqe(Opcode.SEND)] * 3, window=WINDOW)
+    await rig.load([*list(MISTAKES.values())[number], SPIN])
+    await rig.bench.cycles(200)
+
+
+@pytest.mark.parametrize(("number", "words"), list(enumerate(MISTAKES)))
+def test_an_assertion_names_the_rule_that_firmware_breaks(number, words, capfd):
+    with pytest.raises(BenchFailure):
+        run_engine(__name__, tests=f"number={number}")
+    (line,) = (line for line in capfd.readouterr().out.splitlines() if "expectation failed" in line)
+    assert words in line
