@@ -8,9 +8,10 @@ import functools
 
 from rtl.export.ports import standard_ports
 from sim.testbench._blocks import BlockRun
+from sim.testbench._power_up import NO_INITIAL_VALUES, without_initial_values
 from sim.tools import verilator
 from sim.tools.sources import verilog_files
-from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial_values
+from tests.power_up import power_up_plusargs
 
 
 def run_block(design, name, test_module, *, tests=None, parameters=None, power_up="random"):

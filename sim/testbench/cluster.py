@@ -60,9 +60,14 @@ class Chips(wiring.Component):
 
 
 def build_cluster(system: System, ranks: int, *, waves: bool = False) -> Path:
-    """The simulator to give to `run_testbench`, for tests that use a `BenchCluster`."""
+    """The simulator to give to `run_testbench`, for tests that use a `BenchCluster`.
+
+    The chips power up with zeros, or with random bits under the plusarg +verilator+rand+reset+2.
+    """
     chips = Chips(system.chip, ranks, grid=True)
-    return build_testbench(chips, "mtia_cluster", waves=waves, hierarchical=[_CHIP_MODULE])
+    return build_testbench(
+        chips, "mtia_cluster", waves=waves, hierarchical=[_CHIP_MODULE], _initial_values=False
+    )
 
 
 def _warnings_of_one_hop(topology: Topology) -> list[str]:

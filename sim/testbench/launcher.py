@@ -14,6 +14,7 @@ from cocotb_tools.check_results import get_results
 from cocotb_tools.runner import get_runner
 
 from rtl.export.ports import standard_ports
+from sim.testbench._power_up import NO_INITIAL_VALUES, without_initial_values
 from sim.tools import verilator
 from sim.tools.sources import verilog_files
 
@@ -38,7 +39,12 @@ def parameters() -> dict[str, Any]:
 
 
 def build_testbench(
-    design: wiring.Component, name: str, *, waves: bool = False, hierarchical: Sequence[str] = ()
+    design: wiring.Component,
+    name: str,
+    *,
+    waves: bool = False,
+    hierarchical: Sequence[str] = (),
+    _initial_values: bool = True,
 ) -> Path:
     """Builds the simulator of `design`, in which tests see its ports and nothing else."""
     ports = ["clk", "rst", *(port.name for port in standard_ports(design))]
@@ -46,8 +52,11 @@ def build_testbench(
     directives = [f'public_flat_rw -module "{name}" -var "{port}"' for port in ports]
     directives += verilator.hierarchy_directives(hierarchical)
     files = verilog_files(design, name)
+    if not _initial_values:
+        files = without_initial_values(files)
     lane_directives, arguments = verilator._lane_sharing(files)
     arguments += [
+        *([] if _initial_values else NO_INITIAL_VALUES),
         *(["--trace-fst"] if waves else []),
         *(["--hierarchical"] if hierarchical else []),
     ]

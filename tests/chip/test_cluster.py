@@ -1,4 +1,4 @@
-"""Whole chips under cocotb. The tests share the simulator that `make sim` builds."""
+"""Whole chips under cocotb, from random power-up values, in the simulator of `make sim`."""
 
 import functools
 import re
@@ -23,6 +23,7 @@ from hccl_compiler import (
 from hccl_compiler.grid import vector_add
 from hccl_compiler.program_file import save_program
 from hccl_compiler.system import SLICE
+from rtl.export.ports import standard_ports
 from rtl.spec.control_registers import ControlRegisters
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.registers import nic_base
@@ -33,8 +34,9 @@ from sim.make import sim as make_sim
 from sim.reference.scoreboard import count_wrong, seeded_inputs
 from sim.run import run_program
 from sim.testbench.bench import Bench
-from sim.testbench.cluster import BenchCluster, build_cluster
+from sim.testbench.cluster import BenchCluster, Chips, build_cluster
 from sim.testbench.launcher import parameters, run_testbench
+from tests.power_up import power_up_plusargs
 
 RANKS = 4
 ROOT = Path(__file__).parents[2]
@@ -69,6 +71,9 @@ async def all_reduce_is_right_with_and_without_stalls(dut, stall):
 @cocotb.test(timeout_time=10, timeout_unit="us")
 async def an_independent_axi_lite_master_reaches_the_registers(dut):
     bench = Bench(dut)
+    for port in standard_ports(Chips(SLICE.chip, RANKS, grid=True)):
+        if port.is_input:
+            dut[port.name].value = 0
     host = AxiLiteMaster(AxiLiteBus.from_prefix(dut, "s_axil_rank2_host"), dut.clk, dut.rst)
     await bench.start()
     watchdog = ControlRegisters.WATCHDOG.offset
@@ -125,7 +130,8 @@ def test_chips_under_cocotb(monkeypatch):
         "native_cycles": run_program(program()).cycles,
         "native_tasks": run_program(kernel_beside_a_copy()).task_cycles.tolist(),
     }
-    assert run_testbench(simulator(), f"{__name__},cocotb_grid", parameters=native) == 6
+    modules, junk = f"{__name__},cocotb_grid", power_up_plusargs("random")
+    assert run_testbench(simulator(), modules, parameters=native, plusargs=junk) == 6
 
 
 @pytest.fixture

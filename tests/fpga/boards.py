@@ -15,7 +15,8 @@ import numpy as np
 from cocotbext.axi import AxiBus, AxiLiteBus, AxiLiteMaster, AxiResp, AxiSlave
 
 from rtl.spec.control_registers import RunState
-from sim.host import control
+from rtl.spec.registers import nic_base
+from sim.host import control, nic
 from sim.host.bus import Block, BusError
 from sim.testbench.bench import Bench
 from sim.testbench.ethernet import Cable, FrameSink, FrameSource
@@ -95,13 +96,22 @@ class Board:
     async def apply(self, writes):
         await Block(self).apply(writes)
 
-    async def reset(self):
+    async def reset(self, cycles=4):
+        """Memory keeps its contents. The MAC sends as much of a frame as it had been given."""
         self._rst.value = 1
-        for _ in range(4):
+        for _ in range(cycles):
             await self.bench.cycles(1)
-            self.tx._partial = b""  # a MAC's FIFO drops a frame that is cut short
+            if self.tx._partial:
+                self.tx.on_frame(self.tx._partial, self.bench.cycle)
+            self.tx._partial, self.tx._channel._stalled = b"", None
         self._rst.value = 0
         await self.bench.cycles(2)
+
+    async def recover(self):
+        """Ends a run with no reset, by the steps of docs/engine.md."""
+        await Block(self, nic_base(0)).apply(nic.fail_qp(0))
+        await self.apply(control.abort())
+        assert not (await control.read_result(Block(self))).draining
 
     async def load(self, name):
         folder = Path(os.environ[IMAGES]) / name / str(self.rank)
@@ -139,9 +149,14 @@ async def start(dut, image=None, *, stall=0):
         sender.cable = Cable(sender.tx, receiver.rx, latency=20)
     await bench.start()
     await bench.cycles(2)
-    for task in [cocotb.start_soon(board.load(image)) for board in boards if image]:
-        await task
+    if image:
+        await load(boards, image)
     return boards
+
+
+async def load(boards, image):
+    for task in [cocotb.start_soon(board.load(image)) for board in boards]:
+        await task
 
 
 async def launch(boards):

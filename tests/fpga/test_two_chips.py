@@ -3,6 +3,7 @@
 On Verilator no register or RAM has an initial value, but for the firmware in its code RAM.
 """
 
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -25,14 +26,16 @@ from rtl.spec.work import Status
 from sim.cli.export import image
 from sim.host import control, engine, nic
 from sim.host.bus import Block, BusError
+from sim.testbench._power_up import NO_INITIAL_VALUES, without_initial_values
 from sim.testbench.launcher import build_verilog_testbench, run_testbench
 from sim.tools.process import run_logged
-from tests.fpga.boards import IMAGES, ends_with, launch, pair_of_chips, start, sums_are_right
+from tests.fpga.boards import IMAGES, ends_with, launch, load, pair_of_chips, start, sums_are_right
 from tests.fpga.tools import export, icarus_programs, mtia
-from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial_values
+from tests.power_up import power_up_plusargs
 
 RELEASED = Path(__file__).parents[1] / "compatibility/fb85160"
 SCRATCH = range(0x1000, 0x1010)  # where the peer's data starts to land, in each program here
+GENERATIONS = ("all_reduce", "generation 1", "generation 2")
 STATED_ANSWER_CYCLES = 33_100  # in docs/integration.md
 
 
@@ -49,6 +52,7 @@ def folder(tmp_path_factory):
     for rank in "01":
         options = ("--rank", rank, "--generation", 1, "-o", folder / "generation 1" / rank)
         assert mtia("image", folder / "all_reduce.hccl", *options).returncode == 0
+        image(folder / "all_reduce.hccl", folder / "generation 2" / rank, int(rank), generation=2)
         shutil.copytree(RELEASED / f"image-rank{rank}", folder / "released" / rank)
     return folder
 
@@ -140,6 +144,65 @@ async def boards_restarted_in_turn_ignore_the_aborted_run(dut):
     await second.reset()
     await second.load("generation 1")
     await sums_are_right(boards)
+
+
+async def moments_of_a_run(boards, count):
+    """Times a run. Gives a random cycle from each of `count` equal parts of it."""
+    await sums_are_right(boards)
+    cycles = await Block(boards[0]).read(ControlRegisters.CYCLES)
+    rng = boards[0].bench.random
+    return [int((part + rng.random()) * cycles / count) for part in range(count)]
+
+
+async def launch_again(boards, *, for_cycles):
+    for board in boards:
+        board.store_new_input()
+    await launch(boards)
+    await boards[0].bench.cycles(for_cycles)
+
+
+@cocotb.test
+async def both_chips_may_be_reset_at_any_moment_of_a_collective(dut):
+    """The resets last one cycle, and need not come together."""
+    boards = await start(dut, GENERATIONS[0], stall=0.1)
+    images, rng = itertools.islice(itertools.cycle(GENERATIONS), 1, None), boards[0].bench.random
+    for moment in await moments_of_a_run(boards, 3):
+        await launch_again(boards, for_cycles=moment)
+        for board in rng.sample(boards, 2):
+            await board.reset(cycles=1)
+            await board.bench.cycles(rng.randrange(30))
+        for board in boards:
+            assert not board.irq.value
+            assert await Block(board).read(ControlRegisters.STATE) == RunState.IDLE
+        await load(boards, next(images))
+        await sums_are_right(boards)
+
+
+@cocotb.test
+async def a_chip_whose_peer_is_reset_is_not_done_over_wrong_data(dut):
+    """The peer comes back at once, with new inputs, and runs while the other's old QP is live."""
+    boards = await start(dut, GENERATIONS[0], stall=0.1)
+    images, states = itertools.islice(itertools.cycle(GENERATIONS), 1, None), []
+    watchdog = ControlRegisters.WATCHDOG.writes(1500)
+    early, late = await moments_of_a_run(boards, 2)
+    for turn, moment in enumerate([early, late, 2 * late + 100]):
+        victim, survivor = boards[turn % 2], boards[1 - turn % 2]
+        await survivor.apply(watchdog)
+        await launch_again(boards, for_cycles=moment)
+        total = victim.input + survivor.input
+        await victim.reset(cycles=1)
+        await victim.load(next(images))
+        await victim.apply(watchdog + victim.image["launch"])
+
+        assert (await victim.result()).state == RunState.FAULTED
+        states.append((await survivor.result()).state)
+        if states[-1] == RunState.DONE:  # it had all that it needed
+            await ends_with(survivor, total)
+        for board in boards:
+            await board.recover()
+        await load(boards, next(images))
+        await sums_are_right(boards)
+    assert (states[0], states[-1]) == (RunState.FAULTED, RunState.DONE)
 
 
 @cocotb.test

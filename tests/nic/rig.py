@@ -12,6 +12,7 @@ from rtl.export.ports import standard_ports
 from rtl.nic.nic import Nic
 from rtl.spec.config import FPGA, MTIA300, SLICE
 from rtl.spec.work import Status, Verb
+from sim.testbench._power_up import NO_INITIAL_VALUES, without_initial_values
 from sim.testbench.bench import Bench
 from sim.testbench.ethernet import Cable
 from sim.testbench.launcher import build_verilog_testbench, parameters, run_testbench
@@ -19,7 +20,7 @@ from sim.testbench.memory import Tier
 from sim.testbench.nic import NicDriver
 from sim.tools.sources import verilog_files
 from sim.tools.verilator import control_file
-from tests.power_up import NO_INITIAL_VALUES, power_up_plusargs, without_initial_values
+from tests.power_up import power_up_plusargs
 
 CHIPS = {"fpga": FPGA, "slice": SLICE, "mtia300": MTIA300} | {
     f"width{width}": replace(FPGA, nic=replace(FPGA.nic, width=width)) for width in (16, 32)
