@@ -8,7 +8,7 @@ from rtl.common._bus_checks import check_axi_read
 from rtl.common._checks import Checks
 from rtl.common.buses import AxiRead, AxiResponse
 from rtl.common.streams import fires
-from rtl.control.run_reader import RunReader
+from rtl.control.run_reader import _HAS_ROOM, RunReader, _check_bursts_in_flight
 from rtl.engine.link import Launch
 from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.wqe import FLAG_BYTES, LAUNCH_FLAG_BYTES
@@ -94,11 +94,9 @@ class LaunchCounter(wiring.Component):
         run, launch = self.run, self.launch
         check_axi_read(checks, "the reads that pass the launch counter", run, master=False)
         check_axi_read(checks, "the launch counter's port", self.memory)
-        asked = checks.count("bursts", 8, up=fires(run.ar), down=fires(run.r) & run.r.p.last)
-        checks.expect(
-            "a stream's reader has no more bursts in flight than it declares",
-            asked + fires(run.ar) <= RunReader._most_bursts(),
-        )
+        checks.expect(_HAS_ROOM, run.r.ready, when=run.r.valid)
+        checks.guarantee(_HAS_ROOM, self.memory.r.ready, when=self.memory.r.valid)
+        _check_bursts_in_flight(checks, checks.expect, run, RunReader._most_bursts())
         checks.expect(
             "a run starts only when no launch counter is being read",
             self.idle & ~self.read,

@@ -11,6 +11,7 @@ from rtl.common._bus_checks import check_axi_read
 from rtl.common._checks import Checks
 from rtl.common.buses import AxiRead
 from rtl.common.streams import chain, fires
+from rtl.control.run_reader import _HAS_ROOM
 from rtl.spec.config import CONTROL_WIDTH
 
 
@@ -61,7 +62,7 @@ class Turns(wiring.Component):
 class SharedReadPort(wiring.Component):
     """Passes on the reads of several readers, of which at most `bursts` are in flight in all.
 
-    Each must have room for what it asks for, so that none holds up the answers of another.
+    Each must have room for what it asks for, as `o.r.ready` is always high.
     """
 
     def __init__(self, readers: int, *, bursts: int) -> None:
@@ -79,19 +80,19 @@ class SharedReadPort(wiring.Component):
         m.d.comb += [
             owners.w_en.eq(fires(ar)),
             owners.w_data.eq(turns.source),
-            owners.r_en.eq(fires(r) & r.p.last),
+            owners.r_en.eq(r.valid & r.p.last),
+            r.ready.eq(1),
         ]
         for index, reader in enumerate(self.i):
             chain(m, reader.ar, turns.i[index])
-            m.d.comb += reader.r.p.eq(r.p)
-            with m.If(owners.r_rdy & (owners.r_data == index)):
-                m.d.comb += [reader.r.valid.eq(r.valid), r.ready.eq(reader.r.ready)]
+            m.d.comb += [reader.r.p.eq(r.p), reader.r.valid.eq(r.valid & (owners.r_data == index))]
         self._check(Checks(m, platform), owners)
         return m
 
     def _check(self, checks: Checks, owners: SyncFIFO) -> None:
         for reader in self.i:
             check_axi_read(checks, "a reader of the streams' port", reader, master=False)
+            checks.expect(_HAS_ROOM, reader.r.ready, when=reader.r.valid)
         check_axi_read(checks, "the streams' port", self.o)
         checks.expect(
             "the streams' port has room to note each burst", owners.w_rdy, when=owners.w_en

@@ -1,5 +1,8 @@
 """Streams the headers and descriptors of a run from memory."""
 
+from collections.abc import Callable
+from typing import Any
+
 from amaranth import Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
@@ -14,6 +17,7 @@ from rtl.spec.packet import PACKET_ENTRY_BYTES, PacketHeader, SubgraphDescriptor
 _BURST_BEATS = 32  # a burst stays within an aligned block of this size, and so within its page
 _BEATS_PER_ENTRY = PACKET_ENTRY_BYTES // CONTROL_WIDTH
 _BEAT_BITS = (CONTROL_WIDTH - 1).bit_length()
+_HAS_ROOM = "a stream's reader has room for every beat"
 
 
 class _Contents(data.Union):
@@ -96,7 +100,13 @@ class RunReader(wiring.Component):
             ar.p.len.eq(burst - 1),
             self.idle.eq(~remaining.any() & ~reserved.any() & ~ar.valid),
         ]
-        m.d.sync += reserved.eq(reserved + Mux(fires(ar), burst, 0) - freed)
+        # `ar.ready` comes late in the cycle, so it only chooses between the two sums.
+        kept, with_burst = (
+            Signal.like(reserved, name="kept"),
+            Signal.like(reserved, name="with_burst"),
+        )
+        m.d.comb += [kept.eq(reserved - freed), with_burst.eq(reserved + burst - freed)]
+        m.d.sync += reserved.eq(Mux(fires(ar), with_burst, kept))
 
         with m.If(self.start):
             m.d.sync += position.eq(self.address >> _BEAT_BITS)
@@ -119,16 +129,12 @@ class RunReader(wiring.Component):
 
         asked = Mux(fires(ar), ar.p.len + 1, 0)
         owed = checks.count("owed", len(reserved), up=asked, down=fires(r))
-        bursts = checks.count("bursts", len(reserved), up=fires(ar), down=fires(r) & r.p.last)
-        checks.guarantee("a stream's reader has room for every beat", r.ready, when=r.valid)
+        checks.guarantee(_HAS_ROOM, r.ready, when=r.valid)
         checks.guarantee(
             "a stream's reader reserves just the beats that it holds or is owed",
             reserved == owed + beats.level,
         )
-        checks.guarantee(
-            "a stream's reader has no more bursts in flight than it declares",
-            bursts + fires(ar) <= self._most_bursts(),
-        )
+        _check_bursts_in_flight(checks, checks.guarantee, self.memory, self._most_bursts())
         checks.guarantee(
             "a stream's reader holds an entry until it is taken or cancelled",
             checks.stable(self.entries) | checks.past(self.cancel),
@@ -141,6 +147,18 @@ class RunReader(wiring.Component):
         checks.cover("a stream's burst is cut short", fires(ar) & (ar.p.len != _BURST_BEATS - 1))
         checks.cover("a stream stops with a read on offer", self.cancel & ar.valid & ~ar.ready)
         checks.cover("a stream discards what it has asked for", self.cancel & fires(r))
+
+
+def _check_bursts_in_flight(
+    checks: Checks, rule: Callable[..., None], port: Any, most: int
+) -> None:
+    """`rule` is the `guarantee` of the reader, or the `expect` of the unit that it reads from."""
+    ar, r = port.ar, port.r
+    bursts = checks.count("bursts", most.bit_length() + 1, up=fires(ar), down=fires(r) & r.p.last)
+    rule(
+        "a stream's reader has no more bursts in flight than it declares",
+        bursts + fires(ar) <= most,
+    )
 
 
 class _SideReader(RunReader):
