@@ -12,7 +12,7 @@ from amaranth.hdl import Fragment, MemoryInstance
 
 _INIT_CELL = re.compile(r"^ *cell \$meminit_v2 .*?^ *end\n", re.MULTILINE | re.DOTALL)
 _DECLARATION = re.compile(
-    r"^  reg \[\d+:0\] (?P<name>\S+) +\[(?P<last>\d+):0\];\n"
+    r"^  reg \[\d+:0\] (?P<name>\S+) +\[(?P<last>\d+):0\];[^\n]*\n"
     r"(?P<init>  initial begin\n.*?^  end\n)?",
     re.MULTILINE | re.DOTALL,
 )

@@ -18,7 +18,7 @@ def with_firmware(files: dict[str, str], firmware: Firmware) -> dict[str, str]:
 
 def _with_contents(verilog: str, ram: str, image: bytes) -> str:
     (old,) = re.finditer(
-        rf"^(?P<declaration>  reg \[31:0\] {ram} \[\d+:0\];\n)"
+        rf"^(?P<declaration>  reg \[31:0\] {ram} \[\d+:0\];[^\n]*\n)"
         r"(  initial begin\n.*?^  end\n)?(`ifndef SYNTHESIS\n.*?^`endif\n)?",
         verilog,
         re.MULTILINE | re.DOTALL,
