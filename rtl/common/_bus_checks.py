@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from amaranth import Cat, Mux, Signal, Value
-from amaranth.lib import memory, stream
+from amaranth.lib import stream
 
 from rtl.common._checks import Checks
 from rtl.common.buses import AXI_MAX_BEATS, AXI_PAGE_BYTES
@@ -169,8 +169,7 @@ def _beats_before(checks: Checks, channel: Any) -> Signal:
 
 def _oldest(checks: Checks, length: Value, *, adds: Value, removes: Value) -> Value:
     """The head of a queue of lengths. It is right while that holds at most `TRACKED_BURSTS`."""
-    ring = memory.Memory(shape=range(AXI_MAX_BEATS), depth=TRACKED_BURSTS, init=[])
-    checks.m.submodules += ring
+    ring = checks.ram(range(AXI_MAX_BEATS), TRACKED_BURSTS)
     tail, head = ring.write_port(), ring.read_port(domain="comb")
     checks.m.d.comb += [
         tail.en.eq(adds),

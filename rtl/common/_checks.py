@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Any, Protocol, runtime_checkable
 
 from amaranth import Module, Signal, Value
+from amaranth.lib import memory
 
 from rtl.common.replicate import mark_used
 
@@ -95,6 +96,13 @@ class Checks:
         total = Signal(bits, name=name)
         self.m.d.sync += total.eq(total + up - down)
         return total
+
+    def ram(self, shape: Any, depth: int) -> memory.Memory:
+        """No reset clears it."""
+        words = memory.Memory(shape=shape, depth=depth, init=[])
+        mark_used(words)
+        self.m.submodules += words
+        return words
 
     def _add(self, kind: Kind, text: str, condition: Value) -> None:
         if self._platform is not None:

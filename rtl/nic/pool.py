@@ -7,7 +7,6 @@ from amaranth.lib import memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from rtl.common._checks import Checks
-from rtl.common.replicate import mark_used
 from rtl.common.streams import Arbiter, Fifo, Stage, chain, fires
 from rtl.nic._conditions import stalls
 from rtl.nic.records import (
@@ -122,8 +121,7 @@ class Pool(wiring.Component):
         checks.expect("an empty pool has nothing to release", held != 0, when=freed.valid)
 
         # This RAM needs no clearing, as only an entry that has been stored is ever looked up.
-        checks.m.submodules.in_use = in_use = memory.Memory(shape=1, depth=records.entries, init=[])
-        mark_used(in_use)  # it is not elaborated where checks are left out
+        in_use = checks.ram(1, records.entries)
         for channel, entry, value in ((store, store.p.index, 1), (freed, freed.p, 0)):
             port = in_use.write_port()
             checks.m.d.comb += [port.en.eq(channel.valid), port.addr.eq(entry), port.data.eq(value)]
