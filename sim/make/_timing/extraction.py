@@ -157,7 +157,10 @@ class _Extraction:
     def _multiplexer(self, pins: Json, index: int) -> int:
         """Gives A, unless a bit of S chooses its word of B. No two of them do."""
         logic, width = self.logic, len(pins["Y"])
-        steer = logic.cut if width >= _WIDE_BITS else int
+
+        def steer(select: int) -> int:
+            return logic.cut(select) if width >= _WIDE_BITS else select
+
         selects = [self._literal(bit) for bit in pins["S"]]
         words = [self._literal(bit) for bit in (pins["A"][index], *pins["B"][index::width])]
         if len(selects) == 1:

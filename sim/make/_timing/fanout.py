@@ -53,11 +53,13 @@ def _with_trees(
     catalogue = gates.catalogue
     sources = gates.sources.ravel()
     load_ff = catalogue.input_ff[gates.cells].ravel()
-    needs_tree = np.bincount(sources, load_ff + 2 * _LIGHT_FF * inverted.ravel()) > _LIGHT_FF
+    is_heavy = np.bincount(sources, load_ff) > _LIGHT_FF
+    needs_tree = is_heavy | (np.bincount(sources, inverted.ravel()) > 0)
     needs_tree[0] = False
     pins = np.flatnonzero(needs_tree[sources])
     pins = pins[np.lexsort((required.ravel()[pins], sources[pins]))]
     columns = (sources, required.ravel(), inverted.ravel(), load_ff)
+    # By driver, the most urgent first: each load's pin, its time, its inversion and its size.
     nets: dict[int, list[tuple[int, float, bool, float]]] = defaultdict(list)
     for pin, row, *about in zip(pins.tolist(), *(c[pins].tolist() for c in columns), strict=True):
         nets[row].append((pin, *about))
@@ -81,6 +83,7 @@ def _with_trees(
         tiers: list[list[tuple[int, float]]] = [[] for _ in range(1 + max(depths.values()))]
         for key, (pin, _, _, ff) in zip(keys, sinks, strict=True):
             tiers[depths[key]].append((pin, ff))
+        # From the leaves up. A pin stays on the driver unless an inverter takes it over.
         while len(tiers) > 1:
             for bunch in _bunches(tiers.pop(), gain * _INVERTER_FF[1]):
                 for pin, _ in bunch:

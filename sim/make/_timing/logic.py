@@ -80,8 +80,10 @@ class Logic:
     def choose(self, select: int, high: int, low: int) -> int:
         if high == low:
             return low
-        if TRUE in (high, low):
-            return self.choose(select, high ^ 1, low ^ 1) ^ 1 if high ^ low != 1 else select ^ low
+        if high == TRUE:
+            return self.either(select, low)
+        if low == TRUE:
+            return self.either(select ^ 1, high)
         return self.either(self.both(select, high), self.both(select ^ 1, low))
 
     def _node(self, inputs: tuple[int, ...]) -> int:

@@ -136,7 +136,8 @@ def _read_gates(
         for word in (".inputs", ".outputs")
     )
     name_of = dict(zip(outputs, output_names, strict=True))
-    cells = [catalogue.numbers[INVERTER], *map(catalogue.number_of, [*logic.starts, *logic.ends])]
+    clock = catalogue.numbers[INVERTER]  # any cell would do for row 0
+    cells = [clock, *map(catalogue.number_of, [*logic.starts, *logic.ends])]
     feeds: list[list[str]] = [[]] * (1 + len(logic.starts))
     feeds += [[name_of[end.literal]] for end in logic.ends]
 

@@ -31,6 +31,7 @@ def synthesize(files: Mapping[str, str], top: str, without: Sequence[str]) -> di
         opt_clean
         opt_reduce
         memory_collect
+        # Small memories become flip-flops, and later so do ROMs and those with unclocked reads.
         memory_map {" ".join(small)}
         opt -fast
         memory_dff
