@@ -101,10 +101,8 @@ class RunReader(wiring.Component):
             self.idle.eq(~remaining.any() & ~reserved.any() & ~ar.valid),
         ]
         # `ar.ready` comes late in the cycle, so it only chooses between the two sums.
-        kept, with_burst = (
-            Signal.like(reserved, name="kept"),
-            Signal.like(reserved, name="with_burst"),
-        )
+        kept = Signal.like(reserved)
+        with_burst = Signal.like(reserved)
         m.d.comb += [kept.eq(reserved - freed), with_burst.eq(reserved + burst - freed)]
         m.d.sync += reserved.eq(Mux(fires(ar), with_burst, kept))
 

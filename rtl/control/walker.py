@@ -113,13 +113,13 @@ class Walker(wiring.Component):
         with m.If(self.task_ended):
             m.d.sync += self.computing.eq(0)
 
-        def check_entry(then: str) -> None:
+        def check_entry(then: str, *, refuse_tasks: bool = False) -> None:
             m.next = "idle"
             with m.If(entry.failed):
                 m.d.comb += status.eq(Status.MEMORY_ERROR)
             with m.Elif(bad):
                 m.d.comb += status.eq(Status.BAD_PACKET)
-            if self._extended and not self._grid:
+            if refuse_tasks:
                 with m.Elif(kind == EntryKind.TASK):
                     m.d.comb += status.eq(Status.NO_GRID)
             with m.Else():
@@ -152,7 +152,7 @@ class Walker(wiring.Component):
                 with m.Elif(entries.valid & ~self.offered.any()):
                     m.next = "descriptor"
             with m.State("descriptor"):
-                check_entry(then="entry")
+                check_entry(then="entry", refuse_tasks=self._extended and not self._grid)
                 with m.If(entries.ready):
                     m.d.sync += left_in_packet.eq(left_in_packet - 1)
                     self._carry_out(m, kind, number)

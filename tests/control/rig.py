@@ -184,7 +184,7 @@ class Rig:
         self.port = self.memory.attach_read("read")
         self.block = Block(RegisterPort(self.bench))
         self.engines = [Engine(self, number, stall) for number in range(CONFIG.engines)]
-        self.grid = Grid(self, stall)
+        self.grid = Grid(self, stall) if hasattr(self.bench.dut, "grid_cancel") else None
         self.started = []
         self.timed = []  # the same subgraphs, with the cycles in which they began and ended
         self.nics = [Nic(self.bench.dut, number) for number in range(CONFIG.nics)]
@@ -199,7 +199,7 @@ class Rig:
         self._make_models()
 
     async def launch(self, run, watchdog=2000):
-        for log in (self.started, self.timed, self.grid.taken):
+        for log in (self.started, self.timed, self.grid.taken if self.grid else []):
             log.clear()
         self.memory.write(RUN, run)
         await self.block.apply(control.prepare(RUN, len(run), watchdog) + control.launch())

@@ -14,6 +14,7 @@ from rtl.spec.layout import unpack
 from rtl.spec.packet import EntryKind
 from rtl.spec.work import Status
 from sim.host import control
+from tests.checking import checked
 from tests.control.rig import entry, mixed_packet, packet, task, wait
 
 
@@ -55,7 +56,7 @@ def outcome(run, *, streams, extended):
         assert await access(ControlRegisters.HAS_GRID.offset) == 0
         found.append(await access(ControlRegisters.CYCLES.offset))
 
-    simulator = Simulator(dut)
+    simulator = Simulator(checked(dut))
     simulator.add_clock(1e-9)
     simulator.add_process(memory)
     simulator.add_testbench(host)
