@@ -1,6 +1,7 @@
 """The two halves of a MAC, and a cable to join them."""
 
 import math
+import random
 from collections import deque
 from collections.abc import Callable, Iterable
 
@@ -61,6 +62,15 @@ class FrameSink:
         )
         bench.each_cycle(self._check_for_gap)
 
+    @property
+    def stall(self) -> float:
+        """The probability that it is not ready in a cycle, even if the wire is."""
+        return self._channel.stall
+
+    @stall.setter
+    def stall(self, probability: float) -> None:
+        self._channel.stall = probability
+
     def record(self, frame: bytes, cycle: float) -> None:
         self.frames.append(frame)
         self.cycles.append(cycle)
@@ -83,7 +93,10 @@ class FrameSink:
 
 
 class FrameSource:
-    """Drives the design's `Frames` input `name`, leaving gaps with probability `stall`."""
+    """Drives the design's `Frames` input `name`, leaving gaps with probability `stall`.
+
+    Between beats the port carries noise, so a design that reads it without `tvalid` goes wrong.
+    """
 
     def __init__(self, bench: Bench, name: str = "rx", *, stall: float = 0) -> None:
         self.stall = stall
@@ -95,6 +108,7 @@ class FrameSource:
             for part in ("data", "keep", "last", "valid")
         )
         self._width = len(bench.dut[f"s_axis_{name}_tkeep"])
+        self._noise = random.Random(name)
         bench.each_cycle(self._step)
 
     @property
@@ -109,7 +123,11 @@ class FrameSource:
         if not self._rest and self._queue and self._queue[0][0] <= self._bench.cycle:
             self._rest = self._queue.popleft()[1]
         if not self._rest or self._bench.chance(self.stall):
-            self._valid.set(0)
+            if self._valid.value:
+                self._data.set(self._noise.getrandbits(8 * self._width))
+                self._keep.set(self._noise.getrandbits(self._width))
+                self._last.set(self._noise.getrandbits(1))
+                self._valid.set(0)
             return
         beat, self._rest = self._rest[: self._width], self._rest[self._width :]
         # Lanes beyond tkeep hold junk, as they may on a real MAC.

@@ -77,7 +77,7 @@ async def a_packet_dropped_each_way_at_the_psn_wrap_is_sent_again(dut, verb, los
 
 @cocotb.test
 async def the_nics_timer_makes_up_for_a_lost_last_packet(dut):
-    code = {"fpga": 5, "mtia300": 1}[parameters()["chip"]]  # each over 10,000 cycles
+    code = {"fpga": 5, "mtia300": 1}[parameters()["build"]]  # each over 10,000 cycles
     link = await connect(dut, timeout=code)
     link.ours.losses.append(2)
     await link.transfer(link.ours, Verb.SEND, 2 * 256 + 9)
@@ -140,4 +140,4 @@ async def linux_takes_the_data_and_the_flag_of_a_write_that_signals(dut):
 @pytest.mark.parametrize("chip", ["fpga", "mtia300"])
 def test_softroce(chip):
     debian.qemu_command()  # before the long build, as it may refuse this machine
-    rig.run(__name__, chip, extended=chip == "fpga")  # so that Linux meets both kinds of NIC
+    rig.run(__name__, chip)

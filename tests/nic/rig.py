@@ -2,29 +2,43 @@
 
 import functools
 import struct
-from dataclasses import replace
+import zlib
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from scapy.contrib.mac_control import MACControlClassBasedFlowControl as ClassPause
 from scapy.contrib.roce import AETH, BTH
 from scapy.layers.inet import IP, UDP
-from scapy.layers.l2 import Ether
+from scapy.layers.l2 import ARP, Ether
 
-from rtl.export.ports import standard_ports
 from rtl.nic.nic import Nic
-from rtl.spec.config import FPGA, MTIA300, SLICE
+from rtl.spec.config import FPGA, MTIA300, NicConfig
+from rtl.spec.nic_registers import NicRegisters
+from rtl.spec.registers import Access
 from rtl.spec.work import Status, Verb
-from sim.testbench._power_up import NO_INITIAL_VALUES, without_initial_values
 from sim.testbench.bench import Bench
 from sim.testbench.ethernet import Cable
-from sim.testbench.launcher import build_verilog_testbench, parameters, run_testbench
-from sim.testbench.memory import Tier
+from sim.testbench.launcher import parameters
+from sim.testbench.memory import Bandwidth, Tier
 from sim.testbench.nic import NicDriver
-from sim.tools.sources import verilog_files
-from sim.tools.verilator import control_file
-from tests.power_up import power_up_plusargs
+from tests.blocks import run_block
 
-CHIPS = {"fpga": FPGA, "slice": SLICE, "mtia300": MTIA300} | {
-    f"width{width}": replace(FPGA, nic=replace(FPGA.nic, width=width)) for width in (16, 32)
-}
+
+class Build(NamedTuple):
+    config: NicConfig
+    clock_hz: int
+    extended: bool = False
+    pause_input: bool = False
+
+
+# The NIC of the board, that of the largest chip, and one as it is exported alone.
+BUILDS = {
+    "fpga": Build(FPGA.nic, FPGA.clock_hz, extended=True, pause_input=True),
+    "mtia300": Build(MTIA300.nic, MTIA300.clock_hz, extended=True),
+} | {f"width{width}": Build(replace(FPGA.nic, width=width), FPGA.clock_hz) for width in (16, 32)}
+
+MESSAGE_VERBS = [Verb.SEND, Verb.SEND_IMM, Verb.WRITE, Verb.WRITE_IMM]
+SETTINGS = [each for each in NicRegisters.registers() if each.access is Access.READ_WRITE]
 PEER_MAC, PEER_IP, PEER_QPN = "02:00:00:00:00:02", "192.0.2.2", 0x77
 RKEY, REGION, REGION_BYTES = 0x1234_5601, 0x7_0000_0000, 1 << 20
 SOURCE, INBOX = 0x1_0000_0000, 0x2_0000_0000
@@ -34,50 +48,80 @@ WRITE_FIRST, WRITE_MIDDLE, WRITE_LAST, WRITE_LAST_IMM, WRITE_ONLY, WRITE_ONLY_IM
 READ_REQUEST, ACKNOWLEDGE, SEND_LAST_INVALIDATE, SEND_ONLY_INVALIDATE = 0x0C, 0x11, 0x16, 0x17
 ACK, RNR_NAK, NAK_SEQUENCE, NAK_INVALID, NAK_ACCESS, NAK_OPERATIONAL = 0x1F, 0x20, *range(96, 100)
 PSN_MASK = 0xFF_FFFF
+FIRST_UDP_PORT = 0xC000
 
 
 @functools.cache
-def simulator(chip, extended=False):
-    """The NIC with no initial value in any register or RAM, so that every test relies on reset."""
-    nic = Nic(CHIPS[chip].nic, clock_hz=CHIPS[chip].clock_hz, extended=extended)
-    files = without_initial_values(verilog_files(nic, "nic"))
-    ports = ["clk", "rst", *(port.name for port in standard_ports(nic))]
-    control = control_file(*(f'public_flat_rw -module "nic" -var "{port}"' for port in ports))
-    return build_verilog_testbench("nic", files | {"control.vlt": control}, NO_INITIAL_VALUES)
+def design(name):
+    options = BUILDS[name]._asdict()
+    return Nic(options.pop("config"), **options)
 
 
-def run(module, chip, tests=None, *, power_up="random", extended=False, **settings):
+def run(module, build, tests=None, *, power_up="random", **settings):
     """`power_up` is "ones", or any other name for a set of random bits."""
-    run_testbench(
-        simulator(chip, extended),
-        module,
-        tests=tests,
-        parameters={"chip": chip, "extended": extended, **settings},
-        plusargs=power_up_plusargs("ones" if power_up == "ones" else f"{module} {power_up}"),
-    )
+    settings["build"] = build
+    run_block(design(build), "nic", module, tests=tests, parameters=settings, power_up=power_up)
 
 
-async def start(dut, *, stall=0, tiers=(), port=None, **settings):
-    """A configured NIC with one region. Memory takes 150 ns, and the link is 800 Gb/s at most."""
-    chip = CHIPS[parameters()["chip"]]
-    bench = Bench(dut, clock_hz=chip.clock_hz)
-    nic = NicDriver(
+def build():
+    """Inside a cocotb test: what it runs on."""
+    return BUILDS[parameters()["build"]]
+
+
+def attach(bench, *, tiers=(), **settings):
+    """Models on every port. Memory takes 150 ns, and the link is 800 Gb/s at most."""
+    config, clock_hz, extended, pause_input = build()
+    bench.dut.health_ending.value = 0
+    if pause_input:
+        bench.dut.rx_pause.value = 0
+    return NicDriver(
         bench,
-        chip.nic,
-        gbit_per_s=min(800, chip.nic.width * 8 * chip.clock_hz / 1e9),
+        config,
+        gbit_per_s=min(800, config.width * 8 * clock_hz / 1e9),
         tiers=tiers or [Tier(latency=cycles(bench, 0.15))],
-        stall=stall,
-        extended=parameters()["extended"],
+        extended=extended,
         **settings,
     )
-    await bench.start()
-    await nic.configure(**(port or {}))
+
+
+async def set_up(nic, **port):
+    await nic.configure(**port)
     await nic.register_region(RKEY, REGION, REGION_BYTES)
+
+
+async def start(dut, *, port=None, **settings):
+    """A configured NIC with one region."""
+    nic = attach(Bench(dut, clock_hz=build().clock_hz), **settings)
+    await nic.bench.start()
+    await set_up(nic, **port or {})
     return nic
+
+
+async def read_settings(nic):
+    return {register: await nic.registers.read(register) for register in SETTINGS}
+
+
+@dataclass
+class Gate(Bandwidth):
+    """Memory that moves no data until it is opened."""
+
+    open: bool = False
+
+    def take(self, cycle, count):
+        return self.open
 
 
 def cycles(bench, microseconds):
     return round(microseconds * bench.clock_hz / 1e6)
+
+
+def microseconds(bench, cycles):
+    return cycles / bench.clock_hz * 1e6
+
+
+def lateness_us(nic):
+    """How late a timer may be: two ticks, two timer scans, and a memory read."""
+    return 2.1 + microseconds(nic.bench, 16 * nic.config.qps + nic.memory.tiers[0].latency + 100)
 
 
 def loop_back(nic, *, microseconds=0.5, **settings):
@@ -106,18 +150,24 @@ def reth(address, length, rkey=RKEY):
     return struct.pack(">QII", address, rkey, length)
 
 
-def expected_frame(nic, opcode, psn, body, *, ackreq=True):
-    """What the NIC should send to a `Peer` from QP 1, down to the last reserved bit."""
-    pad = -len(body) % 4
-    return bytes(
-        Ether(src=nic.mac, dst=PEER_MAC)
-        / IP(src=nic.ipv4, dst=PEER_IP, tos=26 << 2, id=0, flags="DF")
-        / UDP(sport=0xC001, dport=4791, chksum=0)
-        / BTH(
-            opcode=opcode, migreq=1, padcount=pad, dqpn=PEER_QPN, ackreq=ackreq, psn=psn & PSN_MASK
-        )
-        / (body + bytes(pad))
-    )
+def pause_frame(quanta, priority=3, *, others=0, source=PEER_MAC):
+    """`others` is the time in the fields of the priorities that it does not name."""
+    fields = {f"c{other}_pause_time": others for other in range(8)}
+    fields |= {f"c{priority}_enabled": 1, f"c{priority}_pause_time": quanta}
+    return bytes(Ether(src=source, dst="01:80:c2:00:00:01") / ClassPause(**fields))[:60]
+
+
+def arp_request(address):
+    question = ARP(hwsrc=PEER_MAC, psrc=PEER_IP, pdst=address)
+    return Ether(src=PEER_MAC, dst="ff:ff:ff:ff:ff:ff") / question
+
+
+def with_icrc(frame):
+    """The frame with a right ICRC in its last four bytes, whatever its headers say."""
+    covered = bytearray(frame[:-4])
+    for variant in (15, 22, 24, 25, 40, 41, 46):
+        covered[variant] = 0xFF
+    return frame[:-4] + zlib.crc32(b"\xff" * 8 + covered[14:]).to_bytes(4, "little")
 
 
 def opcode_of(frame):
@@ -128,29 +178,50 @@ def psn_of(frame):
     return int.from_bytes(frame[51:54], "big")
 
 
+def qp_of(frame):
+    """The QP that sent a frame, as its UDP port tells."""
+    return int.from_bytes(frame[34:36], "big") - FIRST_UDP_PORT
+
+
 class Peer:
     """The far end of one QP, whose packets scapy builds and parses."""
 
-    def __init__(self, nic, qp=1):
+    def __init__(self, nic, qp=1, *, mac=PEER_MAC, ipv4=PEER_IP, qpn=PEER_QPN):
         self.nic = nic
         self.qp = qp
+        self.mac, self.ipv4, self.qpn = mac, ipv4, qpn
+        self.traffic_class = 26 << 2
         self._seen = len(nic.tx.frames)
 
     async def connect(self, **settings):
-        defaults = {"peer_qpn": PEER_QPN, "mtu": 256, "timeout": 0}
-        await self.nic.connect(self.qp, peer_mac=PEER_MAC, peer_ipv4=PEER_IP, **defaults | settings)
+        defaults = {"peer_qpn": self.qpn, "mtu": 256, "timeout": 0}
+        await self.nic.connect(
+            self.qp, peer_mac=self.mac, peer_ipv4=self.ipv4, **defaults | settings
+        )
         return self
 
     def packet(self, opcode, psn, body=b"", *, ip=None, udp=None, **bth):
         pad = -len(body) % 4
         fields = {"dqpn": self.nic.qpn_base + self.qp, "ackreq": 1, "padcount": pad} | bth
         return (
-            Ether(src=PEER_MAC, dst=self.nic.mac)
-            / IP(**{"src": PEER_IP, "dst": self.nic.ipv4, "flags": "DF"} | (ip or {}))
+            Ether(src=self.mac, dst=self.nic.mac)
+            / IP(**{"src": self.ipv4, "dst": self.nic.ipv4, "flags": "DF"} | (ip or {}))
             / UDP(**{"sport": 50000, "dport": 4791, "chksum": 0} | (udp or {}))
             / BTH(opcode=opcode, psn=psn & PSN_MASK, **fields)
             / (body + bytes(pad))
         )
+
+    def expected(self, opcode, psn, body, *, ackreq=True):
+        """The frame that the NIC should send to this peer, down to the last reserved bit."""
+        pad = -len(body) % 4
+        fields = {"dqpn": self.qpn, "ackreq": ackreq, "padcount": pad, "migreq": 1}
+        return bytes(
+            Ether(src=self.nic.mac, dst=self.mac)
+            / IP(src=self.nic.ipv4, dst=self.ipv4, tos=self.traffic_class, id=0, flags="DF")
+            / UDP(sport=FIRST_UDP_PORT + self.qp, dport=4791, chksum=0)
+            / BTH(opcode=opcode, psn=psn & PSN_MASK, **fields)
+            / (body + bytes(pad))
+        ).ljust(60, b"\0")
 
     def send(self, *packet, **fields):
         self.nic.rx.send(bytes(self.packet(*packet, **fields)))
@@ -227,14 +298,17 @@ class Traffic:
             tag = self.nic.post(Verb.RECV, qp, address, room)
             self._queues.setdefault((qp, True), []).append((tag, Verb.RECV, length, immediate))
 
-    async def check(self, timeout=100_000):
-        """Sends the messages; each must complete once, in order, and write its bytes once."""
-        nic = self.nic
+    def post(self):
         if not self._receives_after:
             self._post_receives()
         for verb, sender, source, length, fields in self._sends:
-            tag = nic.post(verb, sender, source, length, **fields)
+            tag = self.nic.post(verb, sender, source, length, **fields)
             self._queues.setdefault((sender, False), []).append((tag, verb, length, None))
+
+    async def check(self, timeout=100_000):
+        """Sends the messages; each must complete once, in order, and write its bytes once."""
+        nic = self.nic
+        self.post()
         if self._receives_after:
             await nic.bench.cycles(self._receives_after)
             self._post_receives()

@@ -20,7 +20,7 @@ MACS = {"A": "02:00:00:00:00:01", "B": "02:00:00:00:00:02"}
 VERBS_STATES = {3: QpState.READY, 6: QpState.ERROR}
 
 # The narrow NIC has an MTU of 1,024, and the recorded timers last 80 ms and more.
-LARGEST_MTU = rig.CHIPS[parameters().get("chip", "mtia300")].nic.mtu
+LARGEST_MTU = rig.BUILDS[parameters().get("build", "mtia300")].config.mtu
 RUNNABLE = [name for name, case in CASES.items() if case["mtu"] <= LARGEST_MTU]
 WITHOUT_WAITS = [name for name in RUNNABLE if not any(w in name for w in ("rnr", "lost", "retry"))]
 
@@ -122,6 +122,7 @@ async def as_requester_it_sends_the_recorded_packets(dut, name):
     await peer.expect_silence()
 
 
-@pytest.mark.parametrize("chip", ["fpga", "mtia300"])
-def test_captures(chip):
-    rig.run(__name__, chip)
+@pytest.mark.block
+@pytest.mark.parametrize("build", ["fpga", "mtia300"])
+def test_captures(build):
+    rig.run(__name__, build)

@@ -1,7 +1,6 @@
 """Hypothesis mutates frames into the receive path."""
 
 import warnings
-import zlib
 
 import cocotb
 import pytest
@@ -52,10 +51,7 @@ def mended(frame):
     """With the lengths and the ICRC that let a mutant past the first checks."""
     frame[16:18] = (len(frame) - 14).to_bytes(2, "big")
     frame[38:40] = (len(frame) - 34).to_bytes(2, "big")
-    covered = bytearray(frame[:-4])
-    for variant in (15, 22, 24, 25, 40, 41, 46):
-        covered[variant] = 0xFF
-    return frame[:-4] + zlib.crc32(b"\xff" * 8 + covered[14:]).to_bytes(4, "little")
+    return rig.with_icrc(frame)
 
 
 def mutate(frame, flips, growth, mend):
@@ -137,6 +133,7 @@ async def mutants_neither_hang_it_nor_write_outside_a_buffer(dut):
     assert all(counters[f"rx_{name}"] for name in reached), counters
 
 
-@pytest.mark.parametrize(("chip", "examples"), [("fpga", 150), ("mtia300", 100)])
-def test_fuzz(chip, examples):
-    rig.run(__name__, chip, examples=examples)
+@pytest.mark.block
+@pytest.mark.parametrize(("build", "examples"), [("fpga", 150), ("mtia300", 100)])
+def test_fuzz(build, examples):
+    rig.run(__name__, build, examples=examples)

@@ -1,6 +1,7 @@
 """Every message is delivered exactly once, whatever the link does to its packets."""
 
 import cocotb
+import pytest
 
 from rtl.spec.work import Verb
 from tests.nic import rig
@@ -91,7 +92,7 @@ async def many_qps_survive_loss_duplication_reordering_and_corruption(dut, stall
     traffic = Traffic(nic)
     for _ in range(120):
         qp = rng.randrange(8)
-        traffic.add(rng.choice(list(Verb)[:4]), qp, qp ^ 1, rng.choice([0, 60, 700, 4200]))
+        traffic.add(rng.choice(rig.MESSAGE_VERBS), qp, qp ^ 1, rng.choice([0, 60, 700, 4200]))
     await traffic.check(timeout=400_000)
     counters = await nic.counters()
     assert counters["tx_payload_bytes"] == counters["rx_payload_bytes"]
@@ -99,9 +100,11 @@ async def many_qps_survive_loss_duplication_reordering_and_corruption(dut, stall
     assert counters["rx_duplicates"] > 10
 
 
+@pytest.mark.block
 def test_loss():
     rig.run(__name__, "fpga")
 
 
+@pytest.mark.block
 def test_loss_at_full_width():
     rig.run(__name__, "mtia300", "many_qps.*stall=0$")

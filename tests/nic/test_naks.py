@@ -5,12 +5,13 @@ Soft-RoCE's rxe_resp.c, and for reserved opcodes the hfi1 driver, which NAKs the
 """
 
 import cocotb
-from scapy.contrib.mac_control import MACControlClassBasedFlowControl as ClassPause
+import pytest
 from scapy.contrib.roce import AETH, BTH
 from scapy.layers.l2 import Ether
 
 from rtl.spec.nic_registers import QpState
 from rtl.spec.work import Status, Verb
+from sim.host import nic as host
 from tests.nic import rig
 from tests.nic.rig import (
     ACK,
@@ -27,6 +28,7 @@ from tests.nic.rig import (
     SOURCE,
     WRITE_ONLY,
     Peer,
+    pause_frame,
     reth,
     statuses,
 )
@@ -111,18 +113,13 @@ BACKLOGS = {
 }
 
 
-def pause(nic, quanta):
-    pfc = ClassPause(c3_enabled=1, c3_pause_time=quanta)
-    nic.rx.send(bytes(Ether(src=rig.PEER_MAC, dst="01:80:c2:00:00:01") / pfc))
-
-
 async def blocked(dut, packets):
     """A NIC that has received these, while a pause keeps its transmit queue full of SENDs."""
     nic = await rig.start(dut)
     nic.memory.broken.append(range(REGION + 64, REGION + 65))
     busy = await Peer(nic, 0).connect()
     peer = await Peer(nic).connect(receive_psn=10)
-    pause(nic, 0xFFFF)
+    nic.rx.send(pause_frame(0xFFFF))
     for _ in range(4):
         nic.post(Verb.SEND, busy.qp, SOURCE, 200)
     await rig.settle(nic, 200)
@@ -135,7 +132,7 @@ async def blocked(dut, packets):
 
 
 async def replies_once_released(nic):
-    pause(nic, 0)
+    nic.rx.send(pause_frame(0))
     await rig.settle(nic)
     packets = [Ether(frame) for frame in nic.tx.frames]
     assert sum(AETH not in packet for packet in packets) == 4
@@ -157,5 +154,13 @@ async def a_new_connection_gets_no_reply_that_was_meant_for_the_old_one(dut):
     assert await replies_once_released(nic) == []
 
 
+@cocotb.test
+async def a_qp_that_the_host_fails_still_sends_the_replies_that_wait(dut):
+    nic, peer = await blocked(dut, [("write", 11), ("write", 9)])
+    await nic.registers.apply(host.fail_qp(peer.qp))
+    assert await replies_once_released(nic) == [(NAK_SEQUENCE, 10), (ACK, 9)]
+
+
+@pytest.mark.block
 def test_naks():
     rig.run(__name__, "fpga")

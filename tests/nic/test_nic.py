@@ -12,9 +12,7 @@ from rtl.spec.nic_registers import QpState
 from rtl.spec.work import Status, Verb
 from sim.host import nic as host
 from tests.nic import rig
-from tests.nic.rig import INBOX, REGION, SOURCE, Peer, Traffic, statuses
-
-MESSAGE_VERBS = [Verb.SEND, Verb.SEND_IMM, Verb.WRITE, Verb.WRITE_IMM]
+from tests.nic.rig import INBOX, MESSAGE_VERBS, REGION, SOURCE, Peer, Traffic, statuses
 
 
 def assert_scapy_agrees(frame):
@@ -155,32 +153,17 @@ async def acks_go_ahead_of_data(dut):
     assert ahead <= 3
 
 
-@cocotb.test
-async def a_second_reset_forgets_everything(dut):
-    nic = await rig.start(dut)
-    peer = await Peer(nic).connect()
-    for verb in (Verb.SEND, Verb.RECV) * 3:
-        nic.post(verb, peer.qp, SOURCE, 1)
-    await peer.frames(3)
-    dut.rst.value = 1
-    await nic.bench.cycles(2)
-    dut.rst.value = 0
-
-    await nic.configure()
-    report = await nic.read_qp(peer.qp)
-    assert (report.state, report.sends, report.receives) == (QpState.RESET, 0, 0)
-    await peer.connect()
-    peer.send(rig.WRITE_ONLY, 0, rig.reth(REGION, 1) + b"x")
-    assert await peer.reply() == (rig.NAK_ACCESS, 0)
-    assert not nic.completions.received
+@pytest.mark.block
+@pytest.mark.parametrize("build", ["fpga", "mtia300"])
+def test_nic(build):
+    rig.run(__name__, build)
 
 
-@pytest.mark.parametrize("chip", ["fpga", "mtia300"])
-def test_nic(chip):
-    rig.run(__name__, chip)
+@pytest.mark.block
+def test_a_nic_that_is_not_extended():
+    rig.run(f"{__name__},tests.nic.test_port", "width16")
 
 
-@pytest.mark.skipif("MTIA_LONG_TESTS" not in os.environ, reason="a build for each width")
-@pytest.mark.parametrize("chip", ["width16", "width32"])
-def test_other_widths(chip):
-    rig.run(f"{__name__},tests.nic.test_port", chip)
+@pytest.mark.skipif("MTIA_LONG_TESTS" not in os.environ, reason="one more build")
+def test_the_remaining_width():
+    rig.run(f"{__name__},tests.nic.test_port", "width32")

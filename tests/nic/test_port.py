@@ -1,10 +1,9 @@
-"""What the port does besides RoCE: ARP, PFC, and dropping the rest."""
+"""What the port does besides RoCE: ARP, loopback, and dropping the rest."""
 
 from ipaddress import IPv4Address
-from itertools import pairwise
 
 import cocotb
-from scapy.contrib.mac_control import MACControlClassBasedFlowControl as ClassPause
+import pytest
 from scapy.contrib.roce import BTH, CNPPadding
 from scapy.layers.inet import ICMP, IP, UDP
 from scapy.layers.inet6 import IPv6
@@ -12,8 +11,6 @@ from scapy.layers.l2 import ARP, Dot1Q, Ether
 
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.work import Status, Verb
-from sim.testbench.ethernet import bytes_per_cycle, wire_bytes
-from sim.testbench.memory import Bandwidth, Tier
 from tests.nic import rig
 from tests.nic.rig import (
     ACK,
@@ -25,39 +22,16 @@ from tests.nic.rig import (
     SOURCE,
     WRITE_ONLY,
     Peer,
+    arp_request,
+    pause_frame,
     reth,
     statuses,
 )
 
-PFC_MAC = "01:80:c2:00:00:01"
 ANOTHERS_ARP = {"hwsrc": "02:00:00:00:00:08", "psrc": "192.0.2.8", "pdst": "192.0.2.9"}
 WRITE = reth(REGION, 4) + b"data"
 # RC's responses to requests that the NIC never makes, and opcodes of UC, RD, UD and XRC.
 OTHER_OPCODES = (0x0D, 0x0E, 0x0F, 0x10, 0x12, 0x2A, 0x2C, 0x4C, 0x64, 0xAC)
-
-
-def pause_frame(quanta, priority=3):
-    fields = {f"c{priority}_enabled": 1, f"c{priority}_pause_time": quanta}
-    return bytes(Ether(src=PEER_MAC, dst=PFC_MAC) / ClassPause(**fields))
-
-
-def pause_time(frame):
-    """Of a PFC frame from the NIC, for priority 3; None for any other frame."""
-    if frame[12:14] != b"\x88\x08":
-        return None
-    quanta = Ether(frame)[ClassPause].c3_pause_time
-    assert frame == pause_frame(quanta)[:6] + frame[6:12] + pause_frame(quanta)[12:60]
-    return quanta
-
-
-def quantum_cycles(nic):
-    return 64 / bytes_per_cycle(nic.bench, nic.gbit_per_s)
-
-
-def arp_request(address):
-    return Ether(src=PEER_MAC, dst="ff:ff:ff:ff:ff:ff") / ARP(
-        hwsrc=PEER_MAC, psrc=PEER_IP, pdst=address
-    )
 
 
 @cocotb.test
@@ -107,6 +81,23 @@ async def in_loopback_it_hears_only_itself(dut):
     counters = await nic.counters()
     assert (counters["arp_replies_sent"], counters["retransmits"]) == (1, 0)
     assert counters["rx_other_frames"] == counters["rx_bad_length"] == 0
+
+
+@cocotb.test
+async def loopback_begins_only_between_frames(dut):
+    nic = await rig.start(dut)
+    peer = await Peer(nic).connect(mtu=None)
+    nic.post(Verb.SEND, peer.qp, SOURCE, nic.config.mtu)
+    await nic.bench.until(lambda: dut.m_axis_tx_tvalid.value)
+    nic.tx.stall = 0.8
+    await nic.registers.apply(NicRegisters.LOOPBACK.writes(1))
+    data = nic.memory.read(SOURCE, nic.config.mtu)
+    assert await peer.frames(1) == [peer.expected(SEND_ONLY, 0, data)]
+
+    nic.tx.stall = 1  # a looped port needs nothing of the link
+    nic.post(Verb.SEND, peer.qp)
+    await peer.expect_silence(150)
+    assert await nic.registers.read(NicRegisters.RX_OTHER_FRAMES) == 1
 
 
 def junk(peer):
@@ -201,116 +192,25 @@ async def fields_that_the_network_or_a_vendor_may_change_are_ignored(dut):
 
 
 @cocotb.test
-async def a_pause_lasts_its_quanta_or_until_released(dut):
+async def the_longest_frame_fits_even_with_its_fcs(dut):
     nic = await rig.start(dut)
-    peer = await Peer(nic).connect()
-    for quanta in (round(1000 / quantum_cycles(nic)), 0xFFFF):
-        nic.rx.send(pause_frame(quanta))
-        paused = nic.bench.cycle
-        nic.post(Verb.SEND, peer.qp, SOURCE, 1)
-        if quanta == 0xFFFF:
-            await nic.bench.cycles(1000)
-            nic.rx.send(pause_frame(0))
-        await peer.frames(1)
-        assert 1000 <= nic.tx.cycles[-1] - paused < 1050
-
-
-@cocotb.test
-async def the_ack_timer_holds_during_a_pause(dut):
-    nic = await rig.start(dut)
-    peer = await Peer(nic).connect(timeout=1, retries=0)
-    nic.post(Verb.SEND, peer.qp, SOURCE, 1)
-    await peer.frames(1)
-    nic.rx.send(pause_frame(0xFFFF))
-    await nic.bench.cycles(rig.cycles(nic.bench, 40))
-    assert not nic.completions.received
-    nic.rx.send(pause_frame(0))
-    assert statuses(await nic.poll()) == [Status.RETRY_EXCEEDED]
-
-
-@cocotb.test
-async def it_keeps_receiving_while_its_acks_are_paused(dut):
-    """Otherwise two NICs that paused each other would wait for ever."""
-    nic = await rig.start(dut)
-    peer = await Peer(nic).connect()
-    nic.rx.send(pause_frame(0xFFFF))
-    for psn in range(150):
-        peer.send(WRITE_ONLY, psn, WRITE)
-    await nic.bench.until(lambda: len(nic.write_port.written) == 150)
-    nic.rx.send(pause_frame(0))
-    await rig.settle(nic)
-    assert len(nic.tx.frames) < 40
-    assert rig.psn_of(nic.tx.frames[-1]) == 149
-
-
-class Gate(Bandwidth):
-    open = False
-
-    def take(self, cycle, count):
-        return self.open
-
-
-async def flood(nic, frame, *, pauses):
-    """Repeats a frame as fast as link and port allow, as a switch 0.5 us away."""
-    delay, rate = rig.cycles(nic.bench, 0.5), bytes_per_cycle(nic.bench, nic.gbit_per_s)
-    now, sent = nic.bench.cycle, 0
-    heard, paused_until = 0, 0
-    while heard < pauses or not nic.rx.idle:
-        assert nic.bench.cycle < 30_000
-        while heard < len(nic.tx.frames) and nic.tx.cycles[heard] + delay <= nic.bench.cycle:
-            if (quanta := pause_time(nic.tx.frames[heard])) is not None:
-                paused_until = nic.bench.cycle + quanta * quantum_cycles(nic)
-            heard += 1
-        if nic.bench.cycle < paused_until:
-            now = max(now, nic.bench.cycle)
-        elif now <= nic.bench.cycle + 1:
-            now += max(wire_bytes(frame) / rate, -(-len(frame) // nic.config.width))
-            nic.rx.send(frame, now + delay)
-            sent += 1
-        await nic.bench.cycles(1)
-    return sent
-
-
-@cocotb.test
-@cocotb.parametrize(payload=[8, 1024])
-async def pfc_loses_nothing_when_memory_stops(dut, payload):
-    """8 bytes make a frame of 66, which wastes the most of a wide buffer."""
-    gate = Gate()
-    nic = await rig.start(dut, tiers=[Tier(latency=20, writes=gate)])
-    await nic.registers.apply(NicRegisters.PFC_PAUSE_TIME.writes(round(600 / quantum_cycles(nic))))
-    peer = await Peer(nic).connect(mtu=1024)
-    for psn in range(2):  # all else queues behind these
-        peer.send(WRITE_ONLY, psn, WRITE, ackreq=0)
-    await rig.settle(nic)
-    duplicate = bytes(peer.packet(SEND_ONLY, 0, bytes(payload)))
-    sent = await flood(nic, duplicate, pauses=8)
-
-    times = [(pause_time(f), cycle) for f, cycle in zip(nic.tx.frames, nic.tx.cycles, strict=True)]
-    assert all(quanta for quanta, _ in times)
-    assert all(200 < b - a < 400 for (_, a), (_, b) in pairwise(times))
+    peer = await Peer(nic).connect(mtu=None)
+    nic.post(Verb.RECV, peer.qp)
+    data = nic.bench.random.randbytes(nic.config.mtu)
+    frame = bytes(peer.packet(rig.WRITE_ONLY_IMM, 0, reth(REGION, len(data)) + bytes(4) + data))
+    nic.rx.send(frame + bytes(4 + nic.config.width))
+    nic.rx.send(frame + bytes(4))
+    assert await peer.reply() == (ACK, 0)
+    assert nic.memory.read(REGION, len(data)) == data
     counters = await nic.counters()
-    assert counters["rx_pausing_cycles"] > 2000
-    assert (counters["rx_overflows"], counters["rx_packets"]) == (0, sent + 2)
-
-    gate.open = True
-    await nic.bench.until(lambda: pause_time(nic.tx.frames[-1]) == 0)
+    assert (counters["rx_bad_length"], counters["rx_packets"]) == (1, 1)
 
 
-@cocotb.test
-async def without_pfc_an_overflow_drops_whole_packets_and_is_recovered(dut):
-    slow = Tier(latency=20, writes=Bandwidth(2))
-    nic = await rig.start(dut, tiers=[slow], port={"pause_round_trip_ns": None})
-    rig.loop_back(nic)
-    await rig.join(nic, 0, 1, timeout=5)
-    traffic = rig.Traffic(nic)
-    traffic.add(Verb.WRITE, 0, 1, 2 * nic.config.rx_buffer_bytes)
-    await traffic.check(timeout=200_000)
-    assert (await nic.counters())["rx_overflows"] > 0
-
-
+@pytest.mark.block
 def test_port():
     rig.run(__name__, "fpga")
 
 
+@pytest.mark.block
 def test_port_at_full_width():
-    rig.run(__name__, "mtia300", "arp|other_traffic|fields_that|pause_lasts|pfc_loses")
+    rig.run(__name__, "mtia300", "arp|other_traffic|fields_that|longest_frame")

@@ -12,23 +12,19 @@ from scapy.contrib.roce import AETH
 from rtl.spec.nic_registers import NicRegisters
 from rtl.spec.work import Status, Verb
 from sim.testbench.bench import Bench
-from sim.testbench.launcher import parameters
-from sim.testbench.nic import NicDriver
 from tests.nic import rig
-from tests.nic.rig import INBOX, REGION, RKEY, SOURCE, Peer, expected_frame, reth
+from tests.nic.rig import INBOX, REGION, RKEY, SOURCE, Peer, reth
 
 
 @cocotb.test
 async def nothing_depends_on_a_power_up_value(dut):
     await Timer(1, "ns")
     assert int(dut.m_axis_tx_tdata.value) != 0, "the simulator did not power up with junk"
-    chip = rig.CHIPS[parameters()["chip"]]
-    bench = Bench(dut, clock_hz=chip.clock_hz)
-    nic = NicDriver(bench, chip.nic, gbit_per_s=5 * chip.nic.width / 8)
-    await bench.start()
+    nic = rig.attach(Bench(dut, clock_hz=rig.build().clock_hz))
+    await nic.bench.start()
     assert await nic.registers.read(NicRegisters.QP_RECEIVES) == 0  # the tables are still clearing
     assert not any((await nic.counters()).values())
-    assert not any(vars(await nic.read_qp(chip.nic.qps - 1)).values())
+    assert not any(vars(await nic.read_qp(nic.config.qps - 1)).values())
 
     await nic.configure()
     await nic.register_region(RKEY, REGION, 100)
@@ -38,8 +34,8 @@ async def nothing_depends_on_a_power_up_value(dut):
     nic.post(Verb.SEND, peer.qp, SOURCE + 3, 5)
     nic.post(Verb.WRITE_IMM, peer.qp, SOURCE + 3, 4, remote_address=9, rkey=8, immediate=7)
     assert await peer.frames(2) == [
-        expected_frame(nic, rig.SEND_ONLY, 0, b"hello"),
-        expected_frame(nic, rig.WRITE_ONLY_IMM, 1, reth(9, 4, 8) + b"\0\0\0\7hell"),
+        peer.expected(rig.SEND_ONLY, 0, b"hello"),
+        peer.expected(rig.WRITE_ONLY_IMM, 1, reth(9, 4, 8) + b"\0\0\0\7hell"),
     ]
     for psn, opcode, body, syndrome, msn in (
         (0, rig.SEND_ONLY, b"world", rig.ACK, 1),
@@ -49,7 +45,7 @@ async def nothing_depends_on_a_power_up_value(dut):
         peer.send(opcode, psn, body)
         reply = bytes(AETH(syndrome=syndrome, msn=msn))
         assert await peer.frames(1) == [
-            expected_frame(nic, rig.ACKNOWLEDGE, min(psn, 2), reply, ackreq=False)
+            peer.expected(rig.ACKNOWLEDGE, min(psn, 2), reply, ackreq=False)
         ]
     peer.answer(rig.ACK, 1)
 
@@ -61,11 +57,17 @@ async def nothing_depends_on_a_power_up_value(dut):
     ]
     assert nic.write_port.written == [(INBOX + 5, 5), (REGION + 1, 3)]
     assert nic.memory.read(INBOX + 5, 5) + nic.memory.read(REGION + 1, 3) == b"worldabc"
+    if rig.build().extended:
+        nic.post(Verb.WRITE, peer.qp, signals=1, flag_address=6, flag_rkey=5, immediate=4)
+        flag = peer.expected(rig.WRITE_ONLY, 2, reth(6, 4, 5) + b"\4\0\0\0")
+        assert await peer.frames(1) == [flag]
     await peer.expect_silence()
 
 
+@pytest.mark.block
 @pytest.mark.parametrize(
-    ("chip", "power_up"), [("fpga", "ones"), ("fpga", "a"), ("fpga", "b"), ("mtia300", "ones")]
+    ("build", "power_up"),
+    [("fpga", "ones"), ("fpga", "a"), ("width16", "ones"), ("mtia300", "ones")],
 )
-def test_power_up(chip, power_up):
-    rig.run(__name__, chip, power_up=power_up)
+def test_power_up(build, power_up):
+    rig.run(__name__, build, power_up=power_up)

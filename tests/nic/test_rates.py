@@ -134,6 +134,7 @@ async def a_lone_send_waits_for_little_but_memory_and_link(dut, length, limit):
     assert back <= 60
 
 
+@pytest.mark.block
 def test_rates():
     rig.run(__name__, "mtia300")
 

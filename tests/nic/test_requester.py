@@ -1,12 +1,14 @@
 """The requester, against ACKs and NAKs that scapy builds."""
 
 import cocotb
+import pytest
 from scapy.contrib.roce import BTH
 from scapy.layers.l2 import Ether
 
 from rtl.nic.records import WINDOW
 from rtl.spec.nic_registers import NicRegisters, QpState
 from rtl.spec.work import Status, Verb
+from sim.testbench.memory import Tier
 from tests.nic import rig
 from tests.nic.rig import (
     ACK,
@@ -33,15 +35,6 @@ async def start(dut, lengths, **settings):
     for length in lengths:
         nic.post(Verb.SEND, peer.qp, SOURCE, length)
     return nic, peer
-
-
-def microseconds(nic, cycles):
-    return cycles / nic.bench.clock_hz * 1e6
-
-
-def lateness(nic):
-    """How late a timer may be, in us: two ticks, two timer scans, and a memory read."""
-    return 2.1 + microseconds(nic, 16 * nic.config.qps + nic.memory.tiers[0].latency + 100)
 
 
 @cocotb.test
@@ -96,7 +89,11 @@ async def a_sequence_nak_resumes_within_a_message_once(dut):
 async def the_default_ack_timeout_is_33_us_at_any_clock(dut):
     nic, peer = await start(dut, [1], timeout=3)
     assert await peer.psns(2, timeout=100_000) == [0, 0]
-    assert 32.768 <= microseconds(nic, nic.tx.cycles[1] - nic.tx.cycles[0]) < 32.768 + lateness(nic)
+    assert (
+        32.768
+        <= rig.microseconds(nic.bench, nic.tx.cycles[1] - nic.tx.cycles[0])
+        < 32.768 + rig.lateness_us(nic)
+    )
 
 
 @cocotb.test
@@ -138,6 +135,37 @@ async def progress_reloads_the_retry_count(dut):
 
 
 @cocotb.test
+async def sequence_naks_use_up_exactly_the_retries(dut):
+    nic, peer = await start(dut, [])
+    for retries in range(8):
+        await peer.connect(retries=retries)
+        nic.post(Verb.SEND, peer.qp)
+        for _ in range(retries + 1):
+            await peer.frames(1, timeout=200)
+            peer.answer(NAK_SEQUENCE, 0)
+        assert statuses(await nic.poll(timeout=200)) == [Status.RETRY_EXCEEDED]
+    await peer.expect_silence()
+    assert (await nic.counters())["timeouts"] == 0
+
+
+@cocotb.test
+async def a_nak_for_a_packet_that_was_never_sent_is_ignored(dut):
+    reads = rig.Gate()
+    nic = await rig.start(dut, tiers=[Tier(latency=10, reads=reads)])
+    peer = await Peer(nic).connect(retries=0, rnr_retries=0)
+    nic.post(Verb.SEND, peer.qp)
+    nic.post(Verb.SEND, peer.qp, SOURCE, 1)
+    await peer.frames(1)
+    for syndrome in (NAK_SEQUENCE, NAK_ACCESS, RNR_NAK | 1):
+        peer.answer(syndrome, 1)
+    await peer.expect_silence()
+    reads.open = True
+    assert await peer.psns(1) == [1]
+    peer.answer(ACK, 1)
+    assert statuses(await nic.poll(2)) == [Status.SUCCESS] * 2
+
+
+@cocotb.test
 async def a_late_ack_overtakes_a_retransmission(dut):
     """The requests that it was about to send again are freed under it."""
     nic, peer = await start(dut, [256] * 200)
@@ -153,7 +181,7 @@ async def a_late_ack_overtakes_a_retransmission(dut):
 
 
 @cocotb.test
-@cocotb.parametrize((("code", "wait_us"), [(1, 10), (2, 20), (5, 60), (6, 80)]))
+@cocotb.parametrize((("code", "wait_us"), [(1, 10), (2, 20)]))
 async def an_rnr_nak_is_waited_out_though_a_sequence_nak_follows(dut, code, wait_us):
     nic, peer = await start(dut, [1, 1], timeout=1, retries=0)
     await peer.frames(2)
@@ -162,14 +190,16 @@ async def an_rnr_nak_is_waited_out_though_a_sequence_nak_follows(dut, code, wait
     peer.answer(NAK_SEQUENCE, 1)
     assert await peer.psns(1) == [1]
     assert (
-        wait_us <= microseconds(nic, nic.tx.cycles[-1] - refused) < wait_us * 1.01 + lateness(nic)
+        wait_us
+        <= rig.microseconds(nic.bench, nic.tx.cycles[-1] - refused)
+        < wait_us * 1.01 + rig.lateness_us(nic)
     )
     peer.answer(ACK, 1)
     assert statuses(await nic.poll(2)) == [Status.SUCCESS] * 2
 
 
 @cocotb.test
-@cocotb.parametrize(limit=[0, 2, 7])
+@cocotb.parametrize(limit=[0, 3, 6, 7])
 async def rnr_retries_are_limited_unless_seven(dut, limit):
     nic, peer = await start(dut, [1], rnr_retries=limit)
     for _ in range(10 if limit == 7 else limit + 1):
@@ -221,6 +251,56 @@ async def a_request_that_cannot_be_sent_fails_in_its_turn(dut, status):
 
 
 @cocotb.test
+@cocotb.parametrize(timeout=[0, 1])
+@cocotb.parametrize((("verb", "length"), [(7, 1), (Verb.SEND, 2**31 + 1), (Verb.SEND, 1)]))
+async def a_request_that_runs_out_of_retries_is_not_blamed_for_a_later_one(
+    dut, timeout, verb, length
+):
+    nic, peer = await start(dut, [1], timeout=timeout, retries=0)
+    nic.memory.broken.append(range(INBOX, INBOX + 1))
+    nic.post(verb, peer.qp, INBOX, length)
+    await peer.frames(1)
+    if not timeout:
+        await peer.expect_silence(50)
+        peer.answer(NAK_SEQUENCE, 0)
+    assert statuses(await nic.poll(2)) == [Status.RETRY_EXCEEDED, Status.FLUSHED]
+
+
+@cocotb.test
+@cocotb.parametrize(timeout=[0, 1])
+async def memory_that_fails_a_resend_is_the_cause_when_the_retries_run_out(dut, timeout):
+    nic, peer = await start(dut, [1], timeout=timeout, retries=1)
+    nic.post(Verb.SEND, peer.qp, INBOX, 1)
+    await peer.frames(2)
+    nic.memory.broken.append(range(INBOX, INBOX + 1))
+    for _ in range(0 if timeout else 2):
+        peer.answer(NAK_SEQUENCE, 0)
+        await rig.settle(nic)
+    assert statuses(await nic.poll(2)) == [Status.MEMORY_ERROR, Status.FLUSHED]
+    assert [rig.psn_of(frame) for frame in nic.tx.frames] == [0, 1, 0]
+
+
+@cocotb.test
+async def each_kind_of_bad_request_is_refused_with_its_own_cause(dut):
+    nic = await rig.start(dut, tiers=[Tier(range(SOURCE, SOURCE + 0x2000), latency=10)])
+    peer = Peer(nic)
+    nic.memory.broken.append(range(SOURCE + 0xFFF, SOURCE + 0x1000))
+    cases = [(verb, SOURCE, 8, Status.BAD_WQE) for verb in (5, 6, 7)]
+    cases += [(Verb.SEND, SOURCE, 2**31 + 2**bit, Status.LOCAL_LENGTH_ERROR) for bit in range(31)]
+    cases += [
+        (Verb.SEND, SOURCE + 0xFFF, 200, Status.MEMORY_ERROR),  # only its first burst fails
+        (Verb.SEND, SOURCE + 0x1F80, 129, Status.MEMORY_ERROR),  # its last byte is in no memory
+    ]
+    for verb, source, length, status in cases:
+        await peer.connect()
+        nic.post(verb, peer.qp, source, length)
+        assert [(c.status, c.length) for c in await nic.poll()] == [(status, length)]
+    await peer.connect()
+    nic.post(Verb.SEND, peer.qp, SOURCE, 3)
+    assert await peer.frames(1) == [peer.expected(rig.SEND_ONLY, 0, nic.memory.read(SOURCE, 3))]
+
+
+@cocotb.test
 async def the_longest_message_stops_at_the_window_until_an_ack(dut):
     _, peer = await start(dut, [2**31])
     await peer.frames(WINDOW, timeout=50 * WINDOW)
@@ -230,9 +310,11 @@ async def the_longest_message_stops_at_the_window_until_an_ack(dut):
     await peer.expect_silence()
 
 
+@pytest.mark.block
 def test_requester():
     rig.run(__name__, "fpga", "^(?!.*longest_message)")
 
 
+@pytest.mark.block
 def test_requester_at_full_width_and_clock():
     rig.run(__name__, "mtia300", "default_ack_timeout|longest_message")

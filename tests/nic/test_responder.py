@@ -1,6 +1,7 @@
 """The responder, against packets that scapy builds."""
 
 import cocotb
+import pytest
 from scapy.contrib.roce import AETH
 from scapy.layers.l2 import Ether
 
@@ -217,6 +218,15 @@ async def a_region_is_open_to_its_last_byte_until_its_key_is_withdrawn(dut):
 
 
 @cocotb.test
+async def an_empty_write_needs_no_key(dut):
+    nic = await rig.start(dut)
+    peer = await Peer(nic).connect()
+    peer.send(WRITE_ONLY, 0, reth(INBOX, 0, rkey=RKEY + 1))
+    assert await peer.reply() == (ACK, 0)
+    assert not nic.write_port.written
+
+
+@cocotb.test
 async def a_failed_write_is_never_acknowledged(dut):
     nic = await rig.start(dut)
     peer = await Peer(nic).connect()
@@ -232,6 +242,39 @@ async def a_failed_write_is_never_acknowledged(dut):
     assert statuses(await nic.poll(4)) == [0, Status.MEMORY_ERROR, Status.FLUSHED, Status.FLUSHED]
     await peer.expect_silence()
     assert (await nic.read_qp(peer.qp)).cause == Status.MEMORY_ERROR
+
+
+@cocotb.test
+@cocotb.parametrize(address=[REGION + 0xFFF, REGION + 0x1FFF])
+async def a_write_that_memory_fails_is_reported_by_the_next_receive(dut, address):
+    """Of its two bursts, the first is broken, or else the second is in no memory."""
+    nic = await rig.start(dut, tiers=[Tier(range(REGION, REGION + 0x2000), latency=10)])
+    nic.memory.broken.append(range(REGION + 0xFFF, REGION + 0x1000))
+    peer = await Peer(nic).connect()
+    peer.send(WRITE_ONLY, 0, write_only(address), ackreq=0)
+    assert await peer.reply() == (NAK_OPERATIONAL, 0)
+    for _ in range(2):
+        nic.post(Verb.RECV, peer.qp)
+    assert statuses(await nic.poll(2)) == [Status.MEMORY_ERROR, Status.FLUSHED]
+
+    await peer.connect()
+    peer.send(WRITE_ONLY, 0, write_only(REGION))
+    assert await peer.reply() == (ACK, 0)
+
+
+@cocotb.test
+async def a_new_connection_starts_with_no_message_no_nak_and_no_count_of_messages(dut):
+    nic = await rig.start(dut)
+    peer = Peer(nic)
+    for _ in range(2):
+        await peer.connect()
+        peer.send(WRITE_ONLY, 1, write_only(REGION))
+        assert await peer.reply() == (NAK_SEQUENCE, 0)
+        peer.send(WRITE_ONLY, 0, write_only(REGION), ackreq=0)
+        peer.send(WRITE_FIRST, 1, reth(REGION, 300) + FULL, ackreq=0)
+        peer.send(WRITE_LAST, 3, bytes(44))
+        assert await peer.reply() == (NAK_SEQUENCE, 2)
+    assert [Ether(frame)[AETH].msn for frame in nic.tx.frames] == [0, 1, 0, 1]
 
 
 @cocotb.test
@@ -257,5 +300,6 @@ async def a_reused_qp_ignores_its_former_connection(dut):
     assert nic.write_port.written == [(INBOX, 256), (INBOX + 1000, 3)]
 
 
+@pytest.mark.block
 def test_responder():
     rig.run(__name__, "fpga")

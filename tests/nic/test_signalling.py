@@ -25,7 +25,6 @@ from tests.nic.rig import (
     WRITE_ONLY,
     Peer,
     Traffic,
-    expected_frame,
     reth,
     statuses,
 )
@@ -77,7 +76,6 @@ def is_flag(frame):
 
 @cocotb.test
 async def the_flag_is_a_plain_write_that_follows_the_data(dut):
-    """This is the first test of the module, so it is the one that sees power-up."""
     lengths = [1, 0, 4, MTU - 1, MTU, 0, 0, MTU + 1, 2 * MTU, 3 * MTU + 2]
     psn = PSN_MASK - 5
     nic, peer = await start(dut, lengths, send_psn=psn)
@@ -85,7 +83,7 @@ async def the_flag_is_a_plain_write_that_follows_the_data(dut):
         *data, flag = packets_of(nic.memory.read(SOURCE, length))
         for packet in (*data, flag):
             opcode, body = packet
-            expected = expected_frame(nic, opcode, psn, body, ackreq=packet is flag)
+            expected = peer.expected(opcode, psn, body, ackreq=packet is flag)
             assert await peer.frames(1) == [expected]
             psn += 1
         peer.answer(ACK, psn - 2)
@@ -212,7 +210,7 @@ async def the_longest_message_may_signal(dut):
     nic, peer = await start(dut, [2**31])
     first, second = await peer.frames(2)
     body = reth(REGION, 2**31) + nic.memory.read(SOURCE, MTU)
-    assert first == expected_frame(nic, WRITE_FIRST, 0, body, ackreq=False)
+    assert first == peer.expected(WRITE_FIRST, 0, body, ackreq=False)
     assert rig.opcode_of(second) == WRITE_MIDDLE
     peer.answer(ACK, 1)
     await rig.settle(nic, 100)
@@ -270,7 +268,7 @@ async def flags_among_other_verbs_survive_random_loss(dut, stall):
     traffic = Traffic(nic)
     for _ in range(100):
         qp, signals = rng.randrange(4), rng.random() < 0.7
-        verb = Verb.WRITE if signals else rng.choice(list(Verb)[:4])
+        verb = Verb.WRITE if signals else rng.choice(rig.MESSAGE_VERBS)
         traffic.add(verb, qp, qp ^ 1, rng.choice([0, 60, MTU, 700, 16 * MTU]), signals=signals)
     await traffic.check(timeout=400_000)
     counters = await nic.counters()
@@ -335,15 +333,12 @@ async def timing_of_a_run_of_small_writes(dut):
     assert cycles == 6248  # 3 * 7 for each, less a few ACKs that later ones replace
 
 
+@pytest.mark.block
 def test_signalling():
-    rig.run(__name__, "fpga", "^(?!.*(timing|beyond_the_window))", extended=True)
+    rig.run(__name__, "fpga", "^(?!.*(timing|beyond_the_window))")
 
 
+@pytest.mark.block
 def test_signalling_at_full_width():
     tests = "plain_write|timing|beyond_the_window|other_qp|fast_memory"
-    rig.run(__name__, "slice", tests, extended=True)
-
-
-@pytest.mark.parametrize("power_up", ["ones", "a", "b"])
-def test_signalling_after_any_power_up(power_up):
-    rig.run(__name__, "fpga", "plain_write", extended=True, power_up=power_up)
+    rig.run(__name__, "mtia300", tests)
