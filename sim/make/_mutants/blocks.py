@@ -61,7 +61,7 @@ BLOCKS = {
         Build("engine", {"config": "fpga"}, scope="engine.sequencer"),
         Build("processor", place="processor"),
     ],
-    "nic": [Build("nic", {"chip": "fpga"})],
+    "nic": [Build("nic", {"build": "fpga"})],
 }
 """A block's mutants are drawn from its first build, and put in each build that has their logic."""
 
