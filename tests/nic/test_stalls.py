@@ -134,6 +134,24 @@ async def short_writes_wait_behind_as_many_bursts_as_memory_may_owe(dut, length)
 
 
 @cocotb.test
+async def packets_of_one_beat_queue_behind_a_request_that_waits(dut):
+    """Wherever the responder comes to a stop, more follow than the parser can look ahead."""
+    writes = Gate()
+    nic = await rig.start(dut, tiers=[Tier(latency=5, writes=writes)])
+    peer = await Peer(nic).connect()
+    peer.send(WRITE_ONLY, 0, reth(REGION, 1) + b"x")
+    duplicate, junk = (bytes(peer.packet(rig.SEND_ONLY, 0, pkey=key)) for key in (0xFFFF, 0))
+    for frame in [duplicate] * 55 + [duplicate, *[junk] * 35] * 20:
+        nic.rx.send(frame)
+    await rig.settle(nic, 2500)
+    assert await nic.registers.read(NicRegisters.RX_DUPLICATES) in range(56, 75)
+    writes.open = True
+    await nic.bench.cycles(3000)
+    counters = await nic.counters()
+    assert (counters["rx_duplicates"], counters["rx_unsupported"]) == (75, 700)
+
+
+@cocotb.test
 async def commands_disturb_no_other_qp(dut):
     """A CONNECT shares a table's write port with every packet that leaves."""
     nic = await rig.start(dut)
@@ -194,9 +212,13 @@ async def every_qp_may_be_busy_at_once_and_they_take_turns(dut):
 
 @pytest.mark.block
 def test_stalls():
-    rig.run(__name__, "fpga")
+    rig.run(__name__, "fpga", "^(?!.*of_one_beat)")
 
 
 @pytest.mark.block
 def test_stalls_at_full_width():
-    rig.run(__name__, "mtia300", "a_port_may_stop.*(completions|writes).*longest=1$|short_writes")
+    rig.run(
+        __name__,
+        "mtia300",
+        "a_port_may_stop.*(completions|writes).*longest=1$|short_writes|of_one_beat",
+    )
