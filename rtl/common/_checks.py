@@ -5,6 +5,7 @@ keeps them out of synthesis, and the prover. Anywhere else `Checks` adds nothing
 """
 
 import sys
+import traceback
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol, runtime_checkable
@@ -106,9 +107,16 @@ class Checks:
 
     def _add(self, kind: Kind, text: str, condition: Value) -> None:
         if self._platform is not None:
-            caller = sys._getframe(2)
-            source = caller.f_code.co_filename, caller.f_lineno
-            self._platform.add_check(self.m, Check(kind, text, condition, self._owner, source))
+            self._platform.add_check(self.m, Check(kind, text, condition, self._owner, _caller()))
+
+
+def _caller() -> tuple[str, int]:
+    """The line of the unit that asks for a check, which may be through the rules of a bus."""
+    return next(
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_stack(sys._getframe(1))
+        if frame.f_globals["__name__"] not in (__name__, "rtl.common._bus_checks")
+    )
 
 
 def _implies(cause: Any, effect: Any) -> Value:

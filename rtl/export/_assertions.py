@@ -18,7 +18,7 @@ _MODULE = re.compile(r"^module (\S+?) ?\(.*?^endmodule\n", re.MULTILINE | re.DOT
 _PLACEHOLDER = re.compile(r"^  mtia_check #\(.*\n((?:  .*\n)*?)  \);\n", re.MULTILINE)
 _CONNECTION = re.compile(r"^    \.(\w+)\((.*)\),?$", re.MULTILINE)
 
-# Before its first reset a design may be in any state.
+# Before its first reset a design may be in any state. At `$stop`, Icarus would offer to go on.
 _ARMING = """\
   reg mtia_wanted, mtia_was_reset;
   initial begin
@@ -27,11 +27,18 @@ _ARMING = """\
   end
   always @(posedge {clk}) if ({rst}) mtia_was_reset <= 1;
   wire mtia_armed = mtia_wanted && mtia_was_reset && !{rst};
+  task mtia_fail;
+`ifdef __ICARUS__
+    $fatal(1);
+`else
+    $stop;
+`endif
+  endtask
 """
 _ASSERTION = """\
   always @(posedge {clk}) if (mtia_armed && !{condition}) begin
     $display("%m: at %0t this %0s failed: %0s", $time, "{kind}", {text});
-    $stop;
+    mtia_fail;
   end
 """
 _COVER = """\

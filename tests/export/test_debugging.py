@@ -58,8 +58,8 @@ def simulate(folder, steps, *, options=(), plusargs=()):
     tools = icarus_programs()
     build = [tools / "iverilog", "-g2005", *options, "counter.v", "bench.v"]
     subprocess.run(build, cwd=folder, check=True)
-    run = [tools / "vvp", "-N", "a.out", *plusargs]
-    done = subprocess.run(run, cwd=folder, capture_output=True, text=True)
+    run = [tools / "vvp", "a.out", *plusargs]
+    done = subprocess.run(run, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     return done.returncode, done.stdout
 
 
@@ -87,6 +87,12 @@ def test_a_plusarg_turns_assertions_off_and_synthesis_sees_none(tmp_path):
 def test_checks_may_not_drive_the_design():
     with pytest.raises(ValueError, match="drive logic outside"):
         convert(Counter(checks_drive_logic=True), "counter")
+
+
+def test_the_rule_of_a_bus_is_cited_where_the_unit_asks_for_it():
+    text = convert(Setter(), "unit")["unit"]
+    (cited,) = set(re.findall(r'"the flag port: .* \((\S+):(\d+)\)"', text))
+    assert "check_axi_write(" in linecache.getline(cited[0], int(cited[1]))
 
 
 def test_states_are_written_by_name():
