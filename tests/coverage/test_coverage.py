@@ -72,12 +72,14 @@ def test_a_stall_closes_every_hole():
 
 
 def test_a_waiver_hides_a_hole_but_raises_no_figure_and_may_not_go_stale():
-    waivers = [Waiver(units=["sk*"], code=code, arm=arm, reason="") for code, arm in HOLES]
+    waivers = [Waiver(units=["sk*"], code=code, arm=arm, holes=1, reason="") for code, arm in HOLES]
     waived = Report("skid", counts(*FLOWING), waivers)
     assert [hole.measure for hole in waived.holes] == [Measure.COVER]
     assert any("branches are hit" in fault for fault in waived.faults())
+    # That branch loads the spare and marks it as taken, so it is two.
+    assert "a waiver of 1 holes covers 2: with m.Elif(fires(self.i)):" in waived.faults()
     stale = list(Report("skid", counts(*STALLING), waivers).faults())
-    assert len(stale) == len(HOLES) and all("covers no hole" in fault for fault in stale)
+    assert len(stale) == len(HOLES) and all("holes covers 0" in fault for fault in stale)
 
 
 def test_a_waiver_needs_a_reason(tmp_path):
@@ -93,6 +95,6 @@ def test_every_waiver_on_file_gives_its_reason(block):
 
 def test_a_unit_counts_for_the_block_that_it_is_part_of():
     unit = BLOCKS["engine"].unit
-    assert unit("engine__engine__processor__core") == unit("processor__core")
+    assert unit("engine__engine__sequencer__processor__core") == unit("processor__core")
     assert unit("engine__engine__nmc__tiler") is unit("engine__control__streams__200") is None
     assert BLOCKS["control"].unit("control__streams__200__walker1") == "control.streams.walker1"

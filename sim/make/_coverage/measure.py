@@ -1,8 +1,7 @@
 """Runs a block's tests on simulators that count what they execute."""
 
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,8 @@ from sim.tools.process import ToolError, announce
 # With counters in it, Verilator cannot split a word in which one field feeds another.
 _COUNTING = ("--coverage-line", "--coverage-user", f"-D{COVER_MACRO}", "-Wno-UNOPTFLAT")
 _COUNTS = "coverage.dat"
+_PRODUCT = ("hccl_compiler", "rtl/spec", "sim")
+"""The rest of `rtl` is in the simulator."""
 
 # The junk that a design powers up with takes branches that no test has reached.
 _FORGET_POWER_UP = """\
@@ -45,6 +46,7 @@ def _build(run: BlockRun) -> Path:
 def _count(run: BlockRun, simulator: Path) -> str:
     def simulate(folder: Path) -> None:
         announce(f"running {run.module} {dict(run.parameters) or ''}")
+        os.environ.pop("COCOTB_TEST_FILTER", None)  # or a part would be cached as the whole
         log = folder / "cocotb.log"
         with log.open("w") as output:
             os.dup2(output.fileno(), 1)  # this process is a worker, and prints nothing else
@@ -57,16 +59,14 @@ def _count(run: BlockRun, simulator: Path) -> str:
     return (cached("coverage", key, simulate) / _COUNTS).read_text()
 
 
-def _python_of(run: BlockRun) -> Iterator[Path]:
-    """The files that may decide what the run does: the product, and the tests that it imports."""
-    for package in ("hccl_compiler", "rtl/spec", "sim"):
-        paths = sorted(Path(package).rglob("*.py"))
-        yield from (path for path in paths if not path.is_relative_to("sim/make"))
-    modules = run.module.split(",")
-    for module in modules:
-        path = Path(*module.split(".")).with_suffix(".py")
-        if path.exists():
-            yield path
-            for package, names in re.findall(r"from (tests\S*) import (.*)", path.read_text()):
-                imported = [package, *(f"{package}.{name}" for name in names.split(", "))]
-                modules += [name for name in imported if name not in modules]
+def _python_of(run: BlockRun) -> list[Path]:
+    """What may decide the run: the product, the folder of its tests, and all helpers of tests."""
+    own = {Path(*module.split(".")).parent for module in run.module.split(",")}
+    product = (path for part in _PRODUCT for path in Path(part).rglob("*.py"))
+    tests = Path("tests").rglob("*.py")
+    return sorted(
+        [
+            *(path for path in product if not path.is_relative_to("sim/make")),
+            *(path for path in tests if path.parent in own or not path.name.startswith("test_")),
+        ]
+    )

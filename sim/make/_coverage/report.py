@@ -40,8 +40,8 @@ class Report:
         yield from _describe(self.holes)
         missed = self.missed
         for waiver in self.waivers:
-            if not any(map(waiver.covers, missed)):
-                yield f"a waiver covers no hole: {waiver.arm} of {waiver.code}"
+            if (holes := sum(map(waiver.covers, missed))) != waiver.holes:
+                yield f"a waiver of {waiver.holes} holes covers {holes}: {waiver.code}"
 
 
 def _describe(holes: Sequence[Point]) -> Iterator[str]:

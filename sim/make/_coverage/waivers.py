@@ -18,6 +18,8 @@ class Waiver:
     """Paths within the block, as the report prints them. They may have `*`."""
     code: str
     arm: str = "then"
+    holes: int
+    """How many branches it excuses. A line may make others too, which must go on being hit."""
     reason: str
 
     def covers(self, point: Point) -> bool:
@@ -41,5 +43,5 @@ def read_waivers(folder: str) -> list[Waiver]:
         return [Waiver(**entry) for entry in entries]
     except (tomllib.TOMLDecodeError, KeyError, TypeError) as error:
         raise ToolError(
-            f"{path} must have a [[waiver]] with units, code and reason for each hole: {error}"
+            f"{path} must have a [[waiver]] with units, code, holes and reason: {error}"
         ) from None
