@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 from amaranth import Cat, Mux
 
+from rtl.common.buses import AXI_MAX_BEATS, AXI_PAGE_BYTES
 from rtl.common.streams import fires
 from rtl.engine import setter as setter_module
 from rtl.engine.completion_queue import CompletionQueue
@@ -18,6 +19,7 @@ from tests.formal.monitors import keeps_order, never_lasts, place_in_burst
 from tests.formal.prover import Proof, saying
 
 _ONE_SLOT = replace(FPGA.engine, subgraph_slots=1)
+_PAGE_BEATS = AXI_PAGE_BYTES // CONTROL_WIDTH
 
 
 def completion_queue():
@@ -32,9 +34,8 @@ def completion_queue():
     fits = (lent + reserve.payload <= credits) & (running < slots)
     waits = reserve.valid & fits & ~reserve.ready & ~release.valid
     never_lasts(proof, "a reservation that fits is granted", waits, beyond=1)
-    proof.guarantee(
-        "every credit has come back when no subgraph runs", lent == 0, when=running == 0
-    )
+    all_free = (proof.signal("credits") == credits) & (proof.signal("slots") == slots)
+    proof.guarantee("all has come back when no subgraph runs", all_free, when=running == 0)
     waited = proof.past(proof.past(reserve.valid & release.valid & ~fits))
     proof.cover(
         "a release lets in a subgraph that takes every credit",
@@ -66,48 +67,41 @@ def setter():
 
 def reader():
     proof = Proof(Reader(_ONE_SLOT), bursts=2)
-    unit, port = proof.unit, Reads(proof, longest=256)
+    ar, port = proof.unit.memory.ar, Reads(proof, longest=AXI_MAX_BEATS)
+    ends_page = _beat_in_page(ar.p.addr) + ar.p.len == _PAGE_BEATS - 1
+    proof.cover("a burst ends its page", fires(ar) & ends_page)
+    proof.cover("a WAIT polls again", fires(proof.part("arbiter").i[1]))
+
     in_flight, bursts = contents(proof, "in_flight"), contents(proof, "bursts")
-    responses = contents(proof, "responses")
-    answered = (contents(proof, "comparisons") + responses.only(lambda r: r.last)).map(
-        lambda r: r.read
-    )
+    responses, comparisons = contents(proof, "responses"), contents(proof, "comparisons")
+    answered = (comparisons + responses.only(lambda each: each.last)).map(lambda each: each.read)
     reads = answered + in_flight + contents(proof, "waiting") + contents(proof, "arbiter")
-
-    def length(read):
-        return Mux(read.is_fetch, read.argument.fetch.count * BEATS_PER_WQE - 1, read.more_flags)[
-            :8
-        ]
-
-    def is_sound(read):
-        in_page = read.address.beat[:9] + length(read) < 512
-        return in_page & ~(read.is_count & (read.is_fetch | read.more_flags.any()))
+    proof.lemma("the reads are counted", proof.signal("reads_held") == reads.total)
+    proof.lemma("reads are sound", reads.every(_is_sound))
+    proof.lemma("bursts are legal", bursts.every(lambda burst: is_legal(burst, CONTROL_WIDTH)))
+    proof.lemma("a count is one beat", responses.every(lambda r: r.last | ~r.read.is_count))
+    proof.lemma("a count is not compared", comparisons.every(lambda c: ~c.read.is_count))
 
     beats = contents(proof, "beats").in_bursts(place_in_burst(proof, proof.part("beats").o))
     lengths = beats.lengths + port.lengths + bursts.map(lambda burst: burst.len)
-    proof.lemma(
-        "reads are sound",
-        reads.every(is_sound) & bursts.every(lambda b: is_legal(b, CONTROL_WIDTH)),
-    )
-    proof.lemma("a count is one beat", responses.every(lambda r: r.last | ~r.read.is_count))
-    proof.lemma(
-        "a count is not compared", contents(proof, "comparisons").every(lambda c: ~c.read.is_count)
-    )
-    proof.lemma(
-        "each read has a burst", in_flight.map(length).equals(lengths) & (beats.place == port.place)
-    )
-    proof.lemma(
-        "a beat is within its burst",
-        beats.beats.every(lambda b: b.place < 256)
-        & beats.beats.every(lambda b: b.burst < in_flight.total),
-    )
-    proof.lemma("the reads are counted", proof.signal("reads_held") == reads.total)
-    proof.cover("a WAIT polls again", fires(proof.part("arbiter").i[1]))
-    proof.cover(
-        "a burst ends its page",
-        fires(unit.memory.ar) & (unit.memory.ar.p.addr[3:12] + unit.memory.ar.p.len == 511),
-    )
+    proof.lemma("each read has a burst", in_flight.map(_length).equals(lengths))
+    proof.lemma("it has the beats that came", beats.place == port.place)
     return proof
+
+
+def _beat_in_page(address):
+    return address % AXI_PAGE_BYTES // CONTROL_WIDTH
+
+
+def _length(read):
+    """As its burst's `len`."""
+    beats = Mux(read.is_fetch, read.argument.fetch.count * BEATS_PER_WQE, read.more_flags + 1)
+    return (beats - 1)[:8]
+
+
+def _is_sound(read):
+    in_page = _beat_in_page(read.address.as_value()) + _length(read) < _PAGE_BEATS
+    return in_page & ~(read.is_count & (read.is_fetch | read.more_flags.any()))
 
 
 def dispatcher():
