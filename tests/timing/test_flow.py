@@ -119,6 +119,13 @@ def test_rams_and_ports_take_their_stated_parts_of_the_cycle(library):
     assert 60 < 263 - slack["port y"] < 110  # a flip-flop, an inverter and the port's driver
 
 
+def test_a_stored_result_is_not_used_for_another_clock(library, monkeypatch):
+    text = "module top(input clk, a, output reg y); always @(posedge clk) y <= a; endmodule"
+    before = time_module({"top.v": text}, "top", library)
+    monkeypatch.setattr("sim.make._timing.assumptions.PERIOD_PS", 250)
+    assert time_module({"top.v": text}, "top", library).slack_ps < 0 < before.slack_ps
+
+
 class Squarer(wiring.Component):
     a: In(12)
     y: Out(12)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from sim.make._timing import assumptions
 from sim.make._timing.comparison import compare
 from sim.make._timing.extraction import extract
 from sim.make._timing.fanout import buffer_and_size
@@ -29,7 +30,8 @@ def time_module(
         analysis = analyse(netlist, library, groups_of_ends(logic), folder)
         (folder / "result.json").write_text(json.dumps(asdict(summarize(netlist, analysis, names))))
 
-    tools = [*find_sta()[0], yosys_programs(), *library.files]
-    flow = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    folder = cached("timing", [top, *without, *files.values(), *map(str, tools), *flow], run)
+    programs = [Path(find_sta()[0][-1]), *sorted(Path(__file__).parent.glob("*.py"))]
+    settings = [assumptions.PERIOD_PS, yosys_programs(), *library.files, top, *without]
+    key = [*(path.read_bytes() for path in programs), *map(str, settings), *files.values()]
+    folder = cached("timing", key, run)
     return Result(**json.loads((folder / "result.json").read_text()))
