@@ -74,7 +74,8 @@ class _Text:
             return
         if module.endswith(f"__{SUBMODULE}") or _STARTER in text or "__name = " in text:
             return
-        if text.lstrip().startswith(("initial", "function")):
+        # What a combinational block does outside its branches is a continuous assignment.
+        if text.lstrip().startswith(("initial", "function", "always @*")):
             return
 
         signal = self._driven_at(line)
