@@ -96,6 +96,13 @@ def test_an_end_that_opensta_does_not_time_is_refused(library, tmp_path):
         analyse(netlist, library, [0], tmp_path)
 
 
+def test_an_edge_too_slow_for_the_tables_is_refused(library, tmp_path):
+    netlist = ring(library, ["INVxp33", *["INVx13"] * 4])
+    netlist.sources[5:, 0] = 4  # the least inverter drives all the others
+    with pytest.raises(ToolError, match="VIOLATED"):
+        analyse(netlist, library, [0], tmp_path)
+
+
 def test_rams_and_ports_take_their_stated_parts_of_the_cycle(library):
     text = """module top(input clk, input [7:0] from, to, input a, output reg y);
       reg [15:0] words [0:255];

@@ -126,4 +126,11 @@ def test_only_an_engine_hands_over_early_and_only_to_those_that_count_on_it():
         ("engine", False): {"requests_valid", *(f"link_{member}" for member in members)},
         ("control", True): {f"engines{n}_{member}" for n in range(16) for member in members},
     }
-    assert handover_ps("engine15.requests__valid") == handover_ps("requests_valid")
+    for in_chip in ("engine9.requests__valid", "engine9.link__fault", "control.engines__9__fault"):
+        assert handover_ps(in_chip) == handover_ps("link_fault")
+
+
+def test_a_late_input_may_not_pass_through_to_an_early_output():
+    text = "module top(input clk, a, output link_fault); assign link_fault = a; endmodule"
+    with pytest.raises(ToolError, match="link_fault is due before a"):
+        extract(synthesize({"top.v": text}, "top", ()), ())

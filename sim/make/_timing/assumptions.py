@@ -22,7 +22,7 @@ FLIP_FLOP_MEMORY_BITS = 1024
 _HALF_A_CYCLE_PS = 263
 _FROM_A_REGISTER_PS = 150
 _EARLY_PORTS = re.compile(
-    r"(link|engines\d+)_+(fault|finished|finished_stream)|(engine\d+\.)?requests_+valid"
+    r"(\w+\.)?(link|engines_*\d+)_+(fault|finished|finished_stream)|(engine\d+\.)?requests_+valid"
 )
 """Outputs of an engine, as it and its neighbours name them, that go into 16-way choices or sums."""
 

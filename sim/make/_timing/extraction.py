@@ -94,6 +94,8 @@ class _Extraction:
         for name, bit, handover in sorted(self._outputs, key=lambda output: output[0]):
             if bit not in self._inputs:
                 self._waiting.append((Kind.PORT, name, bit, handover, 0))
+            elif self._inputs[bit][1] > handover:
+                raise ToolError(f"{name} is due before {self._inputs[bit][0]}, which drives it")
         while self._waiting:
             kind, name, bit, handover, start = self._waiting.popleft()
             literal = self._literal(bit)

@@ -44,7 +44,6 @@ class Cell:
     area: float = 0
     """In square micrometres."""
     inputs: tuple[str, ...] = ()
-    output: str = ""
     products: tuple[Product, ...] = ()
     """The output is the OR of these."""
     input_ff: tuple[float, ...] = ()
@@ -171,7 +170,6 @@ def _cells(file: _Group) -> Iterator[Cell]:
             name=cell.name,
             area=float(cell.values["area"]),
             inputs=names,
-            output=output.name,
             products=() if is_flip_flop else _products(output.values["function"], names),
             input_ff=tuple(float(pin.values["capacitance"]) for pin in inputs),
             unloaded_ps=tuple(unloaded for unloaded, _ in lines),

@@ -15,7 +15,7 @@ from sim.tools._debian import debian_release, private_apt, with_own_libraries
 from sim.tools.cache import cached
 from sim.tools.process import ToolError, announce, run_logged
 
-_COMPLAINT = re.compile(r"^(Error|Warning).*", re.MULTILINE)
+_COMPLAINT = re.compile(r"^(Error|Warning|.*VIOLATED).*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -147,6 +147,7 @@ def _script(netlist: Netlist, library: Library, groups: list[int]) -> str:
 
 _REPORT = r"""
 check_setup -loops -no_clock -unconstrained_endpoints
+report_check_types -max_transition -all_violators
 foreach end [find_timing_paths -path_delay max -group_count [llength $groups] -sort_by_slack] {
   regexp {(\d+)(/D)?$} [get_full_name [[$end vertex] pin]] -> row
   set slack [expr {[$end slack] * 1e12}]
