@@ -3,6 +3,9 @@
 The tables of thousands of ranks are far larger than a cache, and one event after another goes to
 another rank. An event finds its rows through up to three others, so it is visited three times on
 its way to the head of the queue. A wrong guess costs only time.
+
+The tables of fewer ranks fit in the farthest cache. There, the branches of those visits would cost
+as much as they save, so the next event gets one glance that has no branch.
 """
 
 from typing import Any
@@ -14,6 +17,10 @@ from sim.model._records import NONE, compiled
 from sim.model._tables import HBM, READ, State, train_row
 
 _FLOWS_AHEAD = 32  # a longer ring is read in order, which the processor notices by itself
+
+# Sets of kinds, with a bit for each.
+_OF_A_QP = sum(1 << kind for kind in (Kind.DOORBELL, Kind.SWITCHED, Kind.WRITE, Kind.LANDED))
+_OF_A_WQE = sum(1 << kind for kind in (Kind.COMPLETED, Kind.ACKED, Kind.STORED))
 
 
 @compiled
@@ -123,3 +130,22 @@ def look_ahead(m: State) -> None:
         return
     _first_rows(m, m.events[index])
     fetch(m.events, m.events[index].next)
+
+
+@compiled
+def glance_ahead(m: State) -> None:
+    """Fetches the rows that the next event names, and the events that may come after it.
+
+    Where there is no such event, or its kind names no row of a table, row 0 stands in.
+    """
+    tick = m.run[0].tick
+    index, of_next_tick = m.buckets[bucket_of(tick)].first, m.buckets[bucket_of(tick + 1)].first
+    tick_ends = index == NONE
+    event = m.events[max(index + tick_ends * (of_next_tick - index), 0)]
+    fetch(m.events, m.buckets[bucket_of(tick + tick_ends + 2)].first)
+    fetch(m.events, event.next)
+    is_of_a_qp, is_of_a_wqe = _OF_A_QP >> event.kind & 1, _OF_A_WQE >> event.kind & 1
+    fetch(m.qps, event.subject * is_of_a_qp)
+    fetch(m.wqes, event.wqe * is_of_a_qp)
+    fetch(m.subgraph_of, event.subject * is_of_a_wqe)
+    fetch(m.marks, event.subject * is_of_a_wqe)

@@ -22,7 +22,7 @@ from sim.model import _tasks as tasks
 from sim.model import _units as units
 from sim.model._events import Kind, schedule, take
 from sim.model._launches import start_launch
-from sim.model._lookahead import look_ahead
+from sim.model._lookahead import glance_ahead, look_ahead
 from sim.model._pointers import through
 from sim.model._records import NONE, compiled
 from sim.model._tables import State
@@ -38,6 +38,8 @@ def _handle_next(m: State) -> None:
     event = take(m)
     if m.config[0].looks_ahead:
         look_ahead(m)
+    else:
+        glance_ahead(m)
     now, kind, subject, wqe, offset = event.time, event.kind, event.subject, event.wqe, event.offset
     if kind == Kind.READ:
         sender.on_read(m, now, subject)

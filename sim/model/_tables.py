@@ -65,7 +65,7 @@ class Config:
     round_cycles: Cycles  # what those take on a link
     read_ahead: Cycles  # by which a round's reads start before the wire is free
     tick_bits: Long  # a bucket holds the events of one tick, which is 1 << tick_bits cycles
-    looks_ahead: Bool  # whether the tables are so large that `_lookahead` pays
+    looks_ahead: Bool  # whether the tables are so large that `look_ahead` pays
     time_slice: Cycles  # how much of its work a memory port books at once; see `book`
     packets_ahead: Long  # packets that a NIC may schedule before it has read them
     packets_buffered: Long  # packets that it may read before it has sent them

@@ -64,7 +64,7 @@ def _plain_words(wqes: Any, has_even_launch: bool) -> list[_Addresses]:
     opcode, alone = wqes["opcode"].copy(), wqes["length"] == FLAG_BYTES
     found: list[_Addresses] = []
     for field, user in (("source", Opcode.WAIT), ("target", Opcode.SET)):
-        found.append(_distinct(wqes[field][alone | (opcode == user.value)]))
+        found.append(_distinct(wqes[field][np.flatnonzero(alone | (opcode == user.value))]))
         if has_even_launch:
             moves = alone & (wqes["mode"] & int(ALTERNATES[field]) != 0)
             found.append(_distinct(wqes[field][moves] + wqes["alternate"][moves]))
@@ -80,7 +80,7 @@ def _launch_flags(wqes: Any) -> _Addresses:
     np.maximum.at(counts, which, wqes["count"][waits].astype(np.int64))
     places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     awaited = np.repeat(firsts.astype(np.int64), counts) + places * LAUNCH_FLAG_BYTES
-    written = wqes["operand"][opcode == Opcode.WRITE.value].astype(np.int64)
+    written = wqes["operand"][np.flatnonzero(opcode == Opcode.WRITE.value)].astype(np.int64)
     stored = wqes["target"][opcode == Opcode.SET.value].astype(np.int64)
     return _distinct(np.concatenate([awaited, written, stored]))
 
