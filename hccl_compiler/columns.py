@@ -18,6 +18,8 @@ Mask = NDArray[np.bool_]
 
 NO_ROWS: Ints = np.zeros(0, np.int64)
 
+_FEW_ROWS, _LONG_STRETCH = 256, 100  # for which NumPy's stable sort is the quicker
+
 
 def run_starts(*columns: Ints) -> Mask:
     """Which rows differ from the row before in some column."""
@@ -36,11 +38,27 @@ def run_numbers(starts: Mask) -> Ints:
 def offsets_in_runs(starts: Mask, sizes: Ints | None = None) -> Ints:
     """For each row, the total size of the earlier rows of its run. A size is one by default."""
     before = np.arange(len(starts)) if sizes is None else np.cumsum(sizes) - sizes
-    return before - before[starts][run_numbers(starts)]
+    return before - before[np.flatnonzero(starts)][run_numbers(starts)]
 
 
 def stable_order(key: Ints) -> Ints:
-    return np.argsort(key, kind="stable")
+    """The rows by ascending key, with ties left in order.
+
+    NumPy sorts plain numbers far more quickly than it sorts rows, unless they are in long
+    ascending stretches already. So where there is room, a key takes its row along in its low bits.
+    """
+    bits = len(key).bit_length()
+    if (
+        len(key) <= _FEW_ROWS
+        or np.count_nonzero(key[1:] < key[:-1]) < len(key) // _LONG_STRETCH
+        or key.dtype != np.int64
+        or max(-int(key.min()), int(key.max())) >= 1 << (63 - bits)
+    ):
+        return np.argsort(key, kind="stable")
+    both = key << bits
+    both |= np.arange(len(key))
+    both.sort()
+    return both & ((1 << bits) - 1)
 
 
 def positions(order: Ints) -> Ints:

@@ -8,6 +8,8 @@ The example's chip takes about this long to launch, to cross the rack and to red
 [200.0, 1300.0, 400.0]
 """
 
+import functools
+
 from hccl_compiler._calibration import calibrated_cycles
 from hccl_compiler.system import System
 from rtl.spec.config import CONTROL_WIDTH
@@ -75,3 +77,7 @@ class Costs:
         """From a WRITE's issue to its completion, by a scale-out NIC or a scale-up one."""
         hop = self.hop_between_racks if is_far else self.hop_in_rack
         return 2 * hop - self._saved_by_acknowledgement
+
+
+costs_of = functools.lru_cache(maxsize=4)(Costs)
+"""For the cost model, which asks hundreds of times for each collective."""

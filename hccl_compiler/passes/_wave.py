@@ -15,7 +15,7 @@ import numpy as np
 from hccl_compiler.collective import REDUCING
 from hccl_compiler.columns import Floats, Ints
 from hccl_compiler.passes._fabric_costs import fabric_costs
-from hccl_compiler.passes._hardware import NMC_PORTS, Costs
+from hccl_compiler.passes._hardware import NMC_PORTS, costs_of
 from hccl_compiler.passes.chunking import Problem
 from hccl_compiler.passes.lanes import Lane, engines_used, window_of
 from hccl_compiler.passes.survey import Load, Survey
@@ -62,7 +62,7 @@ def uncontended_nmcs(problem: Problem, survey: Survey) -> int:
     """How many NMCs can work on this algorithm at once without slowing the NICs."""
     speed = nmc_speeds(problem, survey)[survey.steps.reduced.argmax()]
     lighter = NMC_PORTS / (nmc_ports(problem, survey) * speed)
-    return int(Costs(problem.system).uncontended_nmcs * lighter)
+    return int(costs_of(problem.system).uncontended_nmcs * lighter)
 
 
 class Wave:
@@ -82,7 +82,7 @@ class Wave:
         dealt: bool,
         tapered: bool,
     ) -> None:
-        self.costs = costs = Costs(problem.system)
+        self.costs = costs = costs_of(problem.system)
         self.count = waves
         self._survey, self._lanes = survey, lanes
         self._network, self._fabric = problem.system.network, fabric_costs(problem)

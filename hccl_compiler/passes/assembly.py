@@ -190,7 +190,7 @@ class Assembly:
             # How far each subgraph moves, from its place in the section to that in the program.
             shift = firsts - (np.cumsum(section.counts) - section.counts)
             rows = np.repeat(shift, section.counts) + np.arange(int(section.counts.sum()))
-            wqes[rows] = self._wqes.popleft().view(RAW_WQE)  # frees as it goes
+            wqes.put(rows, self._wqes.popleft().view(RAW_WQE))  # frees as it goes
         for start, end in self._open.values():
             self.allocator.region(start, end - start)
         return Program(

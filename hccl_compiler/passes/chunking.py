@@ -128,6 +128,9 @@ class Chunks:
         its own last, as that is nearest. If blocks are dealt, a wave holds only some rounds of a
         tournament, and all members take those in the same order.
         """
+        if np.size(sender) > members**2:  # so pairs repeat, and each is worked out only once
+            turns = self.turn(*np.divmod(np.arange(members**2), members), members)
+            return turns[sender * members + receiver]
         if self.dealt:
             return (receiver + sender) % members
         if not self.rack.any():
@@ -234,18 +237,25 @@ def slice_blocks(
     if problem.collective.kind == Kind.ALL_TO_ALL_V and problem.racks > 1 and total_stripes > 1:
         cuts = _sparing_small_blocks(problem, cuts, fraction, total_stripes)
 
-    # These are indexed by wave, block and part. The last part likewise takes what is left over.
-    slice_start, slice_bytes = cuts[:-1, :, None], np.diff(cuts, axis=0)[..., None]
-    part, granule = np.arange(parts + 1), granule[:, None]
-    bounds = np.where(part < parts, slice_bytes // granule * part // parts * granule, slice_bytes)
-    sizes = np.diff(bounds, axis=2)
-    wave, block, number = np.nonzero((sizes > 0) | (problem.collective.kind == Kind.BARRIER))
-    skip = (slice_start + bounds)[wave, block, number]
+    # These have a row for each slice that is not empty.
+    keeps_empty = problem.collective.kind == Kind.BARRIER
+    starts, ends = cuts[:-1].ravel(), cuts[1:].ravel()
+    slices = np.flatnonzero((starts != ends) | keeps_empty)
+    wave, block = np.divmod(slices, len(blocks.bytes))
+    skip, size, number = starts[slices], ends[slices] - starts[slices], block
+
+    if parts > 1:  # the last part likewise takes what is left over
+        part, granule, size = np.arange(parts + 1), granule[block, None], size[:, None]
+        bounds = np.where(part < parts, size // granule * part // parts * granule, size)
+        sizes = np.diff(bounds, axis=1)
+        row, part = np.nonzero((sizes > 0) | keeps_empty)
+        wave, block, number = wave[row], block[row], block[row] * parts + part
+        skip, size = skip[row] + bounds[row, part], sizes[row, part]
     return Chunks(
-        spans=blocks.take(block, skip, sizes[wave, block, number]),
+        spans=blocks.take(block, skip, size),
         wave=wave,
         stripe=stripes[wave],
-        number=block * parts + number,
+        number=number,
         rack=problem.rack,
     )
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hccl_compiler.allocator import Tier
 from hccl_compiler.collective import Kind
-from hccl_compiler.columns import Floats, Ints
+from hccl_compiler.columns import Floats, Ints, run_numbers
 from hccl_compiler.passes._repeats import Pattern, Unlinked, alike_edges, can_repeat, members_after
 from hccl_compiler.passes._wave import SMALL_SCRATCH_BYTES
 from hccl_compiler.passes.assembly import Assembly
@@ -275,6 +275,13 @@ class _Links:
     lane: Lane
 
     def between(self, member: Ints, peer: Ints) -> tuple[Ints, Ints]:
+        members = len(self.group)
+        if len(member) > members**2:  # so pairs repeat, and each is looked up only once
+            pair = member * members + peer
+            talks = np.bincount(pair) > 0
+            nic, qp = self.between(*np.divmod(np.flatnonzero(talks), members))
+            row = run_numbers(talks)[pair]
+            return nic[row], qp[row]
         nic = np.where(self.rack[member] == self.rack[peer], self.lane.nic, self.lane.bridge)
         ranks = self.group[member], self.group[peer]
         return self.assembly.connections.links(self.number, *ranks, nic)

@@ -115,20 +115,21 @@ def order_operations(placed: Placed, chunks: Chunks, timeline: Timeline, members
     source, operand, target = placed.source[order], placed.operand[order], placed.target[order]
     starts = run_starts(key[order])
     starts[1:] |= (np.diff(source) != length[:-1]) | (np.diff(target) != length[:-1])
-    starts[1:] |= np.diff(operand) != length[:-1] * (ops.action[order[1:]] == Action.REDUCE)
+    starts[1:] |= np.diff(operand) != length[:-1] * (ops.action == Action.REDUCE)[order[1:]]
     place = positions(order)
     form = np.zeros((3, len(order)), np.int64)
     form[:, place[placed.wide.row]] = placed.wide.operands, placed.wide.place, placed.wide.stride
     starts |= run_starts(*form)
-    starts |= run_starts(offsets_in_runs(starts, length) // MAX_CHUNK_BYTES)
+    if length.sum() >= MAX_CHUNK_BYTES:
+        starts |= run_starts(offsets_in_runs(starts, length) // MAX_CHUNK_BYTES)
     row_of = run_numbers(starts)[place]  # for each operation
     firsts = np.flatnonzero(starts)
     kept = order[firsts]  # for each row, its first operation
 
     # Read-after-write dependencies, in pairs of operations.
-    operands = ops.first, ops.second
-    consumer = joined(*(np.flatnonzero(values >= 0) for values in operands), ops.more.operation)
-    producer = joined(*(values[values >= 0] for values in operands), ops.more.value)
+    by_first, by_second = np.flatnonzero(ops.first >= 0), np.flatnonzero(ops.second >= 0)
+    consumer = joined(by_first, by_second, ops.more.operation)
+    producer = joined(ops.first[by_first], ops.second[by_second], ops.more.value)
     wide = np.flatnonzero(form[0][firsts])
     remote = ops.action[producer] == Action.WRITE
     has_many_racks = chunks.rack.max(initial=0) >= FEW_RACKS

@@ -144,9 +144,11 @@ def place_values(
     target = joined(target, output[copies])
     own_input = inputs[ops.member] + spans.input_offset[ops.chunk]
 
+    made_at = np.append(target, [0, 0])  # UNUSED and INPUT are negative, and so pick these zeros
+
     def address(value: Ints) -> Ints:
         """A value lies where its operation put it. An unused one gets zero."""
-        return np.where(value >= 0, target[np.maximum(value, 0)], own_input * (value == INPUT))
+        return made_at[value] + own_input * (value == INPUT)
 
     read_before_copy = is_copied[reads.result]
     return Placed(

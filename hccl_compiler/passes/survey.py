@@ -21,12 +21,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hccl_compiler.algorithms.flat import DIRECT, HALVING_DOUBLING, ONE_SHOT, RING, TREE
 from hccl_compiler.columns import NO_ROWS, Floats, Ints, run_starts
 from hccl_compiler.passes.chunking import Chunks, Problem, chunks_in_block, route, slice_blocks
 from hccl_compiler.plan import Algorithm, Step
 
 _SAMPLE_TRANSFERS = 1 << 20
 _MOST_SAMPLES = 16
+_ALIKE_IN_EVERY_STRIPE = (DIRECT, RING, HALVING_DOUBLING, TREE, ONE_SHOT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +136,8 @@ def survey(problem: Problem, algorithm: Algorithm, limit: int) -> Survey:
     peak, total = _busiest_and_total(loads_of(steps, chunks, 1))
     mean, samples, stripe_chunks = peak, 1, len(chunks.wave)
     transfers = sum(len(step.chunk) for step in steps)
-    if problem.racks > 1 and 0 < transfers <= _SAMPLE_TRANSFERS // 2:
+    may_vary = problem.racks > 1 and algorithm not in _ALIKE_IN_EVERY_STRIPE
+    if may_vary and 0 < transfers <= _SAMPLE_TRANSFERS // 2:
         # Routes between racks may differ from stripe to stripe, to even out load.
         samples = min(_MOST_SAMPLES, _SAMPLE_TRANSFERS // transfers)
         chunks = _repeated(chunks, samples)
@@ -181,8 +184,8 @@ def _shape(step: Step) -> _Shape:
         fan_in=int(np.bincount(step.chunk[received]).max()) * step.reduces,
         fan_out=int(np.bincount(chunk).max()),
         merging=float(runs.mean()),
-        receivers=len(np.unique(target)),
-        senders=len(np.unique(step.source[received])),
+        receivers=int(np.count_nonzero(np.bincount(target))),
+        senders=int(np.count_nonzero(np.bincount(step.source[received]))),
     )
 
 

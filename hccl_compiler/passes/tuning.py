@@ -12,7 +12,7 @@ that might win. In the example, the algorithms that need one step beat those tha
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -23,10 +23,11 @@ from hccl_compiler.algorithms import BUILT_IN, algorithms_for
 from hccl_compiler.collective import Kind
 from hccl_compiler.errors import HcclError
 from hccl_compiler.passes._fabric_costs import fabric_costs
+from hccl_compiler.passes._hardware import costs_of
 from hccl_compiler.passes._screening import MODEST_TRANSFERS, least_transfers, screen
 from hccl_compiler.passes._wave import sums_narrow_floats, uncontended_nmcs
 from hccl_compiler.passes.chunking import Problem, buffer_bytes, chunks_in_block
-from hccl_compiler.passes.cost import Costs, Estimate, estimate, needs_ready
+from hccl_compiler.passes.cost import Estimate, estimate, needs_ready
 from hccl_compiler.passes.lanes import (
     Lane,
     engines_used,
@@ -252,7 +253,7 @@ def _series(
     qps = problem.system.chip.nic.qps
     shortfall: list[int] = []
     fitted = False
-    for lanes in _lane_choices(problem, measured, block):
+    for lanes in dict.fromkeys(_lane_choices(problem, measured, block)):
         least = _fewest_waves(measured, block, max(lane.share for lane in lanes), chunk_bytes)
         more = [w for w in _WAVES if w > least and w * len(lanes) * measured.wqes <= MAX_WQES]
         sliced = [least] if chunk_bytes or not block else [least, *more]
@@ -282,14 +283,13 @@ def _worth_of(lanes: tuple[Lane, ...]) -> float:
 
 
 def _least_time(problem: Problem, measured: Survey, lanes: tuple[Lane, ...]) -> float:
-    """No estimate is below this, the time for these lanes' NICs to carry the payload alone."""
-    if fabric_costs(problem).damaged:  # traffic may then move to other NICs
-        return 0
-    local, remote = measured.total.local.item(), measured.total.remote.item()
-    bridges = {lane.bridge for lane in lanes}
-    nics = {lane.nic for lane in lanes} | (bridges if remote else set[int]())
-    on_a_nic = max((local + remote) / len(nics), remote / len(bridges))
-    return on_a_nic / Costs(problem.system).link_rate
+    """No estimate is below this: a launch, the busiest NIC's payload alone, and one hop."""
+    costs, payload = costs_of(problem.system), defaultdict[int, float](float)
+    for lane in lanes:
+        payload[lane.nic] += lane.share * measured.total.local.item()
+        payload[lane.bridge] += lane.share * measured.total.remote.item()
+    hop = min(costs.hop_in_rack, costs.hop_between_racks) - max(costs.saved_by_sram, 0)
+    return costs.launch + max(payload.values()) / costs.link_rate + hop
 
 
 def _fewest_waves(measured: Survey, block: int, share: float, chunk_bytes: int | None) -> int:
@@ -321,7 +321,7 @@ def _lane_choices(problem: Problem, measured: Survey, block: int) -> Iterator[tu
 
 
 def _lanes_by_nics(problem: Problem, measured: Survey, block: int) -> Iterator[tuple[Lane, ...]]:
-    system, costs = problem.system, Costs(problem.system)
+    system, costs = problem.system, costs_of(problem.system)
     network, total = system.network, measured.total
     # A scale-out NIC takes longer over its last WRITE and over the ACK. But that ACK then hides all
     # of a last reduction, which on a scale-up NIC outlasts it a little.
