@@ -62,7 +62,7 @@ def test_the_tests_must_pass_with_no_mutant(suite):
 
 def test_only_a_proof_or_a_written_reason_takes_a_mutant_out_of_the_count(toy, suite):
     mutants, circuit = toy
-    campaign = Campaign(mutants, circuit, suite("counts_to_three").trials)
+    campaign = Campaign(mutants, [circuit], suite("counts_to_three").trials)
     fates = [result.fate for result in campaign.results(2, {})]
     assert fates == [Fate.PROVED, Fate.SURVIVED, Fate.CAUGHT]
 

@@ -27,7 +27,7 @@ def sites_of(source, folder):
     return list(find_sites(netlist, Build("toy"), sources=file.parent).values())
 
 
-def keys(sites, seed=1):
+def keys(sites, seed="1"):
     return {mutant.key: mutant.site.line for mutant in draw(sites, seed, 100)}
 
 
@@ -60,8 +60,8 @@ def test_each_line_of_logic_is_drawn_once_and_no_check_is(tmp_path):
 
 def test_the_seed_decides_the_draw(tmp_path):
     sites = sites_of(TOY, tmp_path)
-    assert list(keys(sites)) == list(keys(sites[::-1])) != list(keys(sites, seed=2))
-    assert [mutant.key for mutant in draw(sites, 1, 3)] == list(keys(sites))[:3]
+    assert list(keys(sites)) == list(keys(sites[::-1])) != list(keys(sites, seed="2"))
+    assert [mutant.key for mutant in draw(sites, "1", 3)] == list(keys(sites))[:3]
 
 
 def test_an_edit_changes_only_the_mutants_of_its_own_lines(tmp_path):

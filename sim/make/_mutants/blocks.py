@@ -1,6 +1,7 @@
 """The builds that are mutated, and the tests that run on them."""
 
 import io
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
@@ -10,9 +11,9 @@ from typing import Any
 from unittest import mock
 
 import pytest
+from amaranth.hdl import UnusedElaboratable
 from amaranth.lib import wiring
 
-from rtl.common.replicate import mark_used
 from rtl.export.ports import standard_ports
 from sim.tools.process import ToolError
 
@@ -56,22 +57,26 @@ class Build:
 
 BLOCKS = {
     "control": [Build("control")],
-    "nmc": [Build("nmc", {"width": 8})],
+    "nmc": [Build("nmc", {"width": 8}), Build("nmc", {"width": 16})],
     "engine": [
         Build("engine", {"config": "fpga"}, scope="engine.sequencer"),
+        Build("engine", {"config": "slice"}, scope="engine.sequencer"),
         Build("processor", place="processor"),
     ],
     "nic": [Build("nic", {"build": "fpga"})],
 }
-"""A block's mutants are drawn from its first build, and put in each build that has their logic."""
+"""A block's mutants are drawn from its first build, and put in each build that has their logic.
+
+The others have what the first is too small to use, such as deeper queues and a second NIC.
+"""
 
 
 def collect_runs(folder: Path) -> list[Run]:
-    """What the tests marked `block` in `folder` would run."""
+    """What the tests marked `block` in `folder` would run, with the designs not yet exported."""
+    warnings.filterwarnings("ignore", category=UnusedElaboratable)  # those of the other builds
     runs: list[Run] = []
 
     def note(design: wiring.Component, *settings: Any) -> None:
-        mark_used(design)
         runs.append(Run(design, *settings))
 
     with mock.patch("tests.blocks.start", note), redirect_stdout(io.StringIO()) as log:

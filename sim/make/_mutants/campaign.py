@@ -40,8 +40,8 @@ class Result:
 @dataclass(frozen=True)
 class Campaign:
     mutants: Sequence[Mutant]
-    circuit: Circuit
-    """Of the build that they were drawn from. They are numbered from 1."""
+    """The circuits number them from 1."""
+    circuits: Sequence[Circuit]
     trials: Sequence[Trial]
 
     def results(self, share: int, explanations: Mapping[str, Explanation]) -> list[Result]:
@@ -54,11 +54,11 @@ class Campaign:
         raise ToolError(f"fewer than {share} of the {len(results)} mutants change behaviour")
 
     def _settle(self, number: int, mutant: Mutant, explanation: Explanation | None) -> Result:
-        if self.circuit.is_proved_equivalent(number):
+        if all(c.is_proved_equivalent(number) for c in self.circuits if number in c.mutants):
             return Result(mutant, Fate.PROVED)
 
         # After an edit, the test that caught a mutant before is the likeliest to catch it again.
-        hint = cached("mutant-hints", [self.circuit.netlist.top], lambda _: None) / mutant.key
+        hint = cached("mutant-hints", [self.circuits[0].netlist.top], lambda _: None) / mutant.key
         likeliest = hint.read_text() if hint.exists() else ""
         trials = [trial for trial in self.trials if number in trial.suite.circuit.mutants]
         endings: Counter[Ending] = Counter()
@@ -90,10 +90,11 @@ def prepare(
             selected = build.select(runs)
             netlist = lower(selected[0].design, build.top)
             sites = find_sites(netlist, build, sources=sources)
-            mutants = mutants or draw(sites.values(), seed, CAPACITY)
+            # With the bare seed, the blocks would all draw the same lines of the parts they share.
+            mutants = mutants or draw(sites.values(), f"{seed} {build.top}", CAPACITY)
             options = {number: mutant.options(sites) for number, mutant in enumerate(mutants, 1)}
             if present := {number: how for number, how in options.items() if how}:
                 circuits.append(Circuit(netlist, present))
                 for run in selected:
                     trials += Suite(circuits[-1], run, cleanup).trials
-        yield Campaign(mutants, circuits[0], trials)
+        yield Campaign(mutants, circuits, trials)

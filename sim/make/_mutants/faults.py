@@ -138,11 +138,11 @@ def find_sites(netlist: Netlist, build: Build, *, sources: Path) -> dict[str, Si
     return {site.name: site for site in sites}
 
 
-def draw(sites: Iterable[Site], seed: int, count: int) -> list[Mutant]:
+def draw(sites: Iterable[Site], seed: str, count: int) -> list[Mutant]:
     """A shorter draw is the start of a longer one."""
 
     def rank(name: str) -> str:
-        return digest([str(seed), name])
+        return digest([seed, name])
 
     by_line: dict[Line, list[Site]] = defaultdict(list)
     for site in sites:

@@ -100,7 +100,7 @@ class Suite:
         return verdict
 
     def _sources(self) -> Iterator[str | bytes]:
-        """Our Python that the tests load, and the data beside them."""
+        """Our Python that the tests load, the data beside them, and the firmware's sources."""
         yield from (sys.version, version("cocotb"), Path(__file__).read_bytes())
         ours = [
             file
@@ -108,6 +108,7 @@ class Suite:
             if file.is_relative_to(REPOSITORY) and not file.is_relative_to(sys.prefix)
         ]
         folders = {file.parent for file in ours if file.name.startswith("test_")}
+        folders.add(REPOSITORY / "rtl")
         data = (file for folder in folders for file in folder.rglob("*.*") if file.is_file())
         for file in (*ours, *sorted(f for f in data if f.suffix not in (".py", ".pyc"))):
             yield file.read_bytes()
