@@ -90,6 +90,21 @@ async def subgraphs_are_offered_while_the_counter_is_read(dut):
 
 
 @cocotb.test
+async def the_counter_is_read_from_a_memory_whose_ready_waits_for_valid(dut):
+    """AXI allows such a memory, so nothing may wait for `arready` before it asks."""
+    rig = await Rig(dut).start()
+    requests = rig.port._ar
+
+    def stall_until_asked():
+        requests.stall = 0 if requests.was_valid else 1
+
+    rig.bench.each_cycle(stall_until_asked)
+    rig.set_counter(1, 2)
+    assert (await rig.run(counted_packet(descriptor()))).state == RunState.DONE
+    assert rig.shown_launch() == {"number": 3, "valid": 1, "pending": 0}
+
+
+@cocotb.test
 async def a_counter_that_is_misplaced_or_unreadable_is_a_fault(dut):
     rig = await Rig(dut).start()
     rig.memory.broken = [range(COUNTER + 8, COUNTER + 16)]
