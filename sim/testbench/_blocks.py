@@ -1,4 +1,4 @@
-"""A block's cocotb tests as plain data, so that coverage and mutants can run them their own way."""
+"""A block's cocotb tests as plain data, so that coverage can run them its own way."""
 
 import json
 import os
