@@ -8,13 +8,13 @@ import re
 from amaranth import ClockSignal, Instance, ResetSignal
 
 from rtl.common._checks import SUBMODULE, Check, Kind
+from rtl.export._modules import MODULE
 from rtl.export._netlist import reference
 
 OFF_PLUSARG = "mtia_no_assertions"
 COVER_MACRO = "MTIA_COVER"
 """Cover points are SystemVerilog, so they are there only while this is defined."""
 
-_MODULE = re.compile(r"^module (\S+?) ?\(.*?^endmodule\n", re.MULTILINE | re.DOTALL)
 _PLACEHOLDER = re.compile(r"^  mtia_check #\(.*\n((?:  .*\n)*?)  \);\n", re.MULTILINE)
 _CONNECTION = re.compile(r"^    \.(\w+)\((.*)\),?$", re.MULTILINE)
 
@@ -68,13 +68,13 @@ def write_out(verilog: str) -> str:
         if not (first := _PLACEHOLDER.search(module[0])):
             return module[0]
         if re.search(r"^  output ", module[0], re.MULTILINE):
-            raise ValueError(f"the {SUBMODULE} in {module[1]} drive logic outside them")
-        hidden.append(module[1])
+            raise ValueError(f"the {SUBMODULE} in {module['name']} drive logic outside them")
+        hidden.append(module["name"])
         arming = _ARMING.format(plusarg=OFF_PLUSARG, **dict(_CONNECTION.findall(first[1])))
         before, after = module[0][: first.start()], module[0][first.start() :]
         return _simulated(before + arming + _PLACEHOLDER.sub(_statement, after))
 
-    verilog = _MODULE.sub(rewrite, verilog)
+    verilog = MODULE.sub(rewrite, verilog)
     instances = rf"^  (?:{'|'.join(map(re.escape, hidden))}) .*\n(?:    .*\n)*  \);\n"
     return (
         re.sub(instances, lambda found: _simulated(found[0]), verilog, flags=re.MULTILINE)

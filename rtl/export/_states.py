@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-_MODULE = re.compile(r"^module .*?^endmodule\n", re.MULTILINE | re.DOTALL)
+from rtl.export._modules import MODULE
+
 _ENUMERATED = re.compile(
     r'^  \(\* enum_base_type = "(?P<type>.*)" \*\)\n(?P<attributes>(?:  \(\* .*\n)*)'
     r"  (?P<kind>input|output|wire|reg) (?:\[\d+:0\] )?(?P<signal>\w+|\\\S+ ).*\n",
@@ -22,7 +23,7 @@ class _Enumeration:
 
 
 def name_constants(verilog: str) -> str:
-    return _MODULE.sub(lambda module: _Namer(module[0]).named(), verilog)
+    return MODULE.sub(lambda module: _Namer(module[0]).named(), verilog)
 
 
 class _Namer:

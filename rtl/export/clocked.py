@@ -8,8 +8,9 @@ computes and copies values that are not loaded.
 import re
 from collections import Counter
 
+from rtl.export._modules import MODULE
+
 _TEMPORARY = r"\\\$\d+ "
-_MODULE = re.compile(r"^module .*?^endmodule\n", re.MULTILINE | re.DOTALL)
 _LOAD = re.compile(rf"^  always (@\(\w+ .+\))\n    (\S+ ?) <= ({_TEMPORARY});\n", re.MULTILINE)
 _NEXT_VALUE = re.compile(
     r"^  always @\* begin\n    if \(\S+ \) begin end\n"
@@ -20,7 +21,7 @@ _DECLARATION = re.compile(rf"^  reg (?:\[\d+:0\] )?({_TEMPORARY});\n", re.MULTIL
 
 
 def fold_registers(verilog: str) -> str:
-    return _MODULE.sub(lambda module: _fold_module(module[0]), verilog)
+    return MODULE.sub(lambda module: _fold_module(module[0]), verilog)
 
 
 def _fold_module(module: str) -> str:
