@@ -6,11 +6,7 @@ Mark a test that calls `run_block` with `pytest.mark.block`, and `make coverage`
 
 import functools
 
-from rtl.export.ports import standard_ports
-from sim.testbench._blocks import BlockRun
-from sim.testbench._power_up import NO_INITIAL_VALUES, without_initial_values
-from sim.tools import verilator
-from sim.tools.sources import verilog_files
+from sim.testbench.launcher import build_testbench, run_testbench
 from tests.power_up import power_up_plusargs
 
 
@@ -21,17 +17,11 @@ def run_block(design, name, test_module, *, tests=None, parameters=None, power_u
 
 
 def start(design, name, test_module, tests, parameters, plusargs):
-    """`make mutants` replaces this, to run the tests its own way."""
-    BlockRun(
-        name, *_sources(design, name), test_module, tests, parameters, plusargs
-    ).run_or_record()
+    """`collect_runs` replaces this, to find the tests without running them."""
+    simulator = _simulator(design, name)
+    run_testbench(simulator, test_module, tests=tests, parameters=parameters, plusargs=plusargs)
 
 
 @functools.cache
-def _sources(design, name):
-    ports = ["clk", "rst", *(port.name for port in standard_ports(design))]
-    files = without_initial_values(verilog_files(design, name))
-    directives, arguments = verilator._lane_sharing(files)
-    directives += [f'public_flat_rw -module "{name}" -var "{port}"' for port in ports]
-    files["control.vlt"] = verilator.control_file(*directives)
-    return files, [*arguments, *NO_INITIAL_VALUES]
+def _simulator(design, name):
+    return build_testbench(design, name, _initial_values=False)

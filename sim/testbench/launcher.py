@@ -47,21 +47,26 @@ def build_testbench(
     _initial_values: bool = True,
 ) -> Path:
     """Builds the simulator of `design`, in which tests see its ports and nothing else."""
+    files, arguments = _sources(design, name, hierarchical, initial_values=_initial_values)
+    return build_verilog_testbench(name, files, [*arguments, *(["--trace-fst"] if waves else [])])
+
+
+def _sources(
+    design: wiring.Component, name: str, hierarchical: Sequence[str] = (), *, initial_values: bool
+) -> tuple[dict[str, str], list[str]]:
+    """The Verilog and Verilator's control file, by name, and the arguments that they need."""
     ports = ["clk", "rst", *(port.name for port in standard_ports(design))]
     # Opening every signal to cocotb would make the simulation several times slower.
     directives = [f'public_flat_rw -module "{name}" -var "{port}"' for port in ports]
     directives += verilator.hierarchy_directives(hierarchical)
     files = verilog_files(design, name)
-    if not _initial_values:
+    if not initial_values:
         files = without_initial_values(files)
     lane_directives, arguments = verilator._lane_sharing(files)
-    arguments += [
-        *([] if _initial_values else NO_INITIAL_VALUES),
-        *(["--trace-fst"] if waves else []),
-        *(["--hierarchical"] if hierarchical else []),
-    ]
+    arguments += [] if initial_values else NO_INITIAL_VALUES
+    arguments += ["--hierarchical"] if hierarchical else []
     files["control.vlt"] = verilator.control_file(*directives, *lane_directives)
-    return build_verilog_testbench(name, files, arguments)
+    return files, arguments
 
 
 def build_verilog_testbench(

@@ -8,16 +8,15 @@ import pytest
 
 from rtl.common._checks import Checks
 from rtl.common.streams import SkidBuffer
+from sim.make._block_runs import Run
 from sim.make._coverage.__main__ import BLOCKS
 from sim.make._coverage.measure import counts_of
-from sim.make._coverage.points import Measure, read_points
+from sim.make._coverage.points import Measure
 from sim.make._coverage.report import Report
 from sim.make._coverage.waivers import Waiver, code_of, read_waivers
-from sim.testbench._blocks import BlockRun
 from sim.testbench.bench import Bench
 from sim.testbench.launcher import parameters
 from sim.tools.process import ToolError
-from tests.blocks import _sources
 
 
 class Watched(SkidBuffer):
@@ -43,8 +42,8 @@ async def items_pass(dut):
 def counts(*cycles):
     """All zeros at power-up is a full buffer, which must not count."""
     settings = {"cycles": [*cycles, (0, 1), (0, 1)]}
-    run = BlockRun("skid", *_sources(_WATCHED(), "skid"), __name__, None, settings, [])
-    return Counter(dict(read_points(*counts_of([run], jobs=1), run.files)))
+    run = Run(_WATCHED(), "skid", __name__, None, settings, [])
+    return Counter(dict(counts_of([run], jobs=1)))
 
 
 _WATCHED = functools.cache(lambda: Watched(8))

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from sim.make._mutants.blocks import Run
+from sim.make._block_runs import Run
 from sim.make._mutants.campaign import Campaign, Fate
 from sim.make._mutants.explanations import Explanation
 from sim.make._mutants.trials import Ending, Suite

@@ -11,11 +11,11 @@ import typer
 from hccl_compiler._tabulate import render_table
 from sim.cli import main
 from sim.inputs.names import choose
+from sim.make._block_runs import collect_runs
 from sim.make._coverage.measure import counts_of
-from sim.make._coverage.points import Measure, Point, read_points
+from sim.make._coverage.points import Measure, Point
 from sim.make._coverage.report import Report
 from sim.make._coverage.waivers import read_waivers
-from sim.testbench._blocks import collect_runs
 from sim.tools.process import usable_cores
 
 
@@ -51,12 +51,10 @@ _COLUMNS = ("Block", "Lines", "Branches", "Cover points", "Waived branches")
 
 
 def measure(name: str, block: Block, jobs: int) -> Report:
-    runs = collect_runs(block.folder)
     totals = Counter[Point]()
-    for run, counts in zip(runs, counts_of(runs, jobs), strict=True):
-        for point, count in read_points(counts, run.files):
-            if unit := block.unit(point.module):
-                totals[replace(point, module=unit)] += count
+    for point, count in counts_of(collect_runs(block.folder), jobs):
+        if unit := block.unit(point.module):
+            totals[replace(point, module=unit)] += count
     return Report(name, totals, read_waivers(block.folder))
 
 

@@ -7,8 +7,9 @@ import typer
 
 from hccl_compiler._names import choose_name
 from sim.cli import main
+from sim.make._block_runs import REPOSITORY, collect_runs
 from sim.make._mutants import report
-from sim.make._mutants.blocks import BLOCKS, REPOSITORY, collect_runs
+from sim.make._mutants.blocks import BLOCKS
 from sim.make._mutants.campaign import prepare
 from sim.make._mutants.explanations import FILE, read_explanations
 from sim.tools.process import announce
@@ -20,7 +21,7 @@ _SHARE = 25
 def _mutate(block: str, seed: int) -> report.Outcome:
     announce(f"mutating {block}")
     explanations = read_explanations(FILE, seed, block)
-    runs = collect_runs(REPOSITORY / "tests" / block)
+    runs = collect_runs(f"tests/{block}")
     with prepare(BLOCKS[block], runs, seed, sources=REPOSITORY / "rtl") as campaign:
         results = campaign.results(_SHARE, explanations)
         return report.Outcome(block, len(campaign.trials), results, explanations)

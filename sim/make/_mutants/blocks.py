@@ -1,35 +1,15 @@
 """The builds that are mutated, and the tests that run on them."""
 
-import io
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import pytest
-from amaranth.hdl import UnusedElaboratable
 from amaranth.lib import wiring
 
 from rtl.export.ports import standard_ports
+from sim.make._block_runs import Run
 from sim.tools.process import ToolError
-
-REPOSITORY = Path(__file__).parents[3]
-
-
-@dataclass(frozen=True)
-class Run:
-    """One call of `run_block`."""
-
-    design: wiring.Component
-    top: str
-    module: str
-    tests: str | None
-    parameters: Mapping[str, Any]
-    plusargs: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -69,21 +49,6 @@ BLOCKS = {
 
 The others have what the first is too small to use, such as deeper queues and a second NIC.
 """
-
-
-def collect_runs(folder: Path) -> list[Run]:
-    """What the tests marked `block` in `folder` would run, with the designs not yet exported."""
-    warnings.filterwarnings("ignore", category=UnusedElaboratable)  # those of the other builds
-    runs: list[Run] = []
-
-    def note(design: wiring.Component, *settings: Any) -> None:
-        runs.append(Run(design, *settings))
-
-    with mock.patch("tests.blocks.start", note), redirect_stdout(io.StringIO()) as log:
-        status = pytest.main(["--quiet", "--capture=sys", "-m", "block", str(folder)])
-    if status:
-        raise ToolError(f"cannot collect the tests of {folder}:\n{log.getvalue()}")
-    return runs
 
 
 def _ports(design: wiring.Component) -> tuple[tuple[str, int], ...]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from sim.make._mutants.blocks import Build, Run
+from sim.make._block_runs import Run
+from sim.make._mutants.blocks import Build
 from sim.make._mutants.circuit import CAPACITY, Circuit
 from sim.make._mutants.explanations import Explanation
 from sim.make._mutants.faults import Mutant, draw, find_sites

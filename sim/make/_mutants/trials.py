@@ -15,7 +15,7 @@ from pathlib import Path
 from cocotb_tools.check_results import get_results
 
 from hccl_compiler._files import write_whole
-from sim.make._mutants.blocks import REPOSITORY, Run
+from sim.make._block_runs import REPOSITORY, Run
 from sim.make._mutants.circuit import Circuit
 from sim.make._mutants.forking import ForkingSimulator
 from sim.tools.cache import cached
