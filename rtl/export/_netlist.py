@@ -16,6 +16,7 @@ _EXPORT = Path(__file__).parent  # the source of every reset, which would tell n
 _PACKAGE = _EXPORT.parent
 _SOURCE = re.compile(r'^( *)attribute \\src "(.*):(\d+)"\n', re.MULTILINE)
 _ALWAYS = _nir.Net.from_const(1)
+_EVERY_BIT_READS_ALL = ("<<", "u>>", "s>>", "+", "-")
 
 
 def reference(source: tuple[str, int] | None) -> str:
@@ -27,7 +28,7 @@ def reference(source: tuple[str, int] | None) -> str:
 
 
 def to_rtlil(fragment: Fragment, pins: Any, name: str, *, references: bool) -> str:
-    netlist = _ir.build_netlist(fragment, ports=pins, name=name)
+    netlist = _build_netlist(fragment.prepare(ports=pins, hierarchy=(name,)))
     for signal in netlist.signals:
         _name_states(signal)
     empty = rtlil.EmptyModuleChecker(netlist)
@@ -38,6 +39,28 @@ def to_rtlil(fragment: Fragment, pins: Any, name: str, *, references: bool) -> s
             builder = design.module(".".join(module.name), src_loc=module.src_loc)
             emitter(builder, netlist, module, _ast.SignalDict(), empty_checker=empty).emit()
     return _SOURCE.sub(_shorten, str(design))
+
+
+def _build_netlist(design: Any) -> _nir.Netlist:
+    """The steps of Amaranth's `build_netlist`, with a quicker search for combinational loops."""
+    netlist = _nir.Netlist()
+    _ir._emit_netlist(netlist, design)
+    for index, cell in enumerate(netlist.cells):
+        if isinstance(cell, _nir.Operator) and cell.operator in _EVERY_BIT_READS_ALL:
+            _read_through_first_bit(cell, index)
+    netlist.check_comb_cycles()
+    netlist.resolve_all_nets()
+    _ir._compute_net_flows(netlist)
+    _ir._compute_ports(netlist)
+    _ir._compute_ionet_dirs(netlist)
+    _ir._compute_io_ports(netlist, design.ports)
+    return netlist
+
+
+def _read_through_first_bit(cell: Any, index: int) -> None:
+    """The same loops are found, but a shift of 2,000 bits has thousands of edges, not millions."""
+    inputs, first_bit = cell.comb_edges_to, [(_nir.Net.from_cell(index, 0), cell.src_loc)]
+    cell.comb_edges_to = lambda bit: first_bit if bit else inputs(0)
 
 
 def _shorten(attribute: re.Match[str]) -> str:

@@ -38,7 +38,7 @@ class _Namer:
             if members := _MEMBER.findall(declaration["attributes"]):
                 values = {int(bits, 2): _identifier(name) for bits, name in members}
                 kind = _Enumeration(len(members[0][0]), _identifier(declaration["type"]), values)
-                self._name_uses(re.escape(signal), kind)
+                self._name_uses(signal, kind)
                 if signal == declaration["type"] + _STATE_SUFFIX and declaration["kind"] == "reg":
                     self._spell_out(signal, kind)
         header, _, body = self._text.partition(";\n")
@@ -52,9 +52,10 @@ class _Namer:
         def name_labels(case: re.Match[str]) -> str:
             return re.sub(rf"^{case[1]}  \d.*?:", name, case[0], flags=re.MULTILINE)
 
-        self._text = re.sub(rf"(?<= ){signal} (?:<=|=|==|!=) \d+'\w+;", name, self._text)
-        cases = rf"^( +)casez \({signal}\)\n.*?^\1endcase"
-        self._text = re.sub(cases, name_labels, self._text, flags=re.MULTILINE | re.DOTALL)
+        self._text = re.sub(rf" {re.escape(signal)} (?:<=|=|==|!=) \d+'\w+;", name, self._text)
+        if (opening := f"casez ({signal})") in self._text:  # far quicker than the pattern
+            cases = rf"^( +){re.escape(opening)}\n.*?^\1endcase"
+            self._text = re.sub(cases, name_labels, self._text, flags=re.MULTILINE | re.DOTALL)
 
     def _constant(self, number: re.Match[str], kind: _Enumeration) -> str:
         """The number stays if its name would clash, as a user's names may."""

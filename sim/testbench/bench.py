@@ -83,6 +83,20 @@ class Bench:
                 waiter[2].set()
 
 
+class _Sampled:
+    """An output of the design. Reads it without the LogicArray, which is what costs time."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._bits = handle._handle.get_signal_val_binstr
+
+    def get(self) -> int:
+        try:
+            return int(self._bits(), 2)
+        except ValueError:  # cocotb knows what its user wants of an X
+            return int(self._handle.value)
+
+
 class Driven:
     """An input of the design. Skips writes that change nothing, as they are what costs time."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from amaranth.hdl import ShapeCastable
 
 from rtl.spec.layout import pack
-from sim.testbench.bench import Bench, Driven
+from sim.testbench.bench import Bench, Driven, _Sampled
 
 __all__ = ["ChannelSink", "ChannelSource", "StreamSink", "StreamSource"]
 
@@ -26,7 +26,7 @@ class ChannelSource:
         self.stall = stall
         self._bench = bench
         self._valid = Driven(bench.dut[f"{prefix}valid"])
-        self._ready = bench.dut[f"{prefix}ready"]
+        self._ready = _Sampled(bench.dut[f"{prefix}ready"])
         self._fields = [Driven(bench.dut[prefix + field]) for field in fields]
         self._widths = [len(bench.dut[prefix + field]) for field in fields]
         self._noise = random.Random(prefix)
@@ -37,7 +37,7 @@ class ChannelSource:
         return not self.queue and not self._valid.value
 
     def _step(self) -> None:
-        if self._valid.value and not self._ready.value:
+        if self._valid.value and not self._ready.get():
             return
         if self.queue and not self._bench.chance(self.stall):
             for field, value in zip(self._fields, self.queue.popleft(), strict=True):
@@ -71,15 +71,15 @@ class ChannelSink:
         self._prefix = prefix
         self._take = take
         self._has_room = has_room
-        self._valid = bench.dut[f"{prefix}valid"]
+        self._valid = _Sampled(bench.dut[f"{prefix}valid"])
         self._ready = Driven(bench.dut[f"{prefix}ready"])
-        self._fields = [bench.dut[prefix + field] for field in fields]
+        self._fields = [_Sampled(bench.dut[prefix + field]) for field in fields]
         self._stalled: list[int] | None = None
         bench.each_cycle(self._step)
 
     def _step(self) -> None:
-        self.was_valid = bool(self._valid.value)
-        offered = [int(field.value) for field in self._fields] if self.was_valid else None
+        self.was_valid = bool(self._valid.get())
+        offered = [field.get() for field in self._fields] if self.was_valid else None
         if self._stalled is not None and offered != self._stalled:
             raise AssertionError(
                 f"{self._prefix}* changed while stalled, at cycle {self._bench.cycle}"

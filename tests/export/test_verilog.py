@@ -1,10 +1,12 @@
 """The export, the launcher and the bus models, on a design small enough to read."""
 
+import operator
 import re
 
 import cocotb
 import pytest
 from amaranth import Module
+from amaranth.hdl._nir import CombinationalCycle
 from amaranth.lib import memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -110,3 +112,27 @@ def test_export_is_compact_and_has_standard_names():
     ports = set(re.findall(r"^  (?:in|out)put (?:\[\S+\] )?(\w+);", files["copier"], re.MULTILINE))
     assert {"m_axi_read_araddr", "m_axi_write_bid", "m_axis_tx1_tkeep", "bursts_valid"} <= ports
     assert files["copier"].count("\n") < 1000
+
+
+class Feedback(wiring.Component):
+    """Its output is the top bit of `operate(source, amount)`."""
+
+    free: In(1)
+    amount: In(3)
+    out: Out(1)
+
+    def __init__(self, operate, *, looped):
+        super().__init__()
+        self._operate, self._source = operate, self.out if looped else self.free
+
+    def elaborate(self, platform):
+        m = Module()
+        m.d.comb += self.out.eq(self._operate(self._source.replicate(4), self.amount)[-1])
+        return m
+
+
+@pytest.mark.parametrize("operate", [operator.lshift, operator.rshift, operator.add, operator.sub])
+def test_a_combinational_loop_through_the_top_bit_of_an_operator_is_refused(operate):
+    assert "assign out" in convert(Feedback(operate, looped=False), "open")["open"]
+    with pytest.raises(CombinationalCycle, match="signal out bit 0"):
+        convert(Feedback(operate, looped=True), "closed")
