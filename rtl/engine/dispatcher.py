@@ -9,11 +9,12 @@ from amaranth.lib.wiring import In, Out
 from rtl.common._checks import Checks
 from rtl.common._handled import require_handled
 from rtl.common.streams import fires
+from rtl.engine._dispatcher_checks import check_dispatcher, cover_dispatcher
 from rtl.engine._sizer import Sizer
 from rtl.engine._wqe_loader import WqeLoader
 from rtl.engine.checker import Checker, Route, _has_mode
 from rtl.engine.link import Launch, Subgraph
-from rtl.engine.reader import Read, _check_read, _Count
+from rtl.engine.reader import Read, _Count
 from rtl.engine.setter import Set
 from rtl.engine.wqe_bank import ReadPort, bank_address
 from rtl.spec.config import CONTROL_WIDTH, MAX_WINDOW, ChipConfig
@@ -21,7 +22,6 @@ from rtl.spec.control_registers import FaultReport
 from rtl.spec.firmware import Entry, Event, EventKind, Failure, SlotCommands
 from rtl.spec.layout import size_in_bytes
 from rtl.spec.packet import STREAM_SHIFT
-from rtl.spec.registers import Register
 from rtl.spec.work import (
     ExtendedReduction,
     ExtendedRoutedRequest,
@@ -32,7 +32,6 @@ from rtl.spec.work import (
 )
 from rtl.spec.wqe import (
     FLAG_BYTES,
-    MODES,
     NETWORK_OPCODES,
     SIZING_FIELDS,
     Compare,
@@ -219,7 +218,11 @@ class Dispatcher(wiring.Component):
 
         with m.If(self.abort):
             m.d.sync += [self.fault.status.eq(Status.SUCCESS), self.live.eq(0)]
-        self._check(Checks(m, platform), fsm)
+
+        checks = Checks(m, platform)
+        units = {name: getattr(self, port) for port, name in _UNITS.items()}
+        check_dispatcher(checks, self, fsm, units)
+        cover_dispatcher(checks, self, fsm, units)
         return m
 
     def _begin(self, m: Module) -> None:
@@ -411,71 +414,3 @@ class Dispatcher(wiring.Component):
     def _flag_word(self, flag: Value, signals: Value) -> Value:
         """`flag`, or its second word if it is a launch flag and the launch is even."""
         return flag | Mux(signals & ~self.launch.number[0], FLAG_BYTES, 0)
-
-    def _check(self, checks: Checks, fsm: Any) -> None:
-        units = {name: getattr(self, port) for port, name in _UNITS.items()}
-        command, faulted = self.commands.payload, self.fault.status != Status.SUCCESS
-        begins = fires(self.commands) & ~self.abort & ~faulted
-        is_live = self.live.bit_select(command.slot, 1)
-
-        def does(register: Register) -> Value:
-            return begins & (command.offset == register.offset)
-
-        checks.expect("firmware accepts into a free slot", ~is_live, when=does(SlotCommands.ACCEPT))
-        checks.expect("firmware finishes a live slot", is_live, when=does(SlotCommands.FINISH))
-        checks.expect(
-            "firmware issues from a live slot",
-            self.live.bit_select(self._command.slot, 1),
-            when=self.issued.valid & ~checks.past(self.abort),
-        )
-        for name, unit in units.items():
-            checks.guarantee_stable(name, unit)
-        _check_read(checks.guarantee, self.reads)
-        offers = sum(unit.valid for unit in units.values())
-        handed_over = Cat(fires(unit) for unit in units.values()).any() & ~self._counting
-        owed = checks.count("owed", 1, up=self.started, down=handed_over)
-        checks.guarantee(
-            "what has started is offered to exactly one unit, and nothing else is",
-            offers == self.started + owed + self._counting,
-        )
-        checks.guarantee("nothing starts after a fault", ~self.started, when=faulted)
-
-        if self._extended:
-            posts = self._command.offset == SlotCommands.POST.offset
-            has_wqe = posts & ~self.idle & ~fsm.ongoing("await launch")
-            counting = checks.count(
-                "counting", 1, up=fires(self.reads) & self._counting, down=self.counts.valid
-            )
-            checks.expect(
-                "the launch stays the same while a WQE is being issued",
-                self.launch.as_value() == checks.past(self.launch.as_value()),
-                when=has_wqe,
-            )
-            checks.expect("only a count that was asked for comes", counting, when=self.counts.valid)
-            checks.guarantee(
-                "no WQE issues in a pending launch", ~self.launch.pending, when=has_wqe
-            )
-        self._cover(checks, fsm, units)
-
-    def _cover(self, checks: Checks, fsm: Any, units: dict[str, Any]) -> None:
-        wqe, issues = self._wqe, self.issued.valid
-        for opcode in Opcode:
-            checks.cover(f"{opcode.name} issues", issues & (wqe.opcode == opcode))
-        for name, unit in units.items():
-            checks.cover(f"{name} waits for its unit", unit.valid & ~unit.ready)
-        failed = checks.past(fsm.ongoing("fail"))
-        checks.cover("firmware reports a failure on a QP", failed & self.fault.has_qp)
-        checks.cover("firmware reports a failure on no QP", failed & ~self.fault.has_qp)
-        discards = fires(self.commands) & (self.fault.status != Status.SUCCESS)
-        checks.cover("a fault discards a command", discards)
-        checks.cover("an abort finds a WQE about to issue", issues & self.abort)
-        if not self._extended:
-            return
-        for opcode, modes in MODES.items():
-            for mode in modes:
-                found = issues & (wqe.opcode == opcode) & _has_mode(wqe, mode)
-                checks.cover(f"{opcode.name} issues with {mode.name}", found)
-        empty = issues & self._route.nop & _has_mode(wqe, Mode.SIZED)
-        checks.cover("a sized WQE has nothing to do", empty)
-        for state in ("await launch", "size"):
-            checks.cover(f"an abort finds the state '{state}'", fsm.ongoing(state) & self.abort)

@@ -7,13 +7,12 @@ from amaranth.lib import data, enum, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from rtl.common._checks import Checks
-from rtl.common.streams import fires
+from rtl.nic._completer_checks import check_completer, cover_completer
 from rtl.nic._released import alias
 from rtl.nic._round_robin import RoundRobin
-from rtl.nic.headers import NO_CREDITS, PSN_BITS, Nak, Response
+from rtl.nic.headers import PSN_BITS, Nak, Response
 from rtl.nic.pool import Fetch
 from rtl.nic.records import (
-    EPOCH_BITS,
     TIME_BITS,
     WINDOW,
     Connection,
@@ -179,9 +178,8 @@ class Completer(wiring.Component):
         m.d.comb += self.idle.eq(fsm.ongoing("arbitrate"))
 
         checks = Checks(m, platform)
-        self._check_context(checks, fsm.ongoing("read request"))
-        self._check_step(checks)
-        self._cover(checks, arbiter.visit)
+        check_completer(checks, self, _Step, fsm)
+        cover_completer(checks, self, _Step, arbiter.visit)
         return m
 
     def _measure(self, m: Module, visit: Any) -> None:
@@ -391,126 +389,3 @@ class Completer(wiring.Component):
             completion.qp.eq(qp),
             completion.length.eq(facts.length),
         ]
-
-    def _check_context(self, checks: Checks, has_request: Any) -> None:
-        """What the tables say of the QP, which several units keep true between them."""
-        facts, progress = self._facts, self.progress.row
-        # A packet that fails when it is resent takes `next_psn` back, perhaps past an ACK.
-        sending = has_request & facts.ready & (self.sent.row.fault == Fault.NONE)
-        checks.expect(
-            "a QP has at most a window of packets in flight",
-            facts.in_flight.as_unsigned() <= WINDOW,
-            when=sending,
-        )
-        checks.expect(
-            "an empty send queue has no packet in flight",
-            facts.in_flight == 0,
-            when=sending & facts.empty,
-        )
-        checks.expect(
-            "a send queue is empty just when all that was posted has completed",
-            facts.empty == (self.tail.row.posted == progress.completed),
-            when=has_request,
-        )
-        checks.expect(
-            "a QP's epoch is that of its latest packet, or the next",
-            (progress.epoch - self.cursor.row.epoch)[:EPOCH_BITS] <= 1,
-            when=has_request,
-        )
-        checks.expect(
-            "the oldest packet with no ACK lies within its request",
-            progress.unacked.index <= self.fetch.request.last_index,
-            when=has_request & ~facts.empty,
-        )
-
-    def _check_step(self, checks: Checks) -> None:
-        facts, old, new = self._facts, self.progress.row, self.new_progress.p.row
-        commits, step = self.new_progress.valid, self._step
-        for name in ("response", "command"):
-            checks.expect_stable(name, getattr(self, name))
-        for name in ("release", "wake", "completion"):
-            checks.guarantee_stable(name, getattr(self, name))
-
-        gained = psn_distance(new.unacked.psn, old.unacked.psn)
-        by_itself = commits & (step != _Step.COMMAND)
-        checks.guarantee(
-            "only packets that were sent, and that the peer has answered, count as acknowledged",
-            self.response.valid
-            & facts.from_peer
-            & (gained > 0)
-            & (psn_distance(self.sent.row.next_psn, new.unacked.psn) >= 0)
-            & (psn_distance(self.response.p.next_psn, new.unacked.psn) >= 0),
-            when=by_itself & (gained != 0),
-        )
-        checks.guarantee(
-            "a request succeeds only with an ACK",
-            checks.past(gained > 0),
-            when=checks.past(commits)
-            & self.completion.valid
-            & (self.completion.p.status == Status.SUCCESS),
-        )
-        checks.guarantee(
-            "with no command, a QP changes state only from READY to ERROR",
-            (old.state == QpState.READY) & (new.state == QpState.ERROR),
-            when=by_itself & (new.state != old.state),
-        )
-        checks.guarantee(
-            "a QP has a cause just when it is in ERROR",
-            (new.state == QpState.ERROR) == (new.cause != Status.SUCCESS),
-            when=commits,
-        )
-        checks.guarantee(
-            "a QP keeps to its limit of RNR retries",
-            new.rnr_retries <= self.connection.row.policy.rnr_retries,
-            when=commits & (new.state == QpState.READY),
-        )
-        checks.guarantee(
-            "a command ends only when every request is flushed",
-            self.tail.row.posted == old.completed,
-            when=self.command.ready,
-        )
-
-    def _cover(self, checks: Checks, visit: Any) -> None:
-        facts, old, new = self._facts, self.progress.row, self.new_progress.p.row
-        commits, step, syndrome = self.new_progress.valid, self._step, self.response.p.syndrome
-        for status in (status for status in Status if status <= Status.BAD_WQE):  # the NIC's own
-            checks.cover(
-                f"a SEND or WRITE completes with {status.name}",
-                fires(self.completion) & (self.completion.p.status == status),
-            )
-
-        hears, scans = commits & visit.packet, commits & visit.scan
-        heeds = hears & ~self.counts.rx_stray_responses
-        is_ack, is_nak = syndrome.kind == Response.ACK, syndrome.kind == Response.NAK
-        retires, goes_back = step == _Step.RETIRE, step == _Step.GO_BACK
-        backs_off, ignores = step == _Step.BACK_OFF, step == _Step.NOTHING
-        policy = self.connection.row.policy
-        for text, condition in {
-            "an ACK covers several messages": heeds & is_ack & retires & ~self._finished,
-            "an ACK covers part of a message": heeds & is_ack & (step == _Step.ADVANCE),
-            "an ACK brings no news": heeds & is_ack & ignores,
-            "an ACK has a credit code": heeds & is_ack & (syndrome.code != NO_CREDITS),
-            "an ACK crosses the wrap of PSNs": heeds & (new.unacked.psn < old.unacked.psn),
-            "a NAK acknowledges earlier messages": heeds & is_nak & retires,
-            "a sequence NAK makes a QP go back": heeds & goes_back,
-            "a repeated NAK costs no retry": heeds & is_nak & ignores & ~facts.has_sent,
-            "a NAK has a reserved code": heeds & is_nak & (syndrome.code > Nak.OPERATIONAL),
-            "an RNR NAK starts a wait": heeds & backs_off,
-            "RNR retries have no limit": heeds
-            & backs_off
-            & (old.rnr_retries == ENDLESS_RNR_RETRIES),
-            "a response is for a QP that is not READY": hears & ~facts.ready,
-            "a response comes from the wrong peer": hears & facts.ready & ~facts.from_peer,
-            "a response lies behind the window": hears & facts.ready & (facts.covered < 0),
-            "a response lies ahead of the window": (
-                hears & facts.ready & (facts.covered > facts.in_flight)
-            ),
-            "an RNR wait ends": scans & (step == _Step.RESUME),
-            "an ACK timeout makes a QP go back": scans & goes_back,
-            "a QP retries past its limit": commits & goes_back & (old.retries == policy.retries),
-            "the responder's failure stops the requester": (
-                scans & facts.ready & facts.responder_failed
-            ),
-            "a command flushes a request": commits & visit.command & ~facts.empty,
-        }.items():
-            checks.cover(text, condition)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal, Value, signed
+from amaranth import Cat, Module, Mux, Signal, signed
 from amaranth.lib import data, enum, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from rtl.common._checks import Checks
-from rtl.nic._conditions import LAST_PSN, each_opcode
 from rtl.nic._released import alias
+from rtl.nic._responder_checks import check_responder, cover_responder
 from rtl.nic._round_robin import RoundRobin
 from rtl.nic.headers import (
     MAX_HEADER_BYTES,
@@ -184,9 +184,8 @@ class Responder(wiring.Component):
         m.d.comb += self.idle.eq(fsm.ongoing("arbitrate"))
 
         checks = Checks(m, platform)
-        self._check_sequence(checks)
-        self._check_protection(checks, fsm.ongoing("read request"))
-        self._cover(checks)
+        check_responder(checks, self, _Verdict, fsm)
+        cover_responder(checks, self, _Verdict)
         return m
 
     def _measure(self, m: Module) -> None:
@@ -385,139 +384,3 @@ class Responder(wiring.Component):
             self.effects.p.completes.eq(1),
             self.effects.p.status.eq(status),
         ]
-
-    def _rules(self, verdict: _Verdict) -> Value:
-        """High in the cycle that carries out this verdict."""
-        return self.new_reception.valid & (self._verdict == verdict)
-
-    def _check_sequence(self, checks: Checks) -> None:
-        old, new, packet = self.reception.row, self.new_reception.p.row, self.packet.p
-        commits, reply = self.new_reception.valid, self.effects.p.reply
-        for name in ("packet", "command"):
-            checks.expect_stable(name, getattr(self, name))
-        for name in ("release", "extract", "write", "effects"):
-            checks.guarantee_stable(name, getattr(self, name))
-
-        none_posted = self.tail.row.posted == old.completed
-        checks.expect(
-            "a receive queue is empty just when all that was posted has completed",
-            self._facts.empty == none_posted,
-            when=commits,
-        )
-        checks.guarantee(
-            "only a RECV that was posted completes",
-            ~none_posted,
-            when=commits & (new.completed != old.completed),
-        )
-        checks.guarantee(
-            "a command ends only when every RECV is flushed",
-            self.command.valid & none_posted,
-            when=self.command.ready,
-        )
-        checks.guarantee(
-            "the expected PSN steps only past the peer's packet with that PSN, on a READY QP",
-            self.packet.ready
-            & (packet.psn == old.psn)
-            & (psn_distance(new.psn, old.psn) == 1)
-            & (packet.source_ip == self.connection.row.ip)
-            & (self.progress.row.state == QpState.READY)
-            & ~old.failed,
-            when=commits & ~self.command.ready & (new.psn != old.psn),
-        )
-        checks.guarantee(
-            "an ACK names the last PSN that was accepted, and a NAK the one that is expected",
-            psn_distance(checks.past(new.psn), reply.psn) == (reply.syndrome.kind == Response.ACK),
-            when=checks.past(commits) & self.effects.valid & reply.present,
-        )
-
-    def _check_protection(self, checks: Checks, has_request: Any) -> None:
-        """Each write is held against the region or the RECV itself, and not against `_facts`."""
-        write, region, request = self.write.p, self.region.row, self.fetch.request
-        buffer = Signal.like(request.local_address, reset_less=True, name="recv_buffer")
-        room = Signal.like(request.length, reset_less=True, name="recv_room")
-        with checks.m.If(has_request):
-            checks.m.d.sync += [buffer.eq(request.local_address), room.eq(request.length)]
-        kind, old = self.packet.p.kind, self.reception.row
-        key = Mux(kind.first, self.packet.p.reth.rkey, old.remaining.rkey)
-
-        writes = checks.past(self.new_reception.valid) & self.write.valid & (write.length != 0)
-        is_write = checks.past(kind.write)
-        checks.guarantee(
-            "only an accepted packet reaches memory, and at most an MTU of it",
-            (self._verdict == _Verdict.ACCEPT)
-            & (write.length <= MIN_MTU << self.connection.row.mtu_shift),
-            when=writes,
-        )
-        checks.guarantee(
-            "a WRITE stays inside the region that has its key",
-            checks.past(key == region.key)
-            & (write.address >= region.start)
-            & (write.address + write.length <= region.end),
-            when=writes & is_write,
-        )
-        checks.guarantee(
-            "a SEND stays inside the buffer of its RECV",
-            (write.address - buffer)[: len(buffer)] + write.length <= room,
-            when=writes & ~is_write,
-        )
-
-    def _cover(self, checks: Checks) -> None:
-        facts, packet, old = self._facts, self.packet.p, self.reception.row
-        kind, region = packet.kind, self.region.row
-        accepts, repeats = self._rules(_Verdict.ACCEPT), self._rules(_Verdict.DUPLICATE)
-        early, invalid = self._rules(_Verdict.OUT_OF_SEQUENCE), self._rules(_Verdict.INVALID)
-        stray, denies = self._rules(_Verdict.STRAY), self._rules(_Verdict.ACCESS_ERROR)
-        unready, flushes = self._rules(_Verdict.RECEIVER_NOT_READY), self._rules(_Verdict.FLUSH)
-        for name, matches in each_opcode(kind):
-            checks.cover(f"a {name} is accepted", accepts & matches)
-
-        has_key = facts.remaining.rkey == region.key
-        in_sequence = invalid & ~packet.unsupported & facts.opcode_in_sequence
-        for text, condition in {
-            "the expected PSN wraps": accepts & (old.psn == LAST_PSN),
-            "a SEND fills its RECV exactly": accepts & ~kind.write & (facts.room == 0),
-            "a WRITE reaches the last byte of its region": (
-                accepts & kind.write & (self.new_reception.p.row.remaining.address == region.end)
-            ),
-            "an empty WRITE needs no key": accepts & kind.write & ~has_key,
-            "a request is for a QP that is not READY": stray & ~facts.ready,
-            "a request comes from the wrong peer": stray & facts.ready,
-            "a duplicate is acknowledged again": repeats & ~packet.unsupported,
-            "a stale SEND with invalidate is acknowledged": repeats & packet.invalidates,
-            "a stale unsupported request gets no answer": (
-                repeats & packet.unsupported & ~packet.invalidates
-            ),
-            "a gap gets a NAK": early & ~old.nak_sent,
-            "a gap gets no second NAK": early & old.nak_sent,
-            "an unsupported request comes early": early & packet.unsupported,
-            "a SEND finds no RECV": unready & ~kind.write,
-            "a WRITE with immediate finds no RECV": unready & kind.write,
-            "an unsupported request comes in its turn": invalid & packet.unsupported,
-            "an opcode is out of sequence": invalid
-            & ~packet.unsupported
-            & ~facts.opcode_in_sequence,
-            "a packet is longer than the MTU": in_sequence & ~facts.within_mtu,
-            "a First or Middle packet is short": (
-                in_sequence & ~kind.last & facts.within_mtu & ~facts.fills_mtu
-            ),
-            "a WRITE is longer than it announced": in_sequence & kind.write & (facts.room < 0),
-            "a WRITE is shorter than it announced": (
-                in_sequence & kind.write & kind.last & (facts.room > 0)
-            ),
-            "an invalid packet ends a RECV that was being filled": invalid
-            & old.in_message
-            & ~old.write,
-            "a SEND is longer than its RECV": self._rules(_Verdict.TOO_LONG),
-            "a WRITE has a wrong key": denies & ~has_key,
-            "a WRITE starts below its region": denies
-            & has_key
-            & (facts.remaining.address < region.start),
-            "a WRITE ends above its region": denies
-            & has_key
-            & (facts.remaining.address >= region.start),
-            "a key is withdrawn from a WRITE under way": denies & ~kind.first,
-            "a RECV is posted to a QP in RESET": flushes
-            & (self.progress.row.state == QpState.RESET),
-            "a RECV is flushed": flushes & (self.progress.row.state == QpState.ERROR),
-        }.items():
-            checks.cover(text, condition)
