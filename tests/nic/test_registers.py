@@ -271,6 +271,18 @@ async def waiting_for_memory_counts_only_while_the_link_could_be_used(dut):
     assert await nic.registers.read(NicRegisters.TX_MEMORY_CYCLES) == waited
 
 
+@cocotb.test
+async def a_packet_with_nothing_to_read_does_not_wait_for_memory(dut):
+    nic = await rig.start(dut)
+    peer = await Peer(nic).connect()
+    for verb in rig.MESSAGE_VERBS:
+        nic.post(verb, peer.qp, SOURCE, 0)
+    nic.post(Verb.WRITE, peer.qp, SOURCE, 0, signals=1)  # its flag comes from the request
+    await peer.frames(len(rig.MESSAGE_VERBS) + 1)
+    await peer.expect_silence()
+    assert await nic.registers.read(NicRegisters.TX_MEMORY_CYCLES) == 0
+
+
 @pytest.mark.block
 def test_registers():
     rig.run(__name__, "fpga")
