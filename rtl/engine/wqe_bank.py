@@ -1,6 +1,6 @@
 """The half of context RAM that holds prefetched WQEs: a ring for each slot."""
 
-from amaranth import Cat, Module, Value
+from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -73,10 +73,17 @@ class WqeBank(wiring.Component):
 
     def _check(self, checks: Checks) -> None:
         """Every load reads a header, used or not. So the sequencer states that RAM's rule."""
+        # A WQE is torn from its first new beat to its last, though memory may pause between them.
+        fill, read = self.fill.p.address, self.beats.address
+        is_torn = Signal()
+        latest = Signal.like(fill, reset_less=True)
+        with checks.m.If(self.fill.valid):
+            checks.m.d.sync += [is_torn.eq(fill.beat != BEATS_PER_WQE - 1), latest.eq(fill)]
+        written = data.View(fill.shape(), Mux(self.fill.valid, fill, latest))
         checks.expect(
             "no WQE is posted while a fetch overwrites it",
-            self.beats.address != self.fill.p.address,
-            when=self.beats.enable & self.fill.valid,
+            (read.slot != written.slot) | (read.position != written.position),
+            when=self.beats.enable & (self.fill.valid | is_torn),
         )
 
     def _header_collides(self) -> Value:
