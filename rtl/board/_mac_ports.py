@@ -98,8 +98,9 @@ class WithMacPorts(wiring.Component):
 
     def _cross(self, m: Module, inside: Any, outside: Any, round_trip_bytes: float) -> None:
         config, mac = self._config, outside.mac
-        m.domains.mac_tx = mac_tx = ClockDomain()
-        m.domains.mac_rx = mac_rx = ClockDomain()
+        # Unless they are local, Amaranth renames those of several NICs, and loses one on the way.
+        m.domains.mac_tx = mac_tx = ClockDomain(local=True)
+        m.domains.mac_rx = mac_rx = ClockDomain(local=True)
         m.d.comb += [mac_tx.clk.eq(mac.tx_clk), mac_tx.rst.eq(mac.tx_rst)]
         m.d.comb += [mac_rx.clk.eq(mac.rx_clk), mac_rx.rst.eq(mac.rx_rst)]
 

@@ -1,12 +1,20 @@
 """The ports that each option of `mtia verilog` adds. slow_exports.py simulates the results."""
 
+import re
+
 import pytest
+from amaranth import Module
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
 
 from hccl_compiler.errors import HcclError
 from hccl_compiler.system import FPGA
 from hccl_compiler.system_file import override_system
+from rtl.board._mac_ports import WithMacPorts
+from rtl.common.buses import Frames
 from rtl.export.ports import standard_ports
 from sim.fpga.bundle import _bench_files, _clocks, _exported
+from sim.tools.sources import verilog_files
 
 DROPS = {
     "s_axis_nic0_rx_tuser": "in 1",
@@ -38,6 +46,24 @@ def ports(**options):
 )
 def test_an_option_adds_its_ports_and_changes_no_other(option, added):
     assert ports(**{option: True}) == ports() | added
+
+
+class TwoNics(wiring.Component):
+    nic: Out(
+        wiring.Signature(
+            {"tx": Out(Frames(8)), "rx": In(Frames(8, back_pressure=False)), "rx_pause": In(1)}
+        )
+    ).array(2)
+
+    def elaborate(self, platform):
+        return Module()
+
+
+def test_each_of_several_nics_has_its_own_clocks_and_there_are_no_others():
+    chip = WithMacPorts(TwoNics(), FPGA.chip.nic, round_trip_bytes=0)
+    top = verilog_files(chip, "top", plain=True)["top.v"].partition("endmodule")[0]
+    clocks = [f"nic{nic}_mac_{side}_clk" for nic in "01" for side in ("rx", "tx")]
+    assert sorted(re.findall(r"input (\w+_clk);", top)) == clocks
 
 
 def test_the_macs_clocks_are_constrained():
