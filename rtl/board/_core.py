@@ -14,6 +14,7 @@ from rtl.board._link import HostLink
 from rtl.board._mac_ports import CheckedFrames, WithMacPorts
 from rtl.board._memory_guard import MemoryGuard
 from rtl.chip.merged import MergedChip
+from rtl.common._checks import Checks
 from rtl.common.buses import Axi, Frames
 from rtl.common.register_file import RegisterFile
 from rtl.spec._board import BOARD_IDENTITY, BoardRegisters, EthernetStatus
@@ -90,7 +91,22 @@ class BoardCore(wiring.Component):
         m.d.comb += guard.ready.eq(registers[BoardRegisters.DRAM_READY])
         m.d.comb += [registers[name].eq(value) for name, value in self._constants.items()]
         self._report(m, registers, link.lost)
+        self._check(Checks(m, platform), registers)
         return m
+
+    def _check(self, checks: Checks, registers: RegisterFile) -> None:
+        host = self._chip.host
+        checks.guarantee(
+            "the host reaches the chip only when it is out of reset",
+            ~(host.aw.valid | host.w.valid | host.ar.valid),
+            when=self.chip_reset,
+        )
+        checks.guarantee(
+            "RESET_CHIP is answered only when the reset is over",
+            ~registers.bus.response_valid,
+            when=self.chip_reset,
+        )
+        checks.cover("the host resets the chip", registers.written(BoardRegisters.RESET_CHIP))
 
     def _add_chip_domain(self, m: Module, registers: RegisterFile) -> None:
         left = Signal(range(_RESET_CYCLES))

@@ -1,10 +1,12 @@
 """Takes each of the host's accesses to the DRAM, the chip, or one of the board's two blocks."""
 
-from amaranth import Module, Signal, Value
+from amaranth import Cat, Module, Signal, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from rtl.board._link import WordBus
+from rtl.board._link import WordBus, check_word_bus
+from rtl.common._bus_checks import check_axi_lite, check_register_bus
+from rtl.common._checks import Checks
 from rtl.common.buses import AxiLite, AxiResponse, RegisterBus
 from rtl.spec._board import BOARD_BASE, CHIP_BASE, DRAM_BASE, MEMORY_BASE, DramRegisters
 from rtl.spec.registers import ADDRESS_BITS, BLOCK_BYTES, WORD_BYTES
@@ -74,7 +76,37 @@ class Decoder(wiring.Component):
             serve(m, start)
         with m.If(asked & ~starts.any()):
             self._answer(m, bus.response.data, error=1)
+        self._check(Checks(m, platform), asked, starts)
         return m
+
+    def _check(self, checks: Checks, asked: Signal, starts: Signal) -> None:
+        bus, port = self.bus, self.memory
+        check_word_bus(checks, bus, master=False)
+        check_axi_lite(checks, "the chip", self.chip)
+        check_register_bus(checks, "the board's registers", self.board)
+        checks.guarantee("an access goes to one place at most", starts & (starts - 1) == 0)
+
+        command = Cat(port.write, port.beat, port.write_data, port.write_mask)
+        under_way = checks.count("under_way", 1, up=port.valid & port.ready, down=port.done)
+        stalled = checks.past(port.valid & ~port.ready)
+        checks.guarantee("the DRAM's command stays on offer", port.valid, when=stalled)
+        checks.guarantee("the DRAM has one command at a time", ~port.valid, when=under_way)
+        checks.guarantee(
+            "the DRAM's command and data hold until it is done",
+            command == checks.past(command),
+            when=stalled | under_way,
+        )
+        checks.expect("the DRAM ends only a command that it has taken", under_way, when=port.done)
+
+        places = ("the DRAM", "the chip", "the board's registers", "the DRAM's registers")
+        for place, start in zip(places, starts, strict=True):
+            checks.cover(f"a read goes to {place}", start & ~bus.write)
+            checks.cover(f"a write goes to {place}", start & bus.write)
+        checks.cover("an address belongs to nothing", asked & ~starts.any())
+        checks.cover("the DRAM makes a command wait", stalled)
+        for name, answer in (("read", self.chip.r), ("write", self.chip.b)):
+            is_error = answer.p.resp != AxiResponse.OKAY
+            checks.cover(f"the chip refuses a {name}", answer.valid & is_error)
 
     def _answer(self, m: Module, word: Value, *, error: Value | int = 0) -> None:
         bus = self.bus

@@ -2,17 +2,21 @@
 
 from typing import Any
 
-from amaranth import DomainRenamer, Module, ResetInserter, Signal, Value
+from amaranth import Const, DomainRenamer, Module, Mux, ResetInserter, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
 from rtl.board._crossing import Snapshot, shared_reset
+from rtl.common._bus_checks import check_frames
+from rtl.common._checks import Checks
 from rtl.common.buses import Frames
-from rtl.common.ram import plain_ram
+from rtl.common.ram import _collides, plain_ram
 from rtl.common.streams import SkidBuffer, Stage, chain, fires
+from rtl.nic._conditions import within_frame
 
 SPARE_BEATS = 4
 """The RAM has this many more than the capacity, as `full` is two cycles late."""
+_LATE_BEATS = 2
 
 
 class FrameFifo(wiring.Component):
@@ -54,16 +58,22 @@ class FrameFifo(wiring.Component):
 
         if writer == reader:
             held, readable, freed = [Signal(), Signal()], committed, read.addr
+            resetting = Const(0)
+            writing = reading = Checks(m, platform)
         else:
-            held = shared_reset(m, (writer, reader))
+            held, resetting = shared_reset(m, (writer, reader))
+            writing, reading = (Checks(m, platform, domain=side) for side in (writer, reader))
             hold = ResetInserter({writer: held[0], reader: held[1]})
-            forward = Snapshot(self._address_bits, source=writer, sink=reader)
-            back = Snapshot(self._address_bits, source=reader, sink=writer)
+            forward = Snapshot(self._address_bits, source=writer, sink=reader, resetting=resetting)
+            back = Snapshot(self._address_bits, source=reader, sink=writer, resetting=resetting)
             m.submodules.forward, m.submodules.back = hold(forward), hold(back)
             m.d.comb += [forward.i.eq(committed), back.i.eq(read.addr)]
             readable, freed = forward.o, back.o
         self._store(m, write, committed, freed, held[0])
         self._forward(m, read, readable, held[1])
+        self._check_ring(writing, write, read, committed, resetting)
+        self._check_arrivals(writing, committed, held[0])
+        self._check_departures(reading, held[1])
         return m
 
     def _store(self, m: Module, write: Any, committed: Signal, freed: Value, held: Value) -> None:
@@ -133,3 +143,60 @@ class FrameFifo(wiring.Component):
             sync += cut.eq(in_frame)
         with m.If(held):
             sync += [read.addr.eq(0), cut.eq(1)]
+
+    def _check_ring(
+        self, checks: Checks, write: Any, read: Any, committed: Signal, resetting: Value
+    ) -> None:
+        """These compare the true pointers of the two sides, which the logic sees only late."""
+        stored, whole = (self._distance(read.addr, end) for end in (write.addr, committed))
+        for text, condition in {
+            "a frame FIFO stays within its capacity": stored <= self._capacity + _LATE_BEATS,
+            "the reader never passes the end of the last good frame": whole <= stored,
+            "a frame FIFO never reads the word that it writes": ~_collides(write, read),
+        }.items():
+            checks.guarantee(text, condition, when=~resetting)
+        checks.cover("a frame wraps around the RAM", write.en & write.addr.all() & ~self.i.tlast)
+
+    def _check_arrivals(self, checks: Checks, committed: Signal, held: Value) -> None:
+        """Nothing is expected of a lossy FIFO's writer, which may be a MAC with a bad cable."""
+        i, past = self.i, checks.past
+        arrives = i.tvalid if self._lossy else i.tvalid & i.tready
+        ends = arrives & i.tlast
+        length = Signal(self._address_bits, init=1)  # of the frame, with the beat on offer
+        with checks.m.If(arrives):
+            checks.m.d.sync += length.eq(Mux(i.tlast, 1, length + 1))
+        growth = self._distance(past(committed), committed)
+        commits = (growth != 0) & ~past(held)
+        checks.guarantee(
+            "a frame is committed only if it is good and whole",
+            past(ends & ~self.error) & (growth == past(length)),
+            when=commits,
+        )
+        checks.guarantee(
+            "each frame is committed, or else reported once",
+            commits + self.bad + self.overflow == past(ends),
+        )
+
+        if self._lossy:
+            checks.cover("a bad frame is dropped", self.bad)
+            is_full, is_too_long = self.level >= self._capacity, length > self._capacity
+            checks.cover("a frame finds no room behind others", arrives & is_full & ~is_too_long)
+            checks.cover("a frame is longer than the FIFO", ends & is_too_long)
+        else:
+            check_frames(checks, "i", i, master=False)
+            checks.expect("a frame fits the FIFO", length <= self._capacity, when=i.tvalid)
+            checks.cover("the writer waits for room", i.tvalid & ~i.tready)
+            checks.cover("one frame fills the FIFO", ends & (length == self._capacity))
+        if self._writer != self._reader:
+            checks.cover("a frame ends during a reset", held & ends)
+            checks.cover("a frame outlasts a reset", past(held) & ~held & (length > 1))
+
+    def _check_departures(self, checks: Checks, held: Value) -> None:
+        o = self.o
+        in_frame = within_frame(checks, o.tvalid & o.tready, o.tlast)
+        checks.guarantee("a frame leaves with no gap, even in a reset", o.tvalid, when=in_frame)
+        if self._writer != self._reader:
+            checks.cover("the writer's reset comes while a frame leaves", held & in_frame)
+
+    def _distance(self, start: Value, end: Value) -> Value:
+        return (end - start)[: self._address_bits]

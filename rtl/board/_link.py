@@ -8,7 +8,10 @@ from amaranth.lib.wiring import In, Out, connect, flipped
 
 from rtl.board._frame_fifo import FrameFifo
 from rtl.board._slip import Deframer, Framer
+from rtl.common._bus_checks import check_register_bus
+from rtl.common._checks import Checks
 from rtl.common.buses import RegisterResponse
+from rtl.common.streams import fires
 from rtl.spec._board import WINDOW_BYTES, LinkStatus, Operation, Request
 from rtl.spec.layout import size_in_bytes
 from rtl.spec.registers import WORD_BYTES
@@ -28,6 +31,16 @@ class WordBus(wiring.Signature):
                 "response": In(RegisterResponse),
             }
         )
+
+
+def check_word_bus(checks: Checks, bus: Any, *, master: bool = True) -> None:
+    """For a `WordBus`. `master` says whether the unit is the one that makes requests."""
+    check_register_bus(checks, "the host's bus", bus, master=master)
+    rule = checks.guarantee if master else checks.expect
+    request = Cat(bus.address, bus.write, bus.data)
+    waits = checks.count("waits", 1, up=bus.request_valid, down=bus.response_valid)
+    rule("an access holds until its response", request == checks.past(request), when=waits)
+    rule("an access is aligned to a word", bus.address % WORD_BYTES == 0, when=bus.request_valid)
 
 
 class HostLink(wiring.Component):
@@ -50,7 +63,9 @@ class HostLink(wiring.Component):
             requests.error.eq(deframer.error),
             self.lost.eq(requests.bad | requests.overflow),
         ]
-        _Server(m, requests.o, framer.i, self.bus).build()
+        server = _Server(m, requests.o, framer.i, self.bus)
+        server.build()
+        server.check(Checks(m, platform))
         return m
 
 
@@ -112,6 +127,32 @@ class _Server:
                     m.next = "status"
             with m.State("status"), m.If(self._reply(self._status, last=True)):
                 m.next = "tag"
+
+    def check(self, checks: Checks) -> None:
+        requests, replies, bus, status = self._requests, self._replies, self._bus, self._status
+        check_word_bus(checks, bus)
+        takes, replied = requests.tvalid & requests.tready, fires(replies) & replies.p.last
+        unanswered = checks.count("unanswered", 1, up=takes & requests.tlast, down=replied)
+        checks.guarantee(
+            "a reply ends only when its whole request is taken", unanswered, when=replied
+        )
+        checks.guarantee("a request waits for the reply to the one before", ~unanswered, when=takes)
+        checks.guarantee(
+            "a request makes no access once it has failed",
+            status == LinkStatus.OKAY,
+            when=bus.request_valid,
+        )
+
+        for operation in Operation:
+            for outcome in LinkStatus:
+                checks.cover(
+                    f"a {operation.name} ends as {outcome.name}",
+                    replied & (self._request.operation == operation) & (status == outcome),
+                )
+        checks.cover(
+            "an operation is unknown", replied & ~self._request.operation.matches(*Operation)
+        )
+        checks.cover("a request waits behind another", replied & requests.tvalid)
 
     def _step(self, *, loads: Value) -> None:
         m, request = self._m, self._request

@@ -10,6 +10,7 @@ from amaranth.lib.wiring import In, Out, connect, flipped
 
 from rtl.board._frame_fifo import SPARE_BEATS, FrameFifo
 from rtl.board._wrapping import forward
+from rtl.common._checks import Checks
 from rtl.common.buses import Frames
 from rtl.spec._board import FIFO_SLACK_BEATS
 from rtl.spec.config import NicConfig
@@ -93,10 +94,12 @@ class WithMacPorts(wiring.Component):
                 connect(fifos, inside.tx, flipped(outside.tx))
                 _ = self._receive(fifos, inside, outside, transmit_beats(self._config), "sync")
             else:
-                self._cross(fifos, inside, outside, self._round_trip_bytes)
+                self._cross(fifos, platform, inside, outside, self._round_trip_bytes)
         return m
 
-    def _cross(self, m: Module, inside: Any, outside: Any, round_trip_bytes: float) -> None:
+    def _cross(
+        self, m: Module, platform: object, inside: Any, outside: Any, round_trip_bytes: float
+    ) -> None:
         config, mac = self._config, outside.mac
         # Unless they are local, Amaranth renames those of several NICs, and loses one on the way.
         m.domains.mac_tx = mac_tx = ClockDomain(local=True)
@@ -116,6 +119,14 @@ class WithMacPorts(wiring.Component):
         congested = Signal()
         m.d.mac_rx += congested.eq((level >= pause) | congested & (level > release))
         m.submodules.congested = FFSynchronizer(congested, inside.rx_pause)
+
+        checks = Checks(m, platform, domain="mac_rx")
+        before, was_congested = checks.past(level), checks.past(congested)
+        checks.guarantee("a FIFO that fills pauses the link", congested, when=before >= pause)
+        checks.guarantee("a FIFO that drains releases the link", ~congested, when=before <= release)
+        checks.cover("frames go on arriving under a pause", congested & outside.rx.tvalid)
+        checks.cover("a pause lasts while the FIFO drains", congested & (before < pause))
+        checks.cover("a pause ends", was_congested & ~congested)
 
     def _receive(
         self, m: Module, inside: Any, outside: Any, capacity: int, domain: str

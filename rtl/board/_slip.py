@@ -7,8 +7,10 @@ from amaranth.lib import data, stream, wiring
 from amaranth.lib.crc.catalog import CRC16_IBM_3740
 from amaranth.lib.wiring import In, Out
 
+from rtl.common._checks import Checks
 from rtl.common.buses import Frames
 from rtl.common.streams import fires
+from rtl.nic._conditions import stalls, within_frame
 from rtl.spec._board import SLIP_END, SLIP_ESCAPE, SLIP_ESCAPED_END, SLIP_ESCAPED_ESCAPE
 
 _CRC_BYTES = 2
@@ -58,7 +60,30 @@ class Deframer(wiring.Component):
                 m.d.comb += crc.valid.eq(1)
                 # The oldest of each falls off the top.
                 m.d.sync += [recent.eq(Cat(crc.data, recent)), filled.eq(Cat(1, filled))]
+        self._check(Checks(m, platform), escaped, filled)
         return m
+
+    def _check(self, checks: Checks, escaped: Signal, filled: Signal) -> None:
+        """Nothing is expected of the bytes' values, as a serial line may carry any noise."""
+        valid, byte, o = self.i.valid, self.i.payload, self.o
+        checks.expect("bytes are at least two cycles apart", ~checks.past(valid), when=valid)
+        closes, ends = valid & (byte == SLIP_END), o.tvalid & o.tlast
+        closed, in_packet = checks.past(closes), within_frame(checks, o.tvalid, o.tlast)
+        checks.guarantee("only an END ends a packet", closed, when=ends)
+        checks.guarantee("an END ends any packet that has begun", ends, when=closed & in_packet)
+
+        follows_escape = valid & escaped
+        is_escapable = byte.matches(SLIP_ESCAPED_END, SLIP_ESCAPED_ESCAPE)
+        for text, condition in {
+            "a packet has the right CRC": ends & ~self.error,
+            "a packet has a wrong CRC": ends & self.error,
+            "a packet is too short to have a CRC": closes & filled.any() & ~filled.all(),
+            "an escaped END arrives": follows_escape & (byte == SLIP_ESCAPED_END),
+            "an escaped ESC arrives": follows_escape & (byte == SLIP_ESCAPED_ESCAPE),
+            "an ESC escapes nothing": follows_escape & ~is_escapable & ~closes,
+            "a packet ends just after an ESC": follows_escape & closes,
+        }.items():
+            checks.cover(text, condition)
 
 
 class Framer(wiring.Component):
@@ -107,4 +132,26 @@ class Framer(wiring.Component):
                 is_busy.eq(escapes),
                 byte.eq(Mux(byte == SLIP_END, SLIP_ESCAPED_END, SLIP_ESCAPED_ESCAPE)),
             ]
+        self._check(Checks(m, platform))
         return m
+
+    def _check(self, checks: Checks) -> None:
+        i, o = self.i, self.o
+        checks.expect_stable("the packet", i)
+        checks.guarantee_stable("the line", o)
+        in_packet, escaped = within_frame(checks, fires(i), i.p.last), Signal()
+        with checks.m.If(fires(o)):
+            checks.m.d.sync += escaped.eq(o.payload == SLIP_ESCAPE)
+        checks.guarantee(
+            "no END is sent within a packet", o.payload != SLIP_END, when=o.valid & in_packet
+        )
+        checks.guarantee(
+            "an ESC is followed at once by what it escapes",
+            o.valid & o.payload.matches(SLIP_ESCAPED_END, SLIP_ESCAPED_ESCAPE),
+            when=escaped,
+        )
+
+        checks.cover("an END is escaped", escaped & (o.payload == SLIP_ESCAPED_END))
+        checks.cover("an ESC is escaped", escaped & (o.payload == SLIP_ESCAPED_ESCAPE))
+        checks.cover("a byte of the CRC is escaped", escaped & ~in_packet)
+        checks.cover("the line stalls after an ESC", escaped & stalls(o))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol, runtime_checkable
 
-from amaranth import Module, Signal, Value
+from amaranth import DomainRenamer, Module, Signal, Value
 from amaranth.lib import memory
 
 from rtl.common.replicate import mark_used
@@ -50,15 +50,22 @@ class Checks:
 
     Logic that only checks need goes in `self.m`, and must drive nothing outside it. A check takes
     no notice of an `If` around it, so its condition must say when it applies.
+
+    A unit with several clocks makes one for each `domain`. That domain's clock and reset then serve
+    its checks, and stand for `sync` in `self.m`.
     """
 
-    def __init__(self, owner: Module, platform: object) -> None:
+    def __init__(self, owner: Module, platform: object, *, domain: str = "sync") -> None:
         self._owner = owner
         self._platform = platform if isinstance(platform, CheckingPlatform) else None
         self.m = Module()
         mark_used(self.m)
-        if self._platform is not None:
+        if self._platform is None:
+            return
+        if domain == "sync":
             owner.submodules[SUBMODULE] = self.m
+        else:
+            owner.submodules[f"{domain}__{SUBMODULE}"] = DomainRenamer(domain)(self.m)
 
     def guarantee(self, text: str, condition: Any, *, when: Any = 1) -> None:
         """What the unit itself keeps true."""

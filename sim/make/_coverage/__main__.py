@@ -46,6 +46,11 @@ BLOCKS = {
     "nmc": Block("tests/nmc"),
     "nic": Block("tests/nic"),
     "chip": Block("tests/chip", others=r"glue\.chip\.control"),
+    "board": Block(
+        "tests/board",
+        others=r"board$",
+        aliases={"board.core.chip": "board.crossing"},  # the same FIFOs, of other sizes
+    ),
 }
 _COLUMNS = ("Block", "Lines", "Branches", "Cover points", "Waived branches")
 
