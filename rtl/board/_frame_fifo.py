@@ -70,9 +70,10 @@ class FrameFifo(wiring.Component):
             m.d.comb += [forward.i.eq(committed), back.i.eq(read.addr)]
             readable, freed = forward.o, back.o
         self._store(m, write, committed, freed, held[0])
-        self._forward(m, read, readable, held[1])
+        passes_on = self._forward(m, read, readable, held[1])
         self._check_ring(writing, write, read, committed, resetting)
         self._check_arrivals(writing, committed, held[0])
+        self._check_reads(reading, read, passes_on, committed, resetting)
         self._check_departures(reading, held[1])
         return m
 
@@ -110,7 +111,8 @@ class FrameFifo(wiring.Component):
         with m.If(held):
             sync += [write.addr.eq(0), committed.eq(0), self.level.eq(0)]
 
-    def _forward(self, m: Module, read: Any, readable: Value, held: Value) -> None:
+    def _forward(self, m: Module, read: Any, readable: Value, held: Value) -> Value:
+        """Gives whether the beat that was last read is passed on."""
         o, sync = self.o, m.d[self._reader]
         # The RAM's output is slow, so it goes straight into a register.
         fetched, out = Stage(self._beat), SkidBuffer(self._beat)
@@ -123,7 +125,9 @@ class FrameFifo(wiring.Component):
         is_empty = ~has_beat & ~fetched.o.valid
         m.d.comb += [
             read.en.eq(advances & (read.addr != readable) & ~held & ~cut),
-            fetched.i.valid.eq(has_beat),
+            # The writer's reset can clear `readable` a cycle before `held` rises here, and the
+            # beat that was read in that cycle may belong to no frame.
+            fetched.i.valid.eq(has_beat & ~held),
             fetched.i.p.eq(read.data),
             o.tvalid.eq(out.o.valid),
             o.tdata.eq(out.o.p.data),
@@ -142,7 +146,8 @@ class FrameFifo(wiring.Component):
             m.d.comb += [out.i.valid.eq(in_frame), out.i.p.last.eq(1)]
             sync += cut.eq(in_frame)
         with m.If(held):
-            sync += [read.addr.eq(0), cut.eq(1)]
+            sync += [read.addr.eq(0), has_beat.eq(0), cut.eq(1)]
+        return fetched.i.valid
 
     def _check_ring(
         self, checks: Checks, write: Any, read: Any, committed: Signal, resetting: Value
@@ -191,10 +196,24 @@ class FrameFifo(wiring.Component):
             checks.cover("a frame ends during a reset", held & ends)
             checks.cover("a frame outlasts a reset", past(held) & ~held & (length > 1))
 
+    def _check_reads(
+        self, checks: Checks, read: Any, passes_on: Value, committed: Signal, resetting: Value
+    ) -> None:
+        before_reset, is_past_end = Signal.like(committed), Signal()
+        end = Mux(resetting, before_reset, committed)
+        checks.m.d.sync += before_reset.eq(end)
+        with checks.m.If(read.en):
+            checks.m.d.sync += is_past_end.eq(read.addr == end)
+        checks.guarantee("only beats of good frames leave", ~is_past_end, when=passes_on)
+        if self._writer != self._reader:
+            checks.cover("a reset makes the reader overrun the last frame", is_past_end)
+
     def _check_departures(self, checks: Checks, held: Value) -> None:
         o = self.o
         in_frame = within_frame(checks, o.tvalid & o.tready, o.tlast)
         checks.guarantee("a frame leaves with no gap, even in a reset", o.tvalid, when=in_frame)
+        if not self._lossy:
+            check_frames(checks, "o", o)
         if self._writer != self._reader:
             checks.cover("the writer's reset comes while a frame leaves", held & in_frame)
 

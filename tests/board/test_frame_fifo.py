@@ -14,7 +14,7 @@ from tests.board.parts import FIFO_BEATS, NIC, ROUND_TRIP_BEATS, bench_on, rest,
 
 CLOCK_HZ = 100_000_000
 MAC_HZ = {"fast": 310_000_000, "slow": 43_000_000}
-PIPELINE_BEATS = 4  # those that have left the RAM while the reader stalls
+PIPELINE_BEATS = 3  # those that are past the RAM while the reader stalls
 
 
 @pytest.mark.block
@@ -188,7 +188,7 @@ async def a_reset_of_either_side_empties_a_fifo(dut, side, mac):
 
 @cocotb.test
 @cocotb.parametrize((("name", "mac"), EVERY_FIFO))
-async def resets_at_any_moment_join_no_two_frames(dut, name, mac):
+async def resets_at_any_moment_join_no_frames_and_invent_none(dut, name, mac):
     rig = await Rig(dut, name, mac).start()
     random, width = rig.random, rig.sender.width
     for _ in range(40):
@@ -206,8 +206,7 @@ async def resets_at_any_moment_join_no_two_frames(dut, name, mac):
         return frame == sent or is_cut_short
 
     remaining = iter(rig.good)
-    # A reset of the writer may let out a runt of one old beat, which is then repeated.
-    for frame in (frame for frame in rig.received if len(frame) > 2 * width):
+    for frame in rig.received:
         assert any(is_from(frame, sent) for sent in remaining), f"{frame.hex()} is out of place"
     assert len(rig.received) < len(rig.good)
 
