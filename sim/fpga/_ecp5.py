@@ -14,6 +14,8 @@ from sim.tools.yosys import run_yosys
 LOG = "nextpnr.log"
 _UNCONSTRAINED = "at 12.00 MHz"  # what nextpnr assumes of a clock that it knows nothing of
 _ADVICE = "SEED= tries another placement"
+_EFFORT = ("--placer-heap-timingweight", "15")
+"""At 30, the placer packs some paths so tightly that the router crawls, or stalls."""
 
 # ABC's usual script lets every path grow as deep as the deepest, and the placer cannot keep
 # thousands of such paths short. With `if -t`, each is as shallow as it can be, for 4% more LUTs.
@@ -31,19 +33,12 @@ def program(name: str) -> str:
 
 
 def place_and_route(
-    top: str,
-    files: Mapping[str, str],
-    arguments: Sequence[str],
-    *,
-    seed: int,
-    pins: str = "",
-    timing_weight: int = 30,
+    top: str, files: Mapping[str, str], arguments: Sequence[str], *, seed: int, pins: str = ""
 ) -> Path:
     """Gives the folder that has `LOG`, even if timing is not met. `pins` is an LPF file's text."""
     netlist = run_yosys(files, _SCRIPT.format(top=top))
-    effort = ("--placer-heap-timingweight", str(timing_weight))
     command = [
-        *(program("nextpnr-ecp5"), *arguments, *effort, *(("--lpf", "pins.lpf") if pins else ())),
+        *(program("nextpnr-ecp5"), *arguments, *_EFFORT, *(("--lpf", "pins.lpf") if pins else ())),
         *("--json", f"../{netlist.name}/netlist.json", "--seed", str(seed), "--timing-allow-fail"),
     ]
 

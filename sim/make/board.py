@@ -13,8 +13,6 @@ from sim.fpga._ecp5 import LOG, frequencies, place_and_route, program, require_t
 from sim.tools.process import run_logged
 
 _ROUTED = "routed.config"
-_TIMING_WEIGHT = 15
-"""The board has time to spare. At 30, the placer packs some paths too tightly to be routed."""
 
 
 def build(board: str = "ecpix5", seed: int = 1, out: Path = Path("build/board")) -> None:
@@ -31,14 +29,7 @@ def build(board: str = "ecpix5", seed: int = 1, out: Path = Path("build/board"))
 
     # Without --lpf-allow-unconstrained, nextpnr stops at a pin that the constraints leave out.
     arguments = [*design.device, "--textcfg", _ROUTED]
-    routed = place_and_route(
-        _top.TOP_MODULE,
-        files,
-        arguments,
-        seed=seed,
-        pins=design.constraints,
-        timing_weight=_TIMING_WEIGHT,
-    )
+    routed = place_and_route(_top.TOP_MODULE, files, arguments, seed=seed, pins=design.constraints)
     log = Path(shutil.copy(routed / LOG, out))
     report = log.read_text()
     print(*resources(report), *frequencies(report), f"The critical paths are in {log}", sep="\n")
