@@ -4,7 +4,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from sim.make._mutants.blocks import REPOSITORY
+from sim.make._block_runs import REPOSITORY
 from sim.tools.process import ToolError
 
 FILE = REPOSITORY / "tests" / "mutants" / "explanations.toml"
