@@ -34,7 +34,7 @@ public:
             using Block = std::remove_reference_t<decltype(*blocks[0])>;
             for (int index = 0; index < count; index++)
                 blocks.push_back(std::make_unique<Block>(&context, (name + std::to_string(index)).c_str()));
-            for (auto& block : blocks) block->open_gates = open_gates;
+            for (auto& block : blocks) block->open_gates = open_gates, block->tick = 0;
         };
         make(engines, engine_count(), "engine");
         make(nics, nic_count(), "nic");
@@ -43,13 +43,18 @@ public:
     template <typename Action>
     void each_part(Action action) {
         action(*shell);
+        each_block(action);
+    }
+
+    template <typename Action>
+    void each_block(Action action) {
         for (auto& engine : engines) action(*engine);
         for (auto& nic : nics) action(*nic);
     }
 
     void reset() {
         constexpr int RESET_CYCLES = 4;
-        each_part([](auto& part) { part.rst = 1, part.eval(); });
+        each_part([](auto& part) { part.rst = 1, part.clk = 1, part.eval(); });
         for (int cycle = 0; cycle < RESET_CYCLES; cycle++) settle(), rise();
         each_part([](auto& part) { part.rst = 0, part.eval(); });
     }
@@ -60,14 +65,15 @@ public:
         shell->clk = 0;
         shell->eval();
         copy_to_blocks();
-        for (auto& engine : engines) engine->clk = 0, engine->eval();
-        for (auto& nic : nics) nic->clk = 0, nic->eval();
-        if (open_gates_ && !block_outputs_held())
-            throw std::runtime_error("a block's output follows its input");
+        if (!open_gates_) return;  // the blocks have both halves in `rise`
+        each_block([](auto& block) { block.clk = 0, block.eval(); });
+        if (!block_outputs_held()) throw std::runtime_error("a block's output follows its input");
     }
 
     void rise() {
-        each_part([](auto& part) { part.clk = 1, part.eval(); });
+        shell->clk = 1;
+        shell->eval();
+        each_block([&](auto& block) { block.clk = 1, block.tick ^= !open_gates_, block.eval(); });
     }
 
     bool interrupt() const { return shell->irq; }
