@@ -196,3 +196,6 @@ def _save(folder: Path, make: Callable[[], Mapping[str, bytes]]) -> None:
                 draft.flush()
                 os.fsync(draft.fileno())  # a full disk must show before any file is replaced
     print(*(printable(str(folder / name)) for name in files), sep="\n")
+    if (earlier := folder / "firmware.elf").exists() and earlier.name not in files:
+        shown = printable(str(earlier))
+        print(f"warning: {shown} is from an earlier export, and not this one", file=sys.stderr)

@@ -74,7 +74,7 @@ def test_a_stuck_run_says_where_the_cores_are(tmp_path):
 def test_an_image_loads_the_firmware_before_all_else(mtia):
     Path("mine.c").write_text(CHECKS_ITSELF)
     mtia("compile all_reduce --ranks 2 --size 1K --system fpga -o a.hccl")
-    mtia("image a.hccl --rank 0 -o plain")
+    assert not mtia("image a.hccl --rank 0 -o plain").err
     assert not mtia("image a.hccl --rank 0 -o own --firmware mine.c").status
     plain, own = (json.loads(Path(f, "image.json").read_text())["setup"] for f in ("plain", "own"))
     assert own[-len(plain) :] == plain
@@ -85,6 +85,7 @@ def test_an_image_loads_the_firmware_before_all_else(mtia):
     assert struct.pack("<3i", -1234567, 89, 1000) in firmware.data
     stored = b"".join(word.to_bytes(4, "little") for _, word in stores[1::2])
     assert stored == firmware.code + firmware.data
+    assert "own/firmware.elf is from an earlier" in mtia("image a.hccl --rank 0 -o own").err
 
 
 def test_verilog_with_other_firmware_is_what_amaranth_would_make(tmp_path):
