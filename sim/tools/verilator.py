@@ -168,14 +168,6 @@ def _join_runtime(folder: Path) -> None:
     classes.write_text(f"{text}\nVM_GLOBAL_FAST := runtime\nVM_GLOBAL_SLOW :=\n")
 
 
-def _spare_set_up_code(folder: Path) -> None:
-    """In a model that is compiled as one file, turns the optimiser off for what runs only once."""
-    for classes in folder.rglob("*_classes.mk"):
-        classes.with_name("set_up.cpp").write_text('#pragma GCC optimize("O0")\n')
-        # It is then the last of the fast files, which come before the slow ones.
-        classes.write_text(f"{classes.read_text()}\nVM_SUPPORT_FAST += set_up\n")
-
-
 def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *products: str) -> Path:
     verilator = find_verilator()
     if "--trace-fst" in arguments:
@@ -213,8 +205,6 @@ def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *pro
         run(*(argument for argument in command if argument != "--build"))
         if few_files and _release(verilator.version) == _JOINABLE_RUNTIME:
             _join_runtime(folder / "obj_dir")
-        if few_files and "--vpi" in arguments:  # the native engine sets up hundreds of blocks
-            _spare_set_up_code(folder / "obj_dir")
         run("--no-verilate", *command)
         for product in products:
             (folder / "obj_dir" / product).rename(folder / product)
