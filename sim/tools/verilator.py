@@ -23,6 +23,10 @@ _JOINABLE_RUNTIME = (5, 52)
 _X86_EXTENSIONS = ("avx2", "bmi2", "popcnt", "movbe")
 _OWN_RUNTIME = "-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
 """Python may have loaded a C++ library already, and an older one than the compiler needs."""
+_FEWER_PASSES = (
+    "-fno-tree-dse -fno-tree-dominator-opts -fno-tree-pta -fno-ipa-modref -fno-tree-bit-ccp"
+)
+"""These passes of GCC lengthen a build by a tenth, and make a cocotb simulation no quicker."""
 _NO_TEMPORARIES = 'tracing_off -scope "*.$*"'
 """Yosys's unnamed wires are most of the signals. In waves they are noise, and slow to compile."""
 _CONDA_PACKAGES = (
@@ -40,6 +44,8 @@ class Verilator:
     env: Mapping[str, str]
     library_flags: str = "-shared"
     """Link flags for a library that this process can load."""
+    _optimisation: str = "-O1"
+    """Compiler flags for a simulator whose build takes longer than most of its runs."""
 
 
 def _version(program: Path | str, env: Mapping[str, str]) -> str:
@@ -72,7 +78,8 @@ def find_verilator() -> Verilator:
         env["CXXFLAGS"] = f"-isystem {prefix / 'include'}"
         env["LDFLAGS"] = f"-L{prefix / 'lib'} -Wl,-rpath,{prefix / 'lib'}"
     flags = f"-shared {_OWN_RUNTIME}" if from_conda or _has_static_runtime() else "-shared"
-    return Verilator(program, _version(program, env), _with_ccache(env), flags)
+    optimisation = f"-O1 {_FEWER_PASSES}" if from_conda else "-O1"  # others may not use GCC
+    return Verilator(program, _version(program, env), _with_ccache(env), flags, optimisation)
 
 
 def _has_static_runtime() -> bool:
@@ -176,11 +183,12 @@ def _verilate(top: str, files: Mapping[str, str], arguments: Sequence[str], *pro
     sources = sorted(
         (name for name in files if not name.endswith(".h")), key=lambda n: not n.endswith(".vlt")
     )
+    flags = verilator._optimisation
     command = [
         *("--cc", "--build", "--top-module", top),
         *("--timescale", "1ns/1ps", "--x-assign", "fast", "--x-initial", "fast"),
         # Large functions take the C++ compiler many times longer, and gain little.
-        *("--output-split-cfuncs", "500", "-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O1"),
+        *("--output-split-cfuncs", "500", "-MAKEFLAGS", f"OPT_FAST='{flags}' OPT_GLOBAL='{flags}'"),
         *arguments,
         *sources,
     ]
