@@ -66,6 +66,7 @@ CASES = (
     Case(Kind.ALL_REDUCE, 256, 64),
     Case(Kind.ALL_REDUCE, 288, 16),
     Case(Kind.ALL_GATHER, 64, 256),
+    Case(Kind.ALL_GATHER, 256, 40),
     Case(Kind.REDUCE_SCATTER, 64, 256),
     Case(Kind.BROADCAST, 64, 256),
     Case(Kind.GATHER, 40, 16384),
@@ -75,5 +76,6 @@ CASES = (
     Case(Kind.ALL_TO_ALL, 32, 512, "ECMP, 4 spines", {"routing": "ecmp", "spines": 4}),
     Case(Kind.ALL_TO_ALL_V, 16, 1024, "skewed"),
     Case(Kind.ALL_TO_ALL_V, 40, 256, "skewed"),
+    Case(Kind.ALL_TO_ALL_V, 72, 128, "skewed, 4 spines", {"spines": 4}),
     Case(Kind.ALL_TO_ALL_V, 40, 256, "skewed, small buffers", {"switch_buffer_bytes": 400_000}),
 )

@@ -28,8 +28,9 @@ from sim.model._records import NONE, compiled
 from sim.model._tables import State
 
 _OUTSIDE_THE_LOOP = (
-    *("_census", "_compile", "_diagnosis", "_first_reads", "_folding", "_limits", "_pace"),
-    *("_network_setup", "_setup", "_sizing", "_stream_setup", "_task_setup", "_warnings", "_words"),
+    *("_census", "_compile", "_diagnosis", "_doubts", "_first_reads", "_folding", "_limits"),
+    *("_network_setup", "_pace", "_setup", "_sizing", "_stream_setup", "_task_setup"),
+    *("_warnings", "_words"),
 )
 
 

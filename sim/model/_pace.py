@@ -9,6 +9,7 @@ from hccl_compiler._topology import Topology
 from hccl_compiler.errors import HcclError
 from hccl_compiler.program import Program
 from sim.model._census import Census
+from sim.model._doubts import doubt_about_short_cut
 from sim.model._tables import DOWN, State
 
 LONGEST_TRAIN = 32
@@ -87,7 +88,9 @@ def has_blocked_trains(m: State) -> bool:
 
 def must_follow_packets(program: Program, census: Census, m: State) -> bool:
     """Whether a run that has ended should be done again, with no short cut."""
-    return has_blocked_trains(m) and census.sent_bytes // program.system.mtu <= _MOST_REPEATED
+    if len(m.delays) * census.sent_bytes // program.system.mtu > _MOST_REPEATED:
+        return False
+    return has_blocked_trains(m) or doubt_about_short_cut(program, m) is not None
 
 
 def has_blocked_rounds(m: State) -> bool:

@@ -18,6 +18,7 @@ from rtl.spec.config import CONTROL_WIDTH
 from rtl.spec.wire import MAX_PACKET_OVERHEAD_BYTES
 from sim.host import setup
 from sim.host._unmodelled import site_warnings
+from sim.model._doubts import doubt_about_short_cut
 from sim.model._pace import LONGEST_TRAIN, has_blocked_rounds, has_blocked_trains
 from sim.model._tables import HBM, SRAM, UP, State
 
@@ -56,8 +57,7 @@ def warnings_of(program: Program, m: State, cycles: int) -> tuple[str, ...]:
         *_memory(system, m),
         *_chip(system),
         *_refused_messages(m, cycles),
-        *_long_trains(m),
-        *_blocked_rounds(m),
+        *_short_cut(program, m),
     )
 
 
@@ -183,7 +183,7 @@ def _refused_messages(m: State, cycles: int) -> Iterator[str]:
         )
 
 
-def _long_trains(m: State) -> Iterator[str]:
+def _short_cut(program: Program, m: State) -> Iterator[str]:
     packets = m.config[0]["train_bytes"] // m.config[0]["mtu"]
     if packets > LONGEST_TRAIN and not m.config[0]["round_packets"]:
         yield f"train_packets = {packets} is more than the {LONGEST_TRAIN} that have been checked."
@@ -192,12 +192,14 @@ def _long_trains(m: State) -> Iterator[str]:
             f"Pauses spread between switches under ECMP, while the model moved trains of {packets} "
             "packets. Single packets may give a time that differs by several percent."
         )
-
-
-def _blocked_rounds(m: State) -> Iterator[str]:
-    if has_blocked_rounds(m):
+    elif has_blocked_rounds(m):
         yield (
             "Memory falls behind the links, while the model sent rounds of "
             f"{m.config[0]['round_packets']} packets. Single packets may give a time that is "
             "shorter by up to a quarter."
+        )
+    elif cause := doubt_about_short_cut(program, m):
+        yield (
+            f"{cause}, while the model took a short cut. Single packets may give a time that "
+            "differs by several percent, and has differed by as much as 16%."
         )

@@ -151,8 +151,9 @@ def simulate(
     if round_packets is None and must_drop_rounds(program, census, m):
         fold, pace = unfolded(topology), Pace(packets_in_train(program, census))
         m, kept = run(fold, pace)
-    if train_packets is None and must_follow_packets(program, census, m):
-        m, kept = run(fold, pace := Pace(1))
+    if train_packets is None and not round_packets and must_follow_packets(program, census, m):
+        fold, pace = unfolded(topology), Pace(1)
+        m, kept = run(fold, pace)
     if _has_failed(m):  # the error must name the ranks that are at fault
         raise diagnose(
             given, m if fold.ranks == program.ranks else run(unfolded(topology), pace)[0]

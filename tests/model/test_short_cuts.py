@@ -15,6 +15,7 @@ from hccl_compiler import (
     load_system,
 )
 from hccl_compiler.system import MTIA300, SLICE
+from hccl_compiler.system_file import override_system
 from rtl.spec.wqe import Opcode
 from sim.host.diagnosis import DeviceFault
 from sim.make._graphs import random_graph
@@ -150,6 +151,41 @@ def test_rounds_keep_the_order_of_tasks_that_come_a_few_cycles_apart():
     )
     assert np.array_equal(quick.task_cycles[:, :2], full.task_cycles[:, :2])
     assert quick.cycles == pytest.approx(full.cycles, rel=0.02)
+
+
+def skewed_exchange_on_thin_uplinks():
+    weights = np.outer(*np.random.default_rng(1).lognormal(sigma=0.7, size=(2, 72)))
+    splits = (weights * 32 * MIB / weights.sum(axis=1).mean()).astype(int).tolist()
+    exchange = Collective(kind="all_to_all_v", group=tuple(range(72)), splits=splits)
+    system = override_system(MTIA300, {"network.spines": 4})
+    return compile_program(exchange, system, algorithm="direct")
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: program_of("all_gather", 128, 72 * MIB, MTIA300), "Many short waits"),
+        (skewed_exchange_on_thin_uplinks, "Oversubscribed uplinks"),
+    ],
+    ids=["short waves", "uneven pauses"],
+)
+def test_a_short_cut_that_is_in_doubt_is_dropped_or_else_warned_of(monkeypatch, make, cause):
+    program = make()
+    chosen = simulate(program)
+    assert (chosen.round_packets, chosen.train_packets, chosen.result.warnings) == (0, 1, ())
+
+    monkeypatch.setattr("sim.model._pace._MOST_REPEATED", 1)
+    too_large = simulate(program)
+    assert too_large.result.cycles != pytest.approx(chosen.result.cycles, rel=0.02)
+    (warning,) = too_large.result.warnings
+    assert warning.startswith(cause)
+
+
+def test_even_traffic_and_a_late_rank_leave_rounds_in_no_doubt():
+    thin = program_of("all_reduce", 64, 128 * MIB, MTIA300, {"network.spines": 4})
+    late = [[0] * 63 + [200_000]]
+    runs = simulate(thin), simulate(program_of("all_reduce", 64, 128 * MIB, MTIA300), delays=late)
+    assert [(run.round_packets, run.result.warnings) for run in runs] == [(25, ())] * 2
 
 
 def test_rounds_are_dropped_where_memory_falls_behind(monkeypatch):
