@@ -71,6 +71,7 @@ CASES = (
     Case(Kind.BROADCAST, 64, 256),
     Case(Kind.GATHER, 40, 16384),
     Case(Kind.ALL_TO_ALL, 64, 256),
+    Case(Kind.ALL_TO_ALL, 256, 64),
     Case(Kind.ALL_TO_ALL, 64, 256, "16 spines", {"spines": 16}),
     Case(Kind.ALL_TO_ALL, 64, 256, "failed uplinks", {"failed_uplinks": _LOST_UPLINKS}),
     Case(Kind.ALL_TO_ALL, 32, 512, "ECMP, 4 spines", {"routing": "ecmp", "spines": 4}),

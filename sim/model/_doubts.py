@@ -7,8 +7,7 @@ from rtl.spec.wqe import Opcode
 from sim.model._records import NONE
 from sim.model._tables import UP, State
 
-# `make model-bench` has runs on both sides of each of these limits.
-_BOUND_BY_A_LINK = 0.95  # of the time, for which the busiest link is in use
+_BOUND_BY_A_LINK = 0.95  # the share of a run's time that one link must account for
 _BOUND_DESPITE_PAUSES = 0.99
 _LONG_WAVE = 1024  # in the times of a packet on a link
 _OFTEN_PAUSED = 0.01  # of the time
@@ -18,18 +17,25 @@ _EVEN_TRAFFIC = 0.95  # the bytes of the least busy NIC, over those of the busie
 def doubt_about_short_cut(program: Program, m: State) -> str | None:
     """The start of a sentence that names the cause."""
     config, cycles = m.config[0], m.interrupts.max(initial=1)
-    if not config["round_packets"] and config["train_bytes"] == config["mtu"]:
+    follows_packets = not config["round_packets"] and config["train_bytes"] == config["mtu"]
+    if follows_packets or not m.links["bytes"].any():
         return None
-    at_nics, uplinks = np.split(m.links["bytes"], [2 * len(m.nics)])
-    busiest = max(
-        at_nics.max() / config["link_rate"], uplinks.max(initial=0) / config["uplink_rate"]
-    )
-    active = cycles - m.delays.sum(axis=0).max()  # links that wait for a late rank prove nothing
-    if busiest < _BOUND_DESPITE_PAUSES * active and _has_uneven_pauses(m, cycles):
+    explained = _least_cycles(m) / cycles
+    if explained < _BOUND_DESPITE_PAUSES and _has_uneven_pauses(m, cycles):
         return "Oversubscribed uplinks pause senders whose traffic is uneven"
-    if busiest < _BOUND_BY_A_LINK * active and _has_short_waves(program, m, cycles):
+    if explained < _BOUND_BY_A_LINK and _has_short_waves(program, m, cycles):
         return "Many short waits keep the links from filling"
     return None
+
+
+def _least_cycles(m: State) -> float:
+    """What the bytes of one link take. A NIC's link starts on them only once its rank has."""
+    config = m.config[0]
+    at_nics, uplinks = np.split(m.links["bytes"], [2 * len(m.nics)])
+    launches, ranks = m.delays.shape
+    of_rank = at_nics.reshape(ranks, -1).max(axis=1) / config["link_rate"]
+    by_launch = (m.delays + of_rank / launches).max(axis=1)
+    return max(by_launch.sum(), uplinks.max(initial=0) / config["uplink_rate"])
 
 
 def _has_uneven_pauses(m: State, cycles: float) -> bool:
@@ -45,7 +51,7 @@ def _has_uneven_pauses(m: State, cycles: float) -> bool:
 
 
 def _has_short_waves(program: Program, m: State, cycles: float) -> bool:
-    """With a short cut, a message can land as much as 20 packets' time early or late.
+    """With a short cut, a message can land some tens of packets' time early or late.
 
     That shows each time that a subgraph stops, at a WAIT or because its window is full.
     """
@@ -54,9 +60,8 @@ def _has_short_waves(program: Program, m: State, cycles: float) -> bool:
     first, count = (subgraphs[name].astype(np.int64) for name in ("first", "count"))
     stops = np.searchsorted(waits, first + count) - np.searchsorted(waits, first)
     # The subgraphs of a work packet run side by side, and the packets are taken to run in turn.
-    of_packet = np.zeros((program.ranks, subgraphs["packet"].max(initial=0) + 1))
-    np.maximum.at(
-        of_packet, (subgraphs["rank"], subgraphs["packet"]), stops + count / subgraphs["window"]
-    )
-    waves = len(m.delays) * of_packet.sum(axis=1).max()
+    packets, packet = np.unique(subgraphs[["rank", "packet"]], return_inverse=True)
+    of_packet = np.zeros(len(packets))
+    np.maximum.at(of_packet, packet, stops + count / subgraphs["window"])
+    waves = len(m.delays) * np.bincount(packets["rank"], of_packet).max()
     return bool(cycles < waves * _LONG_WAVE * config["packet_bytes"] / config["link_rate"])

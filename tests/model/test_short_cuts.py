@@ -181,11 +181,32 @@ def test_a_short_cut_that_is_in_doubt_is_dropped_or_else_warned_of(monkeypatch, 
     assert warning.startswith(cause)
 
 
-def test_even_traffic_and_a_late_rank_leave_rounds_in_no_doubt():
-    thin = program_of("all_reduce", 64, 128 * MIB, MTIA300, {"network.spines": 4})
-    late = [[0] * 63 + [200_000]]
-    runs = simulate(thin), simulate(program_of("all_reduce", 64, 128 * MIB, MTIA300), delays=late)
-    assert [(run.round_packets, run.result.warnings) for run in runs] == [(25, ())] * 2
+def test_a_late_rank_that_nobody_waits_for_hides_no_doubt():
+    delays = np.zeros((1, 72))
+    delays[0, 1] = 2_000_000  # rounds would be 6% off
+    assert simulate(skewed_exchange_on_thin_uplinks(), delays=delays).round_packets == 0
+
+
+def test_links_that_wait_for_a_late_rank_raise_no_doubt():
+    delays = np.zeros((2, 64))
+    delays[0, 1] = delays[1, 2] = 200_000
+    run = simulate(program_of("all_reduce", 64, 128 * MIB, MTIA300), delays=delays)
+    assert (run.round_packets, run.result.warnings) == (25, ())
+
+
+@pytest.mark.parametrize(("kind", "spines"), [("all_to_all", 3), ("gather", 40)])
+def test_pauses_raise_no_doubt_if_traffic_is_even_or_the_uplinks_suffice(kind, spines):
+    network = {"network.rack_size": 4, "network.spines": spines}
+    program = program_of(kind, 12, 48 * MIB, MTIA300, network, algorithm="direct")
+    result = simulate(program, round_packets=16).result
+    assert result.network.nic_links["paused_cycles"].max() > result.cycles / 4
+    assert result.warnings == ()
+
+
+def test_a_program_that_sends_nothing_raises_no_doubt():
+    builder = ProgramBuilder(SLICE, 1)
+    builder.subgraph(0).nop()
+    assert simulate(builder.build(), train_packets=4).result.warnings == ()
 
 
 def test_rounds_are_dropped_where_memory_falls_behind(monkeypatch):
