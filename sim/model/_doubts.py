@@ -5,11 +5,12 @@ import numpy as np
 from hccl_compiler.program import Program
 from rtl.spec.wqe import Opcode
 from sim.model._records import NONE
-from sim.model._tables import UP, State
+from sim.model._tables import HBM, UP, State
 
-_BOUND_BY_A_LINK = 0.95  # the share of a run's time that one link must account for
+_BOUND_BY_A_RATE = 0.95  # the share of a run's time that one link or HBM must account for
 _BOUND_DESPITE_PAUSES = 0.99
-_LONG_WAVE = 1024  # in the times of a packet on a link
+_ERROR_OF_A_STOP = 128  # in the times of a packet on a link; the worst that has been seen
+_TOLERANCE = 0.02
 _OFTEN_PAUSED = 0.01  # of the time
 _EVEN_TRAFFIC = 0.95  # the bytes of the least busy NIC, over those of the busiest
 
@@ -23,19 +24,20 @@ def doubt_about_short_cut(program: Program, m: State) -> str | None:
     explained = _least_cycles(m) / cycles
     if explained < _BOUND_DESPITE_PAUSES and _has_uneven_pauses(m, cycles):
         return "Oversubscribed uplinks pause senders whose traffic is uneven"
-    if explained < _BOUND_BY_A_LINK and _has_short_waves(program, m, cycles):
-        return "Many short waits keep the links from filling"
+    if explained < _BOUND_BY_A_RATE and _stops_often(program, m, cycles):
+        return "Waits keep the links from filling"
     return None
 
 
 def _least_cycles(m: State) -> float:
-    """What the bytes of one link take. A NIC's link starts on them only once its rank has."""
+    """What the bytes of one link or HBM take. A NIC's link starts only once its rank has."""
     config = m.config[0]
     at_nics, uplinks = np.split(m.links["bytes"], [2 * len(m.nics)])
     launches, ranks = m.delays.shape
     of_rank = at_nics.reshape(ranks, -1).max(axis=1) / config["link_rate"]
     by_launch = (m.delays + of_rank / launches).max(axis=1)
-    return max(by_launch.sum(), uplinks.max(initial=0) / config["uplink_rate"])
+    of_memory = m.channels["bytes"][:, HBM].max() / m.tiers[HBM]["rate"]
+    return max(by_launch.sum(), uplinks.max(initial=0) / config["uplink_rate"], of_memory)
 
 
 def _has_uneven_pauses(m: State, cycles: float) -> bool:
@@ -50,8 +52,8 @@ def _has_uneven_pauses(m: State, cycles: float) -> bool:
     return bool(links["bytes"].min() < _EVEN_TRAFFIC * links["bytes"].max())
 
 
-def _has_short_waves(program: Program, m: State, cycles: float) -> bool:
-    """With a short cut, a message can land some tens of packets' time early or late.
+def _stops_often(program: Program, m: State, cycles: float) -> bool:
+    """With a short cut, a message can land early or late.
 
     That shows each time that a subgraph stops, at a WAIT or because its window is full.
     """
@@ -63,5 +65,6 @@ def _has_short_waves(program: Program, m: State, cycles: float) -> bool:
     packets, packet = np.unique(subgraphs[["rank", "packet"]], return_inverse=True)
     of_packet = np.zeros(len(packets))
     np.maximum.at(of_packet, packet, stops + count / subgraphs["window"])
-    waves = len(m.delays) * np.bincount(packets["rank"], of_packet).max()
-    return bool(cycles < waves * _LONG_WAVE * config["packet_bytes"] / config["link_rate"])
+    in_turn = len(m.delays) * np.bincount(packets["rank"], of_packet).max()
+    error = in_turn * _ERROR_OF_A_STOP * config["packet_bytes"] / config["link_rate"]
+    return bool(error > _TOLERANCE * cycles)

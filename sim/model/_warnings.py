@@ -201,5 +201,5 @@ def _short_cut(program: Program, m: State) -> Iterator[str]:
     elif cause := doubt_about_short_cut(program, m):
         yield (
             f"{cause}, while the model took a short cut. Single packets may give a time that "
-            "differs by several percent, and has differed by as much as 16%."
+            "differs by several percent."
         )

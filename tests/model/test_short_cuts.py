@@ -20,6 +20,7 @@ from rtl.spec.wqe import Opcode
 from sim.host.diagnosis import DeviceFault
 from sim.make._graphs import random_graph
 from sim.model.engine import simulate
+from sim.model.grid import vector_add
 from tests.model.support import MIB, program_of
 
 PAIRS = {"network.rack_size": 2, "network.spines": 5}
@@ -164,10 +165,10 @@ def skewed_exchange_on_thin_uplinks():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: program_of("all_gather", 128, 72 * MIB, MTIA300), "Many short waits"),
+        (lambda: program_of("all_gather", 128, 72 * MIB, MTIA300), "Waits keep the links"),
         (skewed_exchange_on_thin_uplinks, "Oversubscribed uplinks"),
     ],
-    ids=["short waves", "uneven pauses"],
+    ids=["idle links", "uneven pauses"],
 )
 def test_a_short_cut_that_is_in_doubt_is_dropped_or_else_warned_of(monkeypatch, make, cause):
     program = make()
@@ -200,6 +201,20 @@ def test_pauses_raise_no_doubt_if_traffic_is_even_or_the_uplinks_suffice(kind, s
     program = program_of(kind, 12, 48 * MIB, MTIA300, network, algorithm="direct")
     result = simulate(program, round_packets=16).result
     assert result.network.nic_links["paused_cycles"].max() > result.cycles / 4
+    assert result.warnings == ()
+
+
+def test_links_that_idle_through_long_compute_raise_no_doubt():
+    graph = Graph(MTIA300, ranks=4)
+    graph.compute("forward", time_us=10_000)
+    graph.all_reduce(graph.input("gradients", 4 * MIB, "fp32"))
+    assert simulate(compile_graph(graph), round_packets=16).result.warnings == ()
+
+
+def test_links_that_wait_for_a_full_memory_raise_no_doubt():
+    program = program_of("all_to_all", 4, 16 * MIB, MTIA300)
+    result = simulate(program, kernel=vector_add(), train_packets=4).result
+    assert result.utilisation["scale-up links"] < 0.9
     assert result.warnings == ()
 
 
